@@ -1,0 +1,24 @@
+"""MolmoBot-data from the Hugging Face hub to verified training shards.
+
+The names in `__all__` are the public Python API. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from molmo_assets.errors import MolmoAssetsError
+
+if TYPE_CHECKING:
+    from molmo_assets.defs.definitions import build_definitions
+
+__version__ = "0.1.0"
+__all__ = ["MolmoAssetsError", "build_definitions"]
+
+# Loaded on first use: a worker process or `--help` should not pay for importing Dagster.
+_LAZY = {"build_definitions": "molmo_assets.defs.definitions"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from molmo_assets.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The tables that describe what a home holds."""

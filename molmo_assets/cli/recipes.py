@@ -1,0 +1,154 @@
+"""The commands that work on a home: demo, run, status and ui."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from molmo_assets.cli.options import HomeOption, JsonOption, PortOption
+from molmo_assets.cli.output import counted, note, show, show_json, warn
+
+if TYPE_CHECKING:
+    from molmo_assets.home import Home
+
+_SYNTHETIC = "This demo uses a small SYNTHETIC sample, generated here in the layout of MolmoBot-data. It is not real data."
+
+
+def demo(
+    home: HomeOption = None,
+    no_ui: Annotated[bool, typer.Option("--no-ui", help="Stop when the work is done.")] = False,
+    port: PortOption = 3000,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the whole job on a generated sample, then open the UI."""
+    from molmo_assets.cli.bars import Bars
+    from molmo_assets.defs.server import require_free_port
+    from molmo_assets.demo.source import DEMO_RECIPE, ensure_sample
+    from molmo_assets.errors import UsageError
+    from molmo_assets.home import Home
+    from molmo_assets.recipe.reading import read_recipe
+    from molmo_assets.recipe.registry import registered_recipes
+
+    located, recipe = Home.locate(home), read_recipe(DEMO_RECIPE)
+    for other in registered_recipes(located).recipes:
+        if other.name == recipe.name and other.source.repo != recipe.source.repo:
+            raise UsageError(
+                f"{other.label} is your own recipe named '{recipe.name}'. Give the demo another --home."
+            )
+    if not no_ui:
+        require_free_port(port)
+    note(_SYNTHETIC)
+    with Bars() as bars:
+        ensure_sample(located, bars)
+    _run(DEMO_RECIPE, located, as_json, {"synthetic": True})
+    if not no_ui:
+        ui(home, port)
+
+
+def run(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")],
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Bring a recipe up to date. Finished work is never redone."""
+    from molmo_assets.home import Home
+
+    _run(recipe, Home.locate(home), as_json, {})
+
+
+def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Show where each recipe of the home stands."""
+    from molmo_assets.home import Home
+    from molmo_assets.recipe.registry import registered_recipes
+    from molmo_assets.stages.status import recipe_status
+
+    located = Home.locate(home)
+    registered = registered_recipes(located)
+    statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
+    warn(registered.problems)
+    if as_json:
+        return show_json({"home": located.root, "recipes": statuses, "broken_recipes": registered.problems})
+    if not statuses:
+        show(f"{located.root} has no recipes. Start with `molmo-assets demo` or `molmo-assets run RECIPE`.")
+    for each in statuses:
+        _show_status(each)
+        show(*(f"  failed    {f['shard']} at {f['stage']}: {f['error']}" for f in each.get("failures", ())))
+
+
+def ui(home: HomeOption = None, port: PortOption = 3000) -> None:
+    """Serve the Dagster UI for the home, until Ctrl-C."""
+    from molmo_assets.defs.server import serve_ui
+    from molmo_assets.home import Home
+
+    def announce(url: str) -> None:
+        note(f"The Dagster UI is at {url}/asset-groups (Ctrl-C stops it).")
+
+    note("Starting the Dagster UI...")
+    serve_ui(Home.locate(home), port, "molmo_assets.cli.location", announce)
+
+
+def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None:
+    from molmo_assets.recipe.reading import read_recipe
+
+    recipe = read_recipe(path)
+
+    from molmo_assets.cli.bars import Bars
+    from molmo_assets.defs.runner import run_recipe
+    from molmo_assets.demo.source import HubWithSample
+    from molmo_assets.stages.status import recipe_status
+
+    with Bars() as bars:
+        report = run_recipe(home, recipe, HubWithSample(home=str(home.root)), bars)
+    standing = recipe_status(home, recipe)
+    failures = [
+        {"shard": each.shard, "stage": each.stage, "error": str(each.error)} for each in report.failures
+    ]
+    warn(report.warnings)
+    for each in report.failures:
+        note(f"error: {each.stage}{f' of {each.shard}' if each.shard else ''}: {each.error}")
+    if failures:
+        standing["state"] = "failed"
+    if as_json:
+        work = {"work": report.work, "bytes_fetched": report.bytes_fetched}
+        show_json(standing | work | {"warnings": report.warnings, "failures": failures} | extra)
+    else:
+        _show_status(standing)
+        work_done = ", ".join(f"{stage} {count}" for stage, count in report.work.items()) or "no work"
+        show(f"  this run  {work_done}; {decimal(report.bytes_fetched)} fetched")
+    if report.exit_status:
+        raise typer.Exit(report.exit_status)
+
+
+def _show_status(standing: dict[str, Any]) -> None:
+    commit = f" at {standing['commit'][:10]}" if standing.get("commit") else ""
+    show(f"{standing['recipe']}: {standing['state']} ({standing['source']}{commit})")
+    if standing["shards"] is None:
+        return
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in standing["reasons"].items())
+    unreadable = (
+        f", {counted(standing['unreadable_files'], 'unreadable h5 file')}"
+        if standing["unreadable_files"]
+        else ""
+    )
+    show(
+        "  shards    "
+        + ", ".join(f"{stage} {done}/{standing['shards']}" for stage, done in standing["stages"].items()),
+        f"  episodes  {standing['valid']:,} valid, {standing['invalid']:,} invalid{reasons and f' ({reasons})'}{unreadable}",
+        *(f"  train on  {folder}" for folder in standing["trainer_folders"]),
+    )
+    for export in standing["exports"]:
+        if not export["folders"]:
+            show(f"  export    {export['name']}: not published")
+            continue
+        amounts = f"{counted(export['episodes'], 'episode')}, {counted(export['samples'], 'sample')}, {decimal(export['bytes'])}"
+        skipped = f", {export['skipped']} left out" if export["skipped"] else ""
+        missing = (
+            f"; INCOMPLETE, {counted(export['shards_missing'], 'shard')} missing"
+            if export["shards_missing"]
+            else ""
+        )
+        show(
+            f"  export    {export['name']}: {amounts}{skipped}{missing}",
+            *(f"            {f}" for f in export["folders"]),
+        )

@@ -1,0 +1,1 @@
+"""Where episode work runs."""

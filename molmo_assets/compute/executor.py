@@ -1,0 +1,26 @@
+"""What stages ask of the place where episode work runs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Stands for the result of a task that hung, or took its worker down, on each of two tries."""
+
+    hung: bool
+    cause: str
+
+
+class Executor(Protocol):
+    def map(
+        self, function: Callable[[Task], Result], tasks: Iterable[Task], *, timeout_s: float | None = None
+    ) -> Iterator[Result | Lost]:
+        """Results in the order of the tasks, with a bounded number in flight.
+
+        `function` must be importable. An exception that it raises is raised here.
+        """

@@ -1,0 +1,72 @@
+"""The one factory that turns recipes into Dagster definitions."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import dagster as dg
+
+from molmo_assets.defs.assets import RecipeAssets
+from molmo_assets.defs.resources import DecodeExecutor, HubResource
+from molmo_assets.errors import UsageError
+from molmo_assets.home import Home
+from molmo_assets.progress import Progress
+from molmo_assets.recipe.reading import read_recipe
+from molmo_assets.recipe.registry import registered_recipes
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.stages.support import require_support
+
+_log = logging.getLogger("molmo_assets")
+
+
+def build_definitions(
+    recipes: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None = None,
+    *,
+    home: str | os.PathLike[str] | None = None,
+) -> dg.Definitions:
+    """The assets of the given recipe files, or of all those in the home's `recipes/` folder.
+
+    Merge the result into your own with `dagster.Definitions.merge`. It uses the resource keys `hub`
+    and `executor`. A recipe file that you name must be valid; a broken one in the home is skipped.
+    """
+    located = Home.locate(home)
+    if recipes is None:
+        return definitions_for(located, usable_recipes(located), HubResource())
+    paths = [recipes] if isinstance(recipes, str | os.PathLike) else recipes
+    parsed = [read_recipe(Path(path)) for path in paths]
+    for recipe in parsed:
+        require_support(recipe)
+    return definitions_for(located, parsed, HubResource())
+
+
+def usable_recipes(home: Home) -> list[Recipe]:
+    registered = registered_recipes(home)
+    recipes, problems = [], list(registered.problems)
+    for recipe in registered.recipes:
+        try:
+            require_support(recipe)
+            recipes.append(recipe)
+        except UsageError as error:
+            problems.append(str(error))
+    for problem in problems:
+        _log.warning("A recipe is skipped. %s", problem)
+    return recipes
+
+
+def definitions_for(home: Home, recipes: Sequence[Recipe], hub: HubResource) -> dg.Definitions:
+    return dg.Definitions(
+        assets=[asset for recipe in recipes for asset in RecipeAssets(home, recipe, Progress()).build()],
+        resources=resources(hub),
+    )
+
+
+def standalone_definitions(home: Home, recipes: Sequence[Recipe], hub: HubResource) -> dg.Definitions:
+    """For a code location of our own. A process for each step would cost far more than most steps do."""
+    return dg.Definitions.merge(
+        definitions_for(home, recipes, hub), dg.Definitions(executor=dg.in_process_executor)
+    )
+
+
+def resources(hub: HubResource) -> dict[str, object]:
+    return {"hub": hub, "executor": DecodeExecutor()}

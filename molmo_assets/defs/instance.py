@@ -1,0 +1,56 @@
+"""The home's Dagster instance. It records the work; losing it loses none."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import dagster as dg
+
+from molmo_assets.errors import explaining_os_errors
+from molmo_assets.files import write_bytes
+from molmo_assets.home import Home
+
+COMMAND_TAG = "molmo_assets/run_command"
+"""On the runs of `molmo-assets run`; its value is the recipe's name."""
+
+_CONFIG = b"""\
+telemetry: {enabled: false}
+nux: {enabled: false}
+# A run is one shard, and already uses every core.
+concurrency: {runs: {max_concurrent_runs: 2}}
+# Capturing stdout costs two processes a step, and garbles progress bars.
+compute_logs: {module: dagster._core.storage.noop_compute_log_manager, class: NoOpComputeLogManager}
+"""
+_UNFINISHED = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED]
+
+
+@contextmanager
+def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
+    with explaining_os_errors(home.root), home.lock("dagster"):
+        if not home.dagster.exists():
+            _create(home)
+        elif not (home.dagster / "dagster.yaml").exists():
+            write_bytes(home.dagster / "dagster.yaml", _CONFIG)
+    with dg.DagsterInstance.from_config(str(home.dagster)) as instance:
+        yield instance
+
+
+def _create(home: Home) -> None:
+    """Dagster cannot open databases that it was killed while creating, so they are renamed into place."""
+    partial = home.root / ".dagster.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    write_bytes(partial / "dagster.yaml", _CONFIG)
+    with dg.DagsterInstance.from_config(str(partial)) as instance:
+        instance.get_runs_count()
+        instance.all_asset_keys()
+        instance.all_instigator_state()
+    partial.rename(home.dagster)
+
+
+def close_abandoned_runs(instance: dg.DagsterInstance, recipe: str) -> None:
+    """A killed command leaves its run started for ever, holding a place in the queue.
+
+    The caller must hold the recipe's run lock.
+    """
+    for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED, tags={COMMAND_TAG: recipe})):
+        instance.report_run_failed(run, "The command that started this run was killed.")

@@ -1,0 +1,47 @@
+"""The hub and the executor, as Dagster resources."""
+
+import atexit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import dagster as dg
+from pydantic import Field
+
+from molmo_assets.compute.executor import Executor
+from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.recipe.settings import Compute
+from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
+
+
+class HubResource(dg.ConfigurableResource):  # type: ignore[type-arg]
+    """Access to the Hugging Face hub. Dagster stores and shows this config, so it never holds the token."""
+
+    token_variable: str = Field(
+        default=TOKEN_VARIABLE,
+        description="The variable that holds the token. If it is unset, the saved login is used, or none.",
+    )
+    endpoint: str | None = Field(default=None, description="By default HF_ENDPOINT, or the public hub.")
+
+    @contextmanager
+    def connect(self, repo: str | None) -> Iterator[Hub | None]:
+        """Yields None for a source that is not a repo."""
+        endpoint = (self.endpoint or usual_endpoint()).rstrip("/")
+        yield Hub(repo, endpoint, find_token(self.token_variable)) if repo else None
+
+
+class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
+    """Where episodes are decoded, checked and converted."""
+
+    workers: int | None = Field(default=None, description="Overrides the recipe's compute.workers.")
+
+    def for_recipe(self, compute: Compute) -> Executor:
+        return _local_executor(self.workers or compute.workers)
+
+
+@cache
+def _local_executor(workers: int | None) -> LocalExecutor:
+    """Kept for the life of the process, so that a run of many shards starts its workers once."""
+    executor = LocalExecutor(workers)
+    atexit.register(executor.close)
+    return executor

@@ -1,0 +1,92 @@
+"""The Dagster UI and daemon for a home, as a process group of their own."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import requests
+from filelock import Timeout
+
+from molmo_assets.defs.assets import register_partitions
+from molmo_assets.defs.instance import close_abandoned_runs, open_instance
+from molmo_assets.errors import MolmoAssetsError, UsageError
+from molmo_assets.home import HOME_VARIABLE, Home
+from molmo_assets.recipe.registry import registered_recipes
+from molmo_assets.stages.job import Job
+
+_HOST = "127.0.0.1"
+_SHUTDOWN_S = 20
+
+
+def serve_ui(home: Home, port: int, module: str, on_ready: Callable[[str], None]) -> None:
+    """Serves the definitions in `module` until this process is interrupted or told to end."""
+    require_free_port(port)
+    _tidy_instance(home)
+    log = home.dagster / "ui.log"
+    # Dagster ends when this pipe closes, so it cannot outlive us, even if we are killed.
+    watched, held = os.pipe()
+    command = [sys.executable, "-m", "dagster", "dev", "-m", module, "-h", _HOST, "-p", str(port)]
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*command, "--shutdown-pipe", str(watched)],
+            pass_fds=[watched],
+            cwd=home.dagster,
+            env=os.environ | {"DAGSTER_HOME": str(home.dagster), HOME_VARIABLE: str(home.root)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    os.close(watched)
+    try:
+        url = f"http://{_HOST}:{port}"
+        while process.poll() is None and not _answers(url):
+            time.sleep(0.3)
+        if process.poll() is None:
+            on_ready(url)
+        process.wait()
+        raise MolmoAssetsError(f"Dagster stopped by itself. {log} says why.")
+    except KeyboardInterrupt:
+        pass
+    finally:
+        _end_group(process)
+        os.close(held)
+
+
+def require_free_port(port: int) -> None:
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise UsageError(
+            f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). Choose another with --port."
+        ) from None
+
+
+def _tidy_instance(home: Home) -> None:
+    with open_instance(home) as instance:
+        for recipe in registered_recipes(home).recipes:
+            if job := Job.find(home, recipe):
+                register_partitions(instance, job)
+            with suppress(Timeout), home.lock(f"recipes/{recipe.name}").acquire(blocking=False):
+                close_abandoned_runs(instance, recipe.name)
+
+
+def _answers(url: str) -> bool:
+    with requests.Session() as session, suppress(requests.RequestException):
+        session.trust_env = False  # No proxy for our own machine.
+        return session.get(f"{url}/server_info", timeout=2).ok
+    return False
+
+
+def _end_group(process: "subprocess.Popen[bytes]") -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+        process.wait(_SHUTDOWN_S)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

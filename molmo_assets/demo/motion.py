@@ -1,0 +1,163 @@
+"""What happens in a synthetic episode: a hand carries a ball to a bowl, watched by the robot's cameras."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from molmo_assets.demo.marks import joint_mark
+from molmo_assets.demo.scene import Ball, Lens, look_at
+from molmo_assets.episode import Floats
+
+Fault = Literal["short_video", "cut_row", "damaged_video", "missing_video"]
+
+LANDMARK = Ball(np.array([0.5, 0.0, 0.025]), 0.025, (0, 255, 0))
+"""The one green thing, at the same place in every episode."""
+
+
+@dataclass(frozen=True)
+class Rig:
+    name: str
+    size: tuple[int, int]
+    """Width and height, as released."""
+    joints: dict[str, int]
+    commanded: dict[str, int]
+    fixed_cameras: tuple[str, ...]
+    wrist_cameras: tuple[str, ...]
+
+    @property
+    def cameras(self) -> list[str]:
+        return sorted(self.fixed_cameras + self.wrist_cameras)
+
+
+RIGS = {
+    "franka": Rig(
+        "franka_droid",
+        (624, 352),
+        {"arm": 7, "base": 0, "gripper": 2},
+        {"arm": 7, "gripper": 1},
+        (
+            "droid_shoulder_light_randomization",
+            "randomized_zed2_analogue_1",
+            "randomized_zed2_analogue_2",
+            "randomized_gopro_analogue_1",
+        ),
+        ("wrist_camera_zed_mini",),
+    ),
+    "rby1": Rig(
+        "rby1m",
+        (1024, 576),
+        {
+            "base": 3,
+            "head": 2,
+            "left_arm": 7,
+            "left_gripper": 2,
+            "right_arm": 7,
+            "right_gripper": 2,
+            "torso": 6,
+        },
+        {"base": 3, "left_arm": 7, "left_gripper": 1, "right_arm": 7, "right_gripper": 1},
+        ("head_camera",),
+        ("wrist_camera_l", "wrist_camera_r"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Motion:
+    serial: int
+    """Below 1024. It seeds the episode, and is marked in its frames and rows."""
+    robot: str = "franka"
+    steps: int = 52
+    step_ms: int = 66
+    thing: str = "mug"
+    success: bool = True
+    fault: Fault | None = None
+    scale: float = 1.0
+    """The pictures' size, as a share of the released size."""
+
+    @property
+    def rig(self) -> Rig:
+        return RIGS[self.robot]
+
+    def lens(self, camera: str) -> Lens:
+        width, height = (2 * round(side * self.scale / 2) for side in self.rig.size)
+        return Lens(
+            width,
+            height,
+            70.0 if camera in self.rig.wrist_cameras else 46.0 + 3 * self.rig.cameras.index(camera),
+        )
+
+    @cached_property
+    def _places(self) -> tuple[Floats, Floats]:
+        jitter = np.random.default_rng(self.serial).uniform(-0.04, 0.04, (2, 3)) * [1, 1, 0]
+        return jitter[0] + [0.42, -0.17, 0.03], jitter[1] + [0.45, 0.2, 0.0]
+
+    @cached_property
+    def is_holding(self) -> np.typing.NDArray[np.bool_]:
+        progress = np.linspace(0, 1, self.steps)
+        return (progress >= 0.35) & (progress < (0.9 if self.success else 0.5))
+
+    @cached_property
+    def hand(self) -> Floats:
+        """(T, 3)"""
+        start, bowl = self._places
+        path = np.array(
+            [[0.3, 0, 0.25], start, (start + bowl) / 2 + [0, 0, 0.18], bowl + [0, 0, 0.08], [0.35, 0.1, 0.2]]
+        )
+        times, progress = [0, 0.35, 0.62, 0.9, 1], np.linspace(0, 1, self.steps)
+        return np.column_stack([np.interp(progress, times, axis) for axis in path.T])
+
+    @cached_property
+    def thing_path(self) -> Floats:
+        last_held = np.maximum.accumulate(np.where(self.is_holding, np.arange(self.steps), -1))
+        return np.where(last_held[:, None] < 0, self._places[0], self.hand[last_held])
+
+    @property
+    def bowl(self) -> Floats:
+        return self._places[1]
+
+    def balls(self, step: int) -> list[Ball]:
+        hand, grip = self.hand[step], 0.035 if self.is_holding[step] else 0.06
+        fingers = [Ball(hand + np.array([0, side * grip, 0.01]), 0.012, (40, 40, 50)) for side in (-1, 1)]
+        arm = [
+            Ball(hand * share + np.array([0, 0, 0.3 - 0.22 * share]), 0.025, (240, 240, 245))
+            for share in (0.4, 0.6, 0.8, 1)
+        ]
+        return [
+            LANDMARK,
+            Ball(self.bowl, 0.06, (50, 90, 230)),
+            Ball(self.thing_path[step], 0.03, (230, 50, 40)),
+            *fingers,
+            *arm,
+        ]
+
+    def poses(self, camera: str) -> Floats:
+        """(T, 4, 4), camera to world."""
+        place = self.rig.cameras.index(camera)
+        if camera in self.rig.wrist_cameras:
+            offset = np.array([0.2, 0.05 * (-1) ** place, 0.2])
+            return np.array([look_at(hand + offset, hand) for hand in self.hand])
+        angle = 0.6 * place - 0.9 + np.random.default_rng([self.serial, place]).uniform(-0.2, 0.2)
+        eye = np.array([0.4 + 0.75 * np.cos(angle), 0.75 * np.sin(angle), 0.55])
+        return np.tile(look_at(eye, np.array([0.38, 0.02, 0.08])), (self.steps, 1, 1))
+
+    @cached_property
+    def qpos(self) -> dict[str, Floats]:
+        """Joints follow the hand smoothly, but are not a real robot's."""
+        random, joints = np.random.default_rng([self.serial, 99]), {}
+        for group, width in self.rig.joints.items():
+            joints[group] = np.sin(self.hand @ random.normal(0, 3, (3, width)) + random.uniform(-1, 1, width))
+            if group.endswith("gripper"):
+                joints[group] = np.repeat(self.is_holding[:, None] * 0.824033, width, axis=1)
+        joints["arm" if "arm" in joints else "left_arm"][:, 0] = joint_mark(self.serial, self.steps)
+        return {group: values.astype(np.float32).astype(np.float64) for group, values in joints.items()}
+
+    @cached_property
+    def targets(self) -> dict[str, Floats]:
+        """Row t is the command that led to state t, as the simulator logs it."""
+        grip = self.is_holding[:, None] * 255.0
+        return {
+            group: grip if group.endswith("gripper") else self.qpos[group] for group in self.rig.commanded
+        }

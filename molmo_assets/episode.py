@@ -1,0 +1,137 @@
+"""One episode, as checks, formats and loaders see it. It knows nothing of HDF5."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.files import fingerprint
+
+Floats = NDArray[np.float64]
+Row = dict[str, Any]
+"""One step's values by move group."""
+ActionKey = Literal["joint_pos", "joint_pos_rel", "commanded_action", "ee_pose", "ee_twist"]
+
+_T = TypeVar("_T")
+
+
+def taken_actions(stored_rows: Sequence[_T]) -> Sequence[_T]:
+    """Item t is the action taken from state t.
+
+    The simulator logs each action with the state that it led to, so stored row 0 is a dummy, and
+    the last row only marks the end. An episode of T steps has T - 2 actions.
+    """
+    return stored_rows[1:-1]
+
+
+@dataclass(frozen=True, order=True)
+class EpisodeKey:
+    """All six fields are needed: house, batch and trajectory numbers recur in other parts."""
+
+    config: str
+    split: str
+    part: int
+    house: str
+    batch: str
+    traj: int
+
+    @property
+    def id(self) -> str:
+        return fingerprint(self.config, self.split, self.part, self.house, self.batch, self.traj)[:16]
+
+
+@dataclass(frozen=True)
+class Scene:
+    task_type: str | None = None
+    instruction: str | None = None
+    object_name: str | None = None
+    receptacle_name: str | None = None
+    step_ms: float | None = None
+
+    @property
+    def fps(self) -> float | None:
+        return 1000 / self.step_ms if self.step_ms else None
+
+
+def category_of(asset_name: str | None) -> str | None:
+    """`Coffee_Mug_<32 hex digits>_1_0_6` is a `coffee_mug`."""
+    if not asset_name:
+        return None
+    name = asset_name.lower()
+    return re.sub(r"_[0-9a-f]{32}(?![0-9a-f]).*$|(_\d+)+$", "", name).rpartition("/")[2] or name
+
+
+@dataclass(frozen=True)
+class Camera:
+    name: str
+    video: Path
+    depth_video: Path | None
+    stored_intrinsics: Floats | None
+    """(T, 3, 3), for a picture of another size: use `intrinsics`."""
+    world_from_camera: Floats | None
+    """(T, 4, 4) with OpenCV axes: x right, y down, z forward."""
+
+    @property
+    def videos(self) -> tuple[Path, ...]:
+        return (self.video, self.depth_video) if self.depth_video else (self.video,)
+
+    def intrinsics(self, width: int, height: int) -> Floats:
+        """(T, 4): fx, fy, cx, cy for this camera's video, given that video's size.
+
+        The release stores the matrix of a 480x480 picture with the same vertical field of view.
+        A matrix that already describes the video comes through unchanged.
+        """
+        stored = self.stored_intrinsics
+        if stored is None or (stored[:, [0, 1, 1], [0, 1, 2]] <= 0).any():
+            raise BadEpisode(Reason.CAMERA_INVALID, f"camera {self.name} has no usable intrinsics.")
+        scale = height / (2 * stored[:, 1, 2])
+        centre = np.broadcast_to([width / 2, height / 2], (len(stored), 2))
+        return np.column_stack([stored[:, 0, 0] * scale, stored[:, 1, 1] * scale, centre])
+
+    def camera_from_world(self) -> Floats:
+        """(T, 4, 4), rigid."""
+        if self.world_from_camera is None:
+            raise BadEpisode(Reason.CAMERA_INVALID, f"camera {self.name} has no poses.")
+        rotations = self.world_from_camera[:, :3, :3]
+        orthonormal = np.allclose(rotations @ rotations.transpose(0, 2, 1), np.eye(3), atol=1e-3)
+        if not orthonormal or (np.linalg.det(rotations) < 0).any():
+            raise BadEpisode(Reason.CAMERA_INVALID, f"camera {self.name} has a pose that is not rigid.")
+        return np.linalg.inv(self.world_from_camera).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Episode:
+    key: EpisodeKey
+    robot: str
+    steps: int
+    """T: the number of frames and states."""
+    scene: Scene
+    success: bool | None
+    cameras: Mapping[str, Camera]
+    qpos: Sequence[Row]
+    qvel: Sequence[Row]
+    stored_actions: Mapping[str, Sequence[Row]]
+    """T rows for each action key, as logged: use `actions`."""
+    end_effectors: Mapping[str, Floats]
+    """(T, 7) by name: xyz and a wxyz quaternion, in the robot's base frame."""
+
+    def actions(self, key: str) -> Sequence[Row]:
+        """T - 2 rows; row t is the action taken from frame t."""
+        if key not in self.stored_actions:
+            raise BadEpisode(
+                Reason.ACTIONS_MISSING, f"it has no actions/{key}, only {', '.join(self.stored_actions)}."
+            )
+        return taken_actions(self.stored_actions[key])
+
+    def choose_cameras(self, names: Sequence[str] | None) -> list[Camera]:
+        """The named cameras in the order given; all of them for None."""
+        for name in names or ():
+            if name not in self.cameras:
+                has = ", ".join(self.cameras) or "none"
+                raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera {name} (it has {has}).")
+        return [self.cameras[name] for name in (self.cameras if names is None else names)]

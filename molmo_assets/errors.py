@@ -1,0 +1,94 @@
+"""Errors that are shown to users as they are. Each names the file, the cause and the remedy."""
+
+import difflib
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+
+class MolmoAssetsError(Exception):
+    """Some work failed; other work can go on."""
+
+    exit_status = 1
+
+
+class FatalError(MolmoAssetsError):
+    """No further work can succeed until the user acts: no access, no network, no disk."""
+
+
+class UsageError(MolmoAssetsError):
+    """A wrong argument or recipe."""
+
+    exit_status = 2
+
+
+class Reason(StrEnum):
+    """Why an episode is rejected. The values are stored in catalogs, so they never change."""
+
+    SHIPPED_MASK = "shipped_mask"
+    H5_UNREADABLE = "h5_unreadable"
+    TRAJECTORY_NUMBERING = "trajectory_numbering"
+    ACTIONS_MISSING = "actions_missing"
+    STATE_MISSING = "state_missing"
+    LENGTH_MISMATCH = "length_mismatch"
+    TOO_SHORT = "too_short"
+    ROW_UNREADABLE = "row_unreadable"
+    NOT_FINITE = "not_finite"
+    EMPTY_ACTION = "empty_action"
+    NOT_VISIBLE = "not_visible"
+    CAMERA_MISSING = "camera_missing"
+    CAMERA_INVALID = "camera_invalid"
+    VIDEO_MISSING = "video_missing"
+    VIDEO_UNREADABLE = "video_unreadable"
+    VIDEO_DAMAGED = "video_damaged"
+    FRAME_COUNT = "frame_count"
+    DECODER_CRASHED = "decoder_crashed"
+    DECODER_HUNG = "decoder_hung"
+
+
+class BadEpisode(MolmoAssetsError):
+    """One episode cannot be used. It is counted and named, and the rest go on."""
+
+    def __init__(self, reason: Reason, sentence: str) -> None:
+        super().__init__(reason, sentence)
+        self.reason = reason
+        self.sentence = sentence
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid spelling, or else lists the choices."""
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    return f"Choose from: {', '.join(by_lower_case.values()) or '(there are none)'}."
+
+
+_MACHINE_FAULTS = {errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE}
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether a failed read says nothing about the data, and so must not become a stored verdict."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _MACHINE_FAULTS)
+
+
+def explain_os_error(error: OSError, where: object) -> MolmoAssetsError:
+    path = error.filename or where
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return FatalError(
+            f"{path}: the disk is full ({error.strerror}). Free some space and run again; "
+            "finished work is kept."
+        )
+    return MolmoAssetsError(f"{path}: {error.strerror or error}. Check the path and its permissions.")
+
+
+@contextmanager
+def explaining_os_errors(where: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise explain_os_error(error, where) from error

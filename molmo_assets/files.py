@@ -1,0 +1,91 @@
+"""Files that are whole or absent, and JSON documents that carry their format version."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from molmo_assets.errors import FatalError
+
+FORMAT_VERSION = 1
+_PARTIAL = ".partial"
+
+
+def temporary_name(target: Path) -> Path:
+    """A hidden name beside `target`, after removing any that a dead writer of it left behind."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{target.name}."
+    with os.scandir(target.parent) as entries:
+        leftovers = [e.name for e in entries if e.name.startswith(prefix) and e.name.endswith(_PARTIAL)]
+    for name in leftovers:
+        pid = name.removeprefix(prefix).partition("-")[0]
+        if pid.isdigit() and not _is_running(int(pid)):
+            target.with_name(name).unlink(missing_ok=True)
+    return target.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(3)}{_PARTIAL}")
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields a path to write, which becomes `target` only if the block ends without an error."""
+    partial = temporary_name(target)
+    try:
+        yield partial
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(target: Path, content: bytes) -> None:
+    with replacing(target) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(target: Path, value: Any, *, indent: bool = True) -> None:
+    options = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if indent else 0)
+    write_bytes(target, orjson.dumps(value, option=options))
+
+
+def write_document(target: Path, fields: Mapping[str, Any], *, indent: bool = False) -> None:
+    write_json(target, {"format_version": FORMAT_VERSION, **fields}, indent=indent)
+
+
+def read_document(path: Path) -> dict[str, Any] | None:
+    """The fields of a stored document; None if it is absent or damaged, so that its work is redone."""
+    try:
+        fields = orjson.loads(path.read_bytes())
+    except (FileNotFoundError, orjson.JSONDecodeError):
+        return None
+    if not isinstance(fields, dict) or not isinstance(version := fields.pop("format_version", None), int):
+        return None
+    if version > FORMAT_VERSION:
+        raise FatalError(
+            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
+            "Upgrade molmo-assets."
+        )
+    return fields
+
+
+def fingerprint(*ingredients: Any) -> str:
+    return hashlib.sha256(orjson.dumps(ingredients, option=orjson.OPT_SORT_KEYS)).hexdigest()[:24]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

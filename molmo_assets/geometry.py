@@ -1,0 +1,22 @@
+"""Rotations, in the forms that formats ask for."""
+
+import numpy as np
+
+from molmo_assets.episode import Floats
+
+
+def quaternions_xyzw(rotations: Floats) -> Floats:
+    """(N, 3, 3) to (N, 4), with w >= 0."""
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = rotations.transpose(1, 2, 0)
+    # Row i of this matrix is the quaternion times 4 q[i]. The row with the largest q[i] is the exact one.
+    scaled = np.array(
+        [
+            [1 + xx - yy - zz, xy + yx, xz + zx, zy - yz],
+            [xy + yx, 1 - xx + yy - zz, yz + zy, xz - zx],
+            [xz + zx, yz + zy, 1 - xx - yy + zz, yx - xy],
+            [zy - yz, xz - zx, yx - xy, 1 + xx + yy + zz],
+        ]
+    ).transpose(2, 0, 1)
+    best = scaled[np.arange(len(scaled)), scaled.diagonal(axis1=1, axis2=2).argmax(axis=1)]
+    unit: Floats = best / np.linalg.norm(best, axis=1, keepdims=True)
+    return np.where(unit[:, 3:] < 0, -unit, unit)

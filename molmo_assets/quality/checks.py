@@ -1,0 +1,85 @@
+"""The checks on one episode. Each returns quietly, or raises BadEpisode with a reason.
+
+What makes an episode unreadable (missing groups, unequal lengths, cut JSON) is raised by the reader.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from molmo_assets.episode import Episode
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.recipe.settings import Cameras, VideoCheck, cameras_for
+from molmo_assets.vectors import by_group
+from molmo_assets.video.container import probe
+from molmo_assets.video.decoder import Clip, load_decoder
+
+
+@dataclass(frozen=True)
+class Rules:
+    min_steps: int = 3
+    visibility: tuple[tuple[str, str], ...] = ()
+    cameras: Cameras | None = None
+    video: VideoCheck | None = "full"
+    """None leaves videos unchecked."""
+    frames_to_check: int = 0
+    decoder: str = "auto"
+    ignore_shipped_mask: bool = False
+
+
+def check_length(episode: Episode, min_steps: int) -> None:
+    if episode.steps < min_steps:
+        raise BadEpisode(Reason.TOO_SHORT, f"it has {episode.steps} steps, fewer than {min_steps}.")
+
+
+def check_numbers(episode: Episode) -> None:
+    by_group(episode.qpos, "obs/agent/qpos")
+    by_group(episode.qvel, "obs/agent/qvel")
+    for key in episode.stored_actions:
+        by_group(episode.actions(key), f"actions/{key}")
+
+
+def check_no_empty_action(episode: Episode) -> None:
+    for key in episode.stored_actions:
+        rows = episode.actions(key)
+        # joint_pos_rel leaves grippers out, and a key that a policy never fills is merely unused.
+        may_be_empty = key == "joint_pos_rel" or (key != "joint_pos" and not any(rows))
+        if not may_be_empty and not all(rows):
+            raise BadEpisode(Reason.EMPTY_ACTION, f"actions/{key} is empty at row {rows.index({}) + 1}.")
+
+
+def check_visibility(
+    first_points: Mapping[str, Mapping[str, Sequence[object]]], pairs: Sequence[tuple[str, str]]
+) -> None:
+    for camera, thing in pairs:
+        seen = first_points.get(thing, {}).get(camera)
+        if seen is None:
+            raise BadEpisode(Reason.NOT_VISIBLE, f"it does not record whether {camera} sees {thing}.")
+        if not seen:
+            raise BadEpisode(Reason.NOT_VISIBLE, f"{camera} does not see {thing} in the first frame.")
+
+
+def check_videos(episode: Episode, rules: Rules) -> None:
+    cameras = episode.choose_cameras(cameras_for(rules.cameras, episode.robot))
+    if not cameras:
+        raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
+    videos = [video for camera in cameras for video in camera.videos]
+    for video in videos:
+        check_frame_count(video, episode)
+    if rules.video == "structure" and not rules.frames_to_check:
+        return
+    decoder = load_decoder(rules.decoder)
+    spaced = np.linspace(0, episode.steps - 1, rules.frames_to_check).round().astype(int).tolist()
+    for video in videos:
+        decoder.scan(Clip(video), every_frame=rules.video == "full", also=spaced)
+
+
+def check_frame_count(video: Path, episode: Episode, content: bytes | None = None) -> None:
+    clip = Clip(video, content)
+    if (frames := probe(clip).frames) != episode.steps:
+        raise BadEpisode(
+            Reason.FRAME_COUNT,
+            f"{clip.label} has {frames} frames, but traj_{episode.key.traj} has {episode.steps} steps.",
+        )

@@ -1,0 +1,107 @@
+"""Adds masks, video names and stats to h5 files, without ever changing one in place."""
+
+import io
+import os
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from molmo_assets.errors import explaining_os_errors
+from molmo_assets.files import FORMAT_VERSION, fingerprint, replacing
+from molmo_assets.quality.stats import STATS_GROUP, TrajectoryStats
+from molmo_assets.source.h5 import MASK, SHIPPED_MASK, Batch, open_batch, reading
+from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
+
+_NAME_BYTES = 100
+_STATS_OF = "molmo_assets_stats_of"
+
+
+@contextmanager
+def editing(file: BatchFile, target: Path | None = None, *, dry_run: bool = False) -> Iterator["Editor"]:
+    """Edits a copy in memory, and renames it over `target` (the file itself by default).
+
+    HDF5 has no journal: a kill or a full disk during a write in place can lose the whole file.
+    """
+    target = target or file.path.resolve()
+    with explaining_os_errors(target):
+        content = io.BytesIO(file.path.read_bytes())
+        with open_batch(file, content, mode="r+") as batch:
+            editor = Editor(batch)
+            yield editor
+        if not dry_run and (editor.has_changed or target != file.path.resolve()):
+            with replacing(target) as partial:
+                partial.write_bytes(content.getbuffer())
+                if target.exists():
+                    _keep_access(target, partial)
+
+
+def _keep_access(old: Path, new: Path) -> None:
+    shutil.copymode(old, new)
+    owner = old.stat()
+    for user in (owner.st_uid, -1):  # Only root may give a file away; others can still keep its group.
+        try:
+            return os.chown(new, user, owner.st_gid)
+        except PermissionError:
+            continue
+
+
+class Editor:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.has_changed = False
+
+    def set_mask(self, mask: Sequence[bool]) -> None:
+        h5, held = self.batch.h5, self.batch.mask()
+        if SHIPPED_MASK in h5 and held is not None and held.tolist() == list(mask):
+            return
+        with self._changing():
+            if held is not None:
+                del h5[MASK]
+            h5[MASK] = np.array(mask, dtype=bool)
+
+    def fill_video_names(
+        self, traj: int, cameras: Collection[str] | None = None, *, only_if_empty: bool = False
+    ) -> tuple[list[str], list[str]]:
+        """Names the videos that exist. Returns the names written, and the colour videos that are absent."""
+        trajectory = self.batch.trajectory(traj)
+        named, written, absent = trajectory.stored_video_names, [], []
+        for camera in trajectory.camera_names:
+            if (only_if_empty and named) or (cameras is not None and camera not in cameras):
+                continue
+            for stream in (stream for stream in (camera, camera + DEPTH_SUFFIX) if not named.get(stream)):
+                video = trajectory.video_path(stream)
+                if video.is_file():
+                    with self._changing():
+                        names = trajectory.group.require_group("obs/sensor_data")
+                        names.pop(stream, None)
+                        names[stream] = np.frombuffer(video.name.encode().ljust(_NAME_BYTES, b"\0"), np.uint8)
+                    written.append(video.name)
+                elif stream == camera:
+                    absent.append(video.name)
+        return written, absent
+
+    def set_stats(self, stats: Mapping[int, TrajectoryStats]) -> None:
+        h5 = self.batch.h5
+        covered = fingerprint([(traj, [*each.of_rows, *each.of_arrays]) for traj, each in stats.items()])
+        if STATS_GROUP in h5 and h5[STATS_GROUP].attrs.get(_STATS_OF) == covered:
+            return
+        with self._changing():
+            h5.pop(STATS_GROUP, None)
+            group = h5.create_group(STATS_GROUP)
+            group.attrs[_STATS_OF] = covered
+            for traj, each in stats.items():
+                each.write(group.create_group(f"traj_{traj}"))
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with reading(self.batch.file.label):
+            if SHIPPED_MASK not in self.batch.h5:
+                # Commercial ordinals count on the shipped mask, and on knowing when there was none.
+                shipped = self.batch.mask()
+                self.batch.h5[SHIPPED_MASK] = np.zeros(0, dtype=bool) if shipped is None else shipped
+                self.batch.h5[SHIPPED_MASK].attrs["format_version"] = FORMAT_VERSION
+            self.has_changed = True
+            yield

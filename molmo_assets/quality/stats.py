@@ -1,0 +1,78 @@
+"""Statistics of a trajectory, in the form that the MolmoBot trainer reads."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import h5py
+import numpy as np
+
+from molmo_assets.episode import taken_actions
+from molmo_assets.errors import BadEpisode, Reason, suggest
+from molmo_assets.quality.summary import Summaries, Summary
+from molmo_assets.source.h5 import Trajectory, reading
+from molmo_assets.vectors import by_group
+
+STATS_GROUP = "stats"
+DEFAULT_KEYS = ("actions", "obs/agent/qpos")
+
+
+@dataclass
+class TrajectoryStats:
+    of_rows: dict[str, dict[str, Summary]] = field(default_factory=dict)
+    """For each dataset of JSON rows, by move group."""
+    of_arrays: dict[str, Summary] = field(default_factory=dict)
+
+    def write(self, group: h5py.Group) -> None:
+        for path, summaries in self.of_rows.items():
+            group[path] = json.dumps({name: summary.moments() for name, summary in summaries.items()})
+        for path, summary in self.of_arrays.items():
+            for name, value in summary.moments().items():
+                group[f"{path}/{name}"] = value
+
+    def add_to(self, total: Summaries) -> None:
+        """Hands the summaries over, so call it after `write`."""
+        for path, summaries in self.of_rows.items():
+            for name, summary in summaries.items():
+                total.add(f"{path}/{name}", summary)
+        for path, summary in self.of_arrays.items():
+            total.add(path, summary)
+
+
+def trajectory_stats(trajectory: Trajectory, keys: Sequence[str]) -> TrajectoryStats:
+    """A key names a dataset, or a group for all the datasets below it."""
+    stats = TrajectoryStats()
+    for key in keys:
+        with reading(key):
+            for path, dataset in _datasets(trajectory.group, key.strip("/")):
+                if dataset.ndim == 2 and dataset.dtype == np.uint8:
+                    stats.of_rows[path] = _of_rows(trajectory, path)
+                else:
+                    stats.of_arrays[path] = _of_array(dataset, path)
+    return stats
+
+
+def _datasets(trajectory: h5py.Group, path: str) -> Iterator[tuple[str, h5py.Dataset]]:
+    if path not in trajectory:
+        names: list[str] = []
+        trajectory.visit(names.append)
+        raise BadEpisode(Reason.STATE_MISSING, f"it has no '{path}'. {suggest(path, names)}")
+    if isinstance(found := trajectory[path], h5py.Dataset):
+        yield path, found
+    else:
+        for name in found:
+            yield from _datasets(trajectory, f"{path}/{name}")
+
+
+def _of_rows(trajectory: Trajectory, path: str) -> dict[str, Summary]:
+    rows = trajectory.rows(path)
+    groups = by_group(taken_actions(rows) if path.startswith("actions/") else rows, path, keep_empty=True)
+    return {name: Summary.of(found.values) for name, found in groups.items()}
+
+
+def _of_array(dataset: h5py.Dataset, path: str) -> Summary:
+    if dataset.ndim not in (1, 2) or dataset.dtype.kind not in "fiub" or not dataset.size:
+        raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} is neither JSON rows nor a table of numbers.")
+    if not np.isfinite(values := dataset[()]).all():
+        raise BadEpisode(Reason.NOT_FINITE, f"{path} holds a value that is not finite.")
+    return Summary.of(values.reshape(len(values), -1))

@@ -1,0 +1,68 @@
+"""Makes one h5 file ready for the MolmoBot trainer: its mask, its video names and its stats."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from molmo_assets.errors import explaining_os_errors
+from molmo_assets.files import temporary_name
+from molmo_assets.quality.editing import editing
+from molmo_assets.quality.index import Lengths
+from molmo_assets.quality.stats import DEFAULT_KEYS, trajectory_stats
+from molmo_assets.quality.summary import Summaries
+from molmo_assets.recipe.settings import Cameras, cameras_for
+from molmo_assets.source.layout import BatchFile
+
+
+@dataclass(frozen=True)
+class Preparation:
+    file: BatchFile
+    mask: tuple[bool, ...]
+    cameras: Cameras | None
+    target: Path
+    """The file itself, or its copy in another folder, where its videos are then linked."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    lengths: Lengths
+    stats: Summaries
+    links: list[Path]
+
+
+def prepare_for_trainer(task: Preparation) -> Prepared:
+    in_place = task.target == task.file.path
+    lengths, stats, videos = {}, {}, []
+    with editing(task.file, None if in_place else task.target) as editor:
+        editor.set_mask(task.mask)
+        for traj in (traj for traj, is_valid in enumerate(task.mask) if is_valid):
+            trajectory = editor.batch.trajectory(traj)
+            cameras = cameras_for(task.cameras, trajectory.robot)
+            editor.fill_video_names(traj, cameras)
+            lengths[f"traj_{traj}"] = trajectory.steps
+            stats[traj] = trajectory_stats(trajectory, DEFAULT_KEYS)
+            if not in_place:
+                videos += [
+                    video
+                    for camera in trajectory.episode().choose_cameras(cameras)
+                    for video in camera.videos
+                ]
+        editor.set_stats(stats)
+    total = Summaries()
+    for each in stats.values():
+        each.add_to(total)
+    return Prepared(lengths, total, [_link(video, task.target.with_name(video.name)) for video in videos])
+
+
+def _link(video: Path, link: Path) -> Path:
+    if link.exists() and link.samefile(video):
+        return link
+    with explaining_os_errors(link):
+        partial = temporary_name(link)
+        try:
+            # A hard link also works where only this folder is mounted.
+            os.link(video.resolve(), partial)
+        except OSError:
+            partial.symlink_to(video.absolute())
+        partial.replace(link)
+    return link

@@ -1,0 +1,132 @@
+"""Runs the checks on an h5 file's episodes, and describes each whether it passes or not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from molmo_assets.episode import EpisodeKey, Scene
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.quality import checks
+from molmo_assets.quality.checks import Rules
+from molmo_assets.source.h5 import Batch, Trajectory, open_batch
+from molmo_assets.source.layout import BatchFile
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    key: EpisodeKey
+    robot: str | None = None
+    scene: Scene = Scene()  # noqa: RUF009 (frozen)
+    success: bool | None = None
+    steps: int | None = None
+    cameras: tuple[str, ...] = ()
+    lacks_video_names: bool = False
+    lacks_image_points: bool = False
+    reason: Reason | None = None
+    detail: str | None = None
+
+    @property
+    def valid(self) -> bool:
+        return self.reason is None
+
+    def rejected(self, file: BatchFile, why: BadEpisode) -> "Verdict":
+        if not self.valid:
+            return self
+        return replace(self, reason=why.reason, detail=file.about(self.key.traj, why.sentence))
+
+
+@dataclass(frozen=True)
+class FileVerdicts:
+    file: BatchFile
+    episodes: tuple[Verdict, ...] = ()
+    error: str | None = None
+    """Why the file as a whole cannot be read."""
+
+    @property
+    def mask(self) -> list[bool]:
+        return [episode.valid for episode in self.episodes]
+
+
+def describe_file(file: BatchFile, rules: Rules) -> FileVerdicts:
+    """Lists the episodes, and rejects those that the file itself speaks against."""
+    try:
+        with open_batch(file) as batch:
+            return FileVerdicts(file, describe_batch(batch, rules))
+    except BadEpisode as error:
+        return FileVerdicts(file, error=error.sentence)
+
+
+def describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
+    numbers = batch.trajectories()
+    shipped = None if rules.ignore_shipped_mask else batch.shipped_mask()
+    verdicts = []
+    for traj in numbers:
+        verdict = Verdict(batch.file.key(traj))
+        try:
+            verdict = _describe(batch.trajectory(traj))
+            if numbers[-1] != len(numbers) - 1:
+                raise BadEpisode(Reason.TRAJECTORY_NUMBERING, "the file's trajectory numbers have a gap.")
+            if shipped is not None and len(shipped) != len(numbers):
+                sizes = f"{len(shipped)} entries for {len(numbers)} trajectories"
+                raise BadEpisode(Reason.SHIPPED_MASK, f"the file's shipped mask has {sizes}.")
+            if shipped is not None and not shipped[traj]:
+                raise BadEpisode(Reason.SHIPPED_MASK, "the mask that came with the file rejects it.")
+        except BadEpisode as why:
+            verdict = verdict.rejected(batch.file, why)
+        verdicts.append(verdict)
+    return tuple(verdicts)
+
+
+def judge_episode(file: BatchFile, verdict: Verdict, rules: Rules) -> Verdict:
+    try:
+        with open_batch(file) as batch:
+            return judge_trajectory(batch.trajectory(verdict.key.traj), verdict, rules)
+    except BadEpisode as why:
+        return verdict.rejected(file, why)
+
+
+def judge_trajectory(
+    trajectory: Trajectory,
+    verdict: Verdict,
+    rules: Rules,
+    video_exists: Callable[[Path], bool] = Path.is_file,
+) -> Verdict:
+    try:
+        episode = trajectory.episode(video_exists)
+        checks.check_length(episode, rules.min_steps)
+        checks.check_numbers(episode)
+        checks.check_no_empty_action(episode)
+        if rules.visibility:
+            if (points := trajectory.image_points(0)) is None:
+                verdict = replace(verdict, lacks_image_points=True)
+            else:
+                checks.check_visibility(points, rules.visibility)
+        if rules.video:
+            checks.check_videos(episode, rules)
+    except BadEpisode as why:
+        return verdict.rejected(trajectory.file, why)
+    return verdict
+
+
+def _describe(trajectory: Trajectory) -> Verdict:
+    cameras = _if_readable(lambda: trajectory.camera_names) or []
+    named = _if_readable(lambda: trajectory.stored_video_names) or {}
+    return Verdict(
+        trajectory.key,
+        robot=_if_readable(lambda: trajectory.robot),
+        scene=_if_readable(lambda: trajectory.scene) or Scene(),
+        success=_if_readable(lambda: trajectory.success),
+        steps=_if_readable(lambda: trajectory.steps),
+        cameras=tuple(cameras),
+        lacks_video_names=any(camera not in named for camera in cameras),
+    )
+
+
+def _if_readable(read: Callable[[], _T]) -> _T | None:
+    try:
+        return read()
+    except BadEpisode:
+        return None

@@ -1,0 +1,1 @@
+"""Recipes: the typed settings, and reading them from YAML."""

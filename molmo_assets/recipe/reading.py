@@ -1,0 +1,132 @@
+"""From a YAML file to a Recipe, or to a message with the file, the line, the key and the remedy."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from molmo_assets.errors import UsageError, suggest
+from molmo_assets.recipe.settings import ANY_ROBOT, Recipe
+
+MAX_RECIPE_BYTES = 1 << 20
+
+_Location = Sequence[str | int]
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text (put it in quotes)",
+    "path_type": "a path (put it in quotes)",
+    "model_type": "keys with values",
+    "byte_size": "a size such as 50GB",
+    "byte_size_unit": "a size such as 50GB",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # YAML keeps the last of two equal keys in silence, which would drop a setting.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_recipe(path: Path) -> Recipe:
+    """A relative `source.folder` is taken from the recipe file's own folder."""
+    content = _read_content(path)
+    try:
+        given = yaml.load(content, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UsageError(_explain_yaml_error(path, error)) from None
+    if not isinstance(given, dict):
+        raise UsageError(f"{path}: this is not a recipe. It needs at least the keys 'name' and 'source'.")
+    if "file" in given:
+        raise UsageError(f"{path}: file: unknown key. {suggest('file', _keys_at(()))}")
+    try:
+        recipe = Recipe.model_validate(given | {"file": path})
+    except ValidationError as error:
+        raise UsageError(_explain_problems(path, content, error.errors())) from None
+    if recipe.source.folder is None:
+        return recipe
+    folder = (path.parent / recipe.source.folder.expanduser()).resolve()
+    return recipe.model_copy(update={"source": recipe.source.model_copy(update={"folder": folder})})
+
+
+def _read_content(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}. Give the path of a recipe file.") from None
+    if len(content) > MAX_RECIPE_BYTES:
+        raise UsageError(f"{path}: this is larger than 1 MiB, so it is not a recipe. Check the path.")
+    return content
+
+
+def _explain_yaml_error(path: Path, error: Exception) -> str:
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"{path}: byte {error.position} is not text ({error.reason}). Save the recipe as UTF-8."
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        remedy = "Use spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
+        return f"{path}, line {error.problem_mark.line + 1}: {error.problem}. {remedy}"
+    return f"{path}: this is not readable YAML ({error}). Correct it and run again."
+
+
+def _explain_problems(path: Path, content: bytes, problems: list[ErrorDetails]) -> str:
+    root = yaml.compose(content, _Loader)
+    lines = []
+    # An unknown key often explains a missing one, so it comes first.
+    for problem in sorted(problems, key=lambda problem: problem["type"] != "extra_forbidden"):
+        location = [part for part in problem["loc"] if part != ANY_ROBOT]
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+        where = f"{path}, line {_line_of(root, location)}: {key}" if location else str(path)
+        lines.append(f"{where}: {_explain(problem)}")
+    return "\n".join(lines)
+
+
+def _explain(problem: ErrorDetails) -> str:
+    kind, given, context = problem["type"], problem["input"], problem.get("ctx", {})
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"unknown key. {suggest(str(problem['loc'][-1]), _keys_at(problem['loc'][:-1]))}"
+    if kind == "missing":
+        return "this key is required. Add it."
+    if kind == "value_error":
+        return str(context["error"])
+    shown = {dict: "a mapping", list: "a list"}.get(type(given)) or repr(given)[:80]
+    if kind == "literal_error":
+        choices = re.findall(r"'([^']+)'", context["expected"])
+        return f"{shown} is not a choice. {suggest(given if isinstance(given, str) else shown, choices)}"
+    expected = _EXPECTED.get(kind) or problem["msg"].removeprefix("Input should be ")
+    return f"it is {shown}, but should be {expected}."
+
+
+def _keys_at(location: _Location) -> list[str]:
+    model: type[BaseModel] = Recipe
+    for part in location:
+        if isinstance(part, str):
+            field = next(field for name, field in model.model_fields.items() if (field.alias or name) == part)
+            annotation: Any = field.annotation
+            model = (get_args(annotation) or (annotation,))[0]
+    return [field.alias or name for name, field in model.model_fields.items() if not field.exclude]
+
+
+def _line_of(node: yaml.Node, location: _Location) -> int:
+    line = node.start_mark.line
+    for part in location:
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if key.value == part:
+                    line, node = key.start_mark.line, value
+                    break
+        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int) and part < len(node.value):
+            node = node.value[part]
+            line = node.start_mark.line
+    return int(line) + 1

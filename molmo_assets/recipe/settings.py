@@ -1,0 +1,232 @@
+"""A recipe's keys, as typed settings."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    model_validator,
+)
+
+from molmo_assets.episode import ActionKey
+from molmo_assets.errors import suggest
+from molmo_assets.robots import MOVE_GROUPS
+
+SHARD_STAGES = ("manifest", "downloaded", "validation_mask", "trajectory_index")
+_ASSET_NAMES = ("hub_snapshot", "scouted", "selection", *SHARD_STAGES, "catalog")
+
+VideoCheck = Literal["structure", "sampled", "full"]
+DecoderName = Literal["auto", "pyav", "decord", "nvdec"]
+FormatName = Literal["cosmos", "webdataset", "radym", "lerobot"]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _some_and_distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not values:
+        raise ValueError("the list is empty. Name at least one, or leave the key out.")
+    return tuple(dict.fromkeys(values))
+
+
+def _usable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        raise ValueError(
+            f"'{name}' cannot name a folder and an asset. Use up to 64 letters, digits, '_' and '-'."
+        )
+    return name
+
+
+def _repo_id(repo: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+        raise ValueError(f"'{repo}' is not a repo id. Write owner/name, as in allenai/molmobot-data.")
+    return repo
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(-1|[1-9]\d*)\s*x\s*(-1|[1-9]\d*)", value.strip().lower())):
+        raise ValueError(f"'{value}' is not a size. Write HEIGHTxWIDTH, as in 320x576.")
+    return int(match[1]), int(match[2])
+
+
+def _pairs(value: Any) -> Any:
+    is_one_pair = isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+    pairs = [value] if is_one_pair else _as_list(value)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError("write pairs of camera and object, as in [[head_camera, pickup_obj]].")
+    return pairs
+
+
+def _cameras_by_robot(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return {ANY_ROBOT: value}
+    for robot in value:
+        if str(robot).lower() not in (*MOVE_GROUPS, ANY_ROBOT):
+            raise ValueError(f"'{robot}' is not a robot. {suggest(str(robot), MOVE_GROUPS)}")
+    return {robot.lower(): names for robot, names in value.items()}
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+ANY_ROBOT = "*"
+_T = TypeVar("_T")
+Some = Annotated[tuple[_T, ...], BeforeValidator(_as_list), AfterValidator(_some_and_distinct)]
+Name = Annotated[StrictStr, AfterValidator(_usable_name)]
+Count = Annotated[StrictInt, Field(ge=1)]
+Cameras = Annotated[dict[str, Some[StrictStr]], BeforeValidator(_cameras_by_robot)]
+"""Camera names by robot; a plain list stands under `ANY_ROBOT`."""
+
+
+def cameras_for(cameras: Cameras | None, robot: str | None) -> tuple[str, ...] | None:
+    """The cameras chosen for a robot; None means all of them."""
+    return cameras.get(robot or ANY_ROBOT, cameras.get(ANY_ROBOT)) if cameras else None
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value for key, value in given.items() if value is not None or key not in cls.model_fields
+        }
+
+    def changed(self, *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
+        """The keys that differ from their defaults, so that a new key alters no fingerprint."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
+
+
+class Source(Settings):
+    repo: Annotated[StrictStr, AfterValidator(_repo_id)] | None = None
+    folder: Path | None = None
+    format: Literal["molmobot", "radym"] = "molmobot"
+    revision: Annotated[StrictStr, Field(min_length=1)] = "main"
+    configs: Some[StrictStr] | None = None
+    splits: Some[StrictStr] = ("train",)
+    parts: Some[Annotated[StrictInt, Field(ge=0)]] | None = None
+    max_shards: Count | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.repo is None) == (self.folder is None):
+            raise ValueError("give exactly one of 'repo' and 'folder'.")
+        return self
+
+
+class Select(Settings):
+    where: StrictStr | None = None
+    episodes: Count | None = None
+    seed: StrictInt = 0
+    commercial_only: StrictBool = False
+
+
+class Validation(Settings):
+    video: VideoCheck = "full"
+    visibility: Annotated[tuple[tuple[StrictStr, StrictStr], ...], BeforeValidator(_pairs)] = ()
+    min_steps: Annotated[StrictInt, Field(ge=3)] = 3
+    max_invalid: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
+
+
+class Compute(Settings):
+    executor: Literal["local", "ray"] = "local"
+    workers: Count | None = None
+    decoder: DecoderName = "auto"
+    address: StrictStr | None = None
+
+
+class Export(Settings):
+    format: FormatName
+    name: Name
+    cameras: Cameras | None = None
+    action: ActionKey = "joint_pos"
+    state: Literal["joints", "end_effector"] = "joints"
+    samples_per_file: Count = 100
+    group_by: Annotated[tuple[Literal["robot", "fps", "cameras"], ...], BeforeValidator(_as_list)] = ()
+    horizon: Count | None = None
+    frame_stride: Count = 1
+    depth: StrictBool = False
+    resize: Annotated[tuple[int, int], BeforeValidator(_size)] | None = None
+    video: Literal["copy", "transcode"] = "copy"
+    buffer: Annotated[StrictStr, BeforeValidator(_as_text)] | None = None
+    to: StrictStr | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_its_format(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = {"format": given}
+        if isinstance(given, dict) and given.get("name") is None:
+            known = given.get("format") in get_args(FormatName)
+            return given | {"name": given["format"] if known else "export"}
+        return given
+
+    @property
+    def shards_asset(self) -> str:
+        return f"{self.name}_shards"
+
+
+class Recipe(Settings):
+    name: Name
+    source: Source
+    select: Select = Select()
+    cameras: Cameras | None = None
+    validation: Validation = Field(default=Validation(), alias="validate")
+    keep_raw: StrictBool = True
+    disk_budget: ByteSize | None = None
+    schedule: StrictStr | None = None
+    compute: Compute = Compute()
+    exports: Annotated[tuple[Export, ...], BeforeValidator(_as_list)] = ()
+    file: Path | None = Field(default=None, exclude=True)
+    """Where the recipe was read from, for messages. It is not a key."""
+
+    @model_validator(mode="after")
+    def _exports_have_names_of_their_own(self) -> Self:
+        taken = set(_ASSET_NAMES)
+        for index, export in enumerate(self.exports):
+            names = {identifier(export.name), identifier(export.shards_asset)}
+            if names & taken:
+                raise ValueError(
+                    f"exports[{index}].name: '{export.name}' is taken by another export or asset. "
+                    "Give this export a name of its own."
+                )
+            taken |= names
+        return self
+
+    @model_validator(mode="after")
+    def _exports_use_validated_cameras(self) -> Self:
+        for index, export in enumerate(self.exports):
+            for robot in MOVE_GROUPS:
+                fetched = cameras_for(self.cameras, robot)
+                for name in cameras_for(export.cameras, robot) or ():
+                    if fetched is not None and name not in fetched:
+                        raise ValueError(
+                            f"exports[{index}].cameras: '{name}' is not among the recipe's own cameras. "
+                            f"{suggest(name, fetched)}"
+                        )
+        return self
+
+    @property
+    def label(self) -> str:
+        return str(self.file or f"recipe {self.name}")
+
+
+def identifier(name: str) -> str:
+    """A name as Dagster and a case-blind file system see it."""
+    return name.replace("-", "_").lower()

@@ -1,0 +1,183 @@
+"""Fetches packages over several connections, and unpacks each whole or not at all."""
+
+import shutil
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from rich.filesize import decimal
+
+from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
+from molmo_assets.progress import Progress
+from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, camera_of_video, is_batch_file
+from molmo_assets.source.ledger import Contents, Ledger, is_wanted
+from molmo_assets.source.manifest import Package
+from molmo_assets.source.packages import BadPackage, Slice, members
+from molmo_assets.source.ranges import RemoteFile
+
+CONNECTIONS = 8
+MAX_GAP_BYTES = 16 << 10
+"""Packages this close share a request. Neighbours in a shard are a tar header apart."""
+MAX_SPAN_BYTES = 128 << 20
+
+
+@dataclass
+class ShardDownload:
+    """Packages to fetch from one shard, and how it went."""
+
+    remote: RemoteFile
+    ledger: Ledger
+    packages: Sequence[Package]
+    cameras: Collection[str] | None = None
+    fetched: list[Package] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+def merge_ranges(packages: Iterable[Package], span_bytes: int) -> list[list[Package]]:
+    """Runs of neighbouring packages, each read with one request and, if it can be, within `span_bytes`."""
+    spans: list[list[Package]] = []
+    for package in sorted(packages, key=lambda package: (package.offset, package.size)):
+        is_near = bool(spans) and 0 <= package.offset - spans[-1][-1].end <= MAX_GAP_BYTES
+        if is_near and package.end - spans[-1][0].offset <= span_bytes:
+            spans[-1].append(package)
+        else:
+            spans.append([package])
+    return spans
+
+
+def require_free_disk(root: Path, packages: Iterable[Package], cameras: Collection[str] | None) -> None:
+    """The manifest does not say how much of a package is one camera's, so only a full download is refused."""
+    needed = sum(package.inflated_size for package in packages) if cameras is None else 0
+    free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
+    if needed > free:
+        raise FatalError(
+            f"{root}: the download needs about {decimal(needed)}, but the disk has {decimal(free)} free. "
+            "Free some space, or choose fewer shards or cameras."
+        )
+
+
+def download(shards: Iterable[ShardDownload], progress: Progress, connections: int = CONNECTIONS) -> None:
+    """Fills in each shard's `fetched` and `errors`. Only a FatalError is raised."""
+    stop = threading.Event()
+    running: set[Future[None]] = set()
+
+    def wait_until_at_most(count: int) -> None:
+        while len(running) > count:
+            for finished in wait(running, return_when=FIRST_COMPLETED).done:
+                running.remove(finished)
+                finished.result()
+
+    pool = ThreadPoolExecutor(connections, thread_name_prefix="download")
+    try:
+        for shard in shards:
+            fetcher = _Fetcher(shard, progress, stop)
+            # Several spans for each connection, so that all finish at about the same time.
+            span_bytes = min(
+                MAX_SPAN_BYTES, sum(package.size for package in shard.packages) // (2 * connections)
+            )
+            for span in merge_ranges(shard.packages, span_bytes):
+                wait_until_at_most(connections - 1)
+                running.add(pool.submit(fetcher.fetch, span))
+        wait_until_at_most(0)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _Fetcher:
+    def __init__(self, shard: ShardDownload, progress: Progress, stop: threading.Event) -> None:
+        self._shard = shard
+        self._ledger = shard.ledger
+        self._progress = progress
+        self._stop = stop
+        self._is_unreachable = False
+        self._owners: dict[PurePosixPath, Package] = {}
+
+    def fetch(self, span: Sequence[Package], *, is_retry: bool = False) -> None:
+        if self._is_unreachable:
+            return
+        try:
+            for package, error in self._read(span):
+                if error.is_damage and not is_retry:
+                    self.fetch([package], is_retry=True)
+                else:
+                    self._shard.errors.append(str(error))
+        except FatalError:
+            raise
+        except MolmoAssetsError as error:
+            # The shard's other spans would spend as long to fail in the same way.
+            self._is_unreachable = True
+            if str(error) not in self._shard.errors:
+                self._shard.errors.append(str(error))
+
+    def _read(self, span: Sequence[Package]) -> list[tuple[Package, BadPackage]]:
+        remote, bad = self._shard.remote, []
+        with closing(remote.chunks(span[0].offset, min(span[-1].end, remote.file.size))) as chunks:
+            stream = Slice(self._watch(chunks), span[0].offset)
+            for package in span:
+                try:
+                    if package.end > remote.file.size:
+                        raise BadPackage(package, "lies past the end of the shard")
+                    with explaining_os_errors(self._ledger.root / package.folder):
+                        self._unpack(package, stream.select(package.offset, package.end))
+                except BadPackage as error:
+                    bad.append((package, error))
+        return bad
+
+    def _watch(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            if self._stop.is_set():
+                raise _Stopped
+            self._progress.advance(len(chunk))
+            yield chunk
+
+    def _unpack(self, package: Package, compressed: Slice) -> None:
+        destination = self._ledger.root / package.folder
+        staging = destination / f".unpacking-{self._ledger.receipt(package).stem}"
+        # Files of a recorded package stay, since its h5 files may hold masks by now.
+        is_known = self._ledger.contents(package) is not None
+        contents: Contents = {}
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            for member in members(package, compressed):
+                path = str(member.path)
+                if path in (INDEX_FILE, STATS_FILE):
+                    continue  # These describe the whole folder, and are made for it after validation.
+                self._claim(package, member.path)
+                contents[path] = member.size
+                is_needed = not is_known or self._ledger.lacks(package, path, member.size)
+                if is_needed and is_wanted(path, self._shard.cameras):
+                    (staging / path).parent.mkdir(parents=True, exist_ok=True)
+                    with (staging / path).open("wb") as file:
+                        file.writelines(member.chunks())
+            if staging.exists():
+                _move_in(staging, destination)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        self._ledger.record(package, contents)
+        self._shard.fetched.append(package)
+
+    def _claim(self, package: Package, path: PurePosixPath) -> None:
+        if is_batch_file(path.name) or camera_of_video(path.name):
+            owner = self._owners.setdefault(package.folder / path, package)
+            if owner != package:
+                raise BadPackage(package, f"holds {path}, and so does {owner.name}")
+
+
+def _move_in(staging: Path, destination: Path) -> None:
+    """A new house arrives in one rename. One that exists gets its h5 files last, after their videos."""
+    for entry in sorted(staging.iterdir(), key=lambda entry: is_batch_file(entry.name)):
+        target = destination / entry.name
+        try:
+            entry.replace(target)
+        except OSError:
+            if not (entry.is_dir() and target.is_dir()):
+                raise
+            _move_in(entry, target)

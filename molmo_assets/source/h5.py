@@ -1,0 +1,299 @@
+"""Reads episodes from h5 files, and says precisely what was unexpected."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from molmo_assets.episode import Camera, Episode, Floats, Row, Scene
+from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
+from molmo_assets.robots import robot_with
+from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
+
+MASK = "valid_traj_mask"
+SHIPPED_MASK = "shipped_valid_traj_mask"
+"""The mask as it was before our first write; empty if there was none."""
+
+_END_EFFECTORS = ("tcp_pose", "left_tcp_pose", "right_tcp_pose")
+_NO_INSTRUCTION = "NOT-SAMPLED"
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """HDF5 reports damage, and objects of the wrong kind, through many exception types."""
+    try:
+        yield
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
+        if is_machine_fault(error):
+            raise
+        raise BadEpisode(Reason.H5_UNREADABLE, f"{what} cannot be read ({error}).") from None
+
+
+@contextmanager
+def open_batch(file: BatchFile, content: IO[bytes] | None = None, mode: str = "r") -> Iterator["Batch"]:
+    """Opens the file on disk to read it, or `content` in its place, in `mode`."""
+    with reading(file.label):
+        # We replace h5 files and never change them in place, so readers need no lock.
+        h5 = h5py.File(content, mode) if content else h5py.File(file.path, "r", locking=False)
+    with h5:
+        yield Batch(file, h5)
+
+
+class Batch:
+    def __init__(self, file: BatchFile, h5: h5py.File) -> None:
+        self.file = file
+        self.h5 = h5
+
+    def trajectories(self) -> list[int]:
+        with reading(self.file.label):
+            return sorted(int(name[5:]) for name in self.h5 if re.fullmatch(r"traj_(0|[1-9]\d*)", name))
+
+    def mask(self) -> NDArray[np.bool_] | None:
+        return self._mask(MASK)
+
+    def shipped_mask(self) -> NDArray[np.bool_] | None:
+        with reading(self.file.label):
+            mask = self._mask(SHIPPED_MASK if SHIPPED_MASK in self.h5 else MASK)
+        return mask if mask is not None and mask.size else None
+
+    def _mask(self, name: str) -> NDArray[np.bool_] | None:
+        with reading(f"{name} of {self.file.label}"):
+            return np.asarray(self.h5[name][()], dtype=bool).ravel() if name in self.h5 else None
+
+    def trajectory(self, traj: int) -> "Trajectory":
+        with reading(f"traj_{traj}"):
+            return Trajectory(self.file, traj, self.h5[f"traj_{traj}"])
+
+
+class Trajectory:
+    """One `traj_<i>` group. Each part is read alone, so a broken episode can still be described."""
+
+    def __init__(self, file: BatchFile, traj: int, group: h5py.Group) -> None:
+        self.file = file
+        self.key = file.key(traj)
+        self.group = group
+
+    def episode(self, video_exists: Callable[[Path], bool] = Path.is_file) -> Episode:
+        with reading(f"traj_{self.key.traj}"):
+            actions = {key: self.rows(f"actions/{key}") for key in self._action_keys}
+            return Episode(
+                key=self.key,
+                robot=self.robot,
+                steps=self.steps,
+                scene=self.scene,
+                success=self.success,
+                cameras={name: self._camera(name, video_exists) for name in self.camera_names},
+                qpos=self._agent["qpos"],
+                qvel=self._agent["qvel"],
+                stored_actions=actions,
+                end_effectors=self._end_effectors(),
+            )
+
+    @cached_property
+    def _action_keys(self) -> list[str]:
+        if not (keys := self._names_in("actions")):
+            raise BadEpisode(Reason.ACTIONS_MISSING, "it has no actions.")
+        return keys
+
+    @cached_property
+    def steps(self) -> int:
+        with reading("actions"):
+            return len(self.group["actions"][self._action_keys[0]])
+
+    @cached_property
+    def _agent(self) -> dict[str, list[Row]]:
+        keys = self._names_in("obs/agent")
+        for required in ("qpos", "qvel"):
+            if required not in keys:
+                raise BadEpisode(Reason.STATE_MISSING, f"it has no obs/agent/{required}.")
+        return {key: self.rows(f"obs/agent/{key}", by_group=key in ("qpos", "qvel")) for key in keys}
+
+    @cached_property
+    def robot(self) -> str:
+        with reading("obs/agent/qpos"):
+            first = _parse_rows(self.group["obs/agent/qpos"][:1], "obs/agent/qpos", by_group=True)
+        return robot_with(first[0] if first else ())
+
+    @cached_property
+    def success(self) -> bool | None:
+        with reading("success"):
+            flags = self._array("success")
+            return bool(flags[-1]) if flags is not None and len(flags) else None
+
+    @cached_property
+    def scene_fields(self) -> dict[str, Any]:
+        """`obs_scene` as stored; empty if it is absent or not JSON, as training needs none of it."""
+        with reading("obs_scene"):
+            stored = self.group["obs_scene"][()] if "obs_scene" in self.group else b"{}"
+        try:
+            fields = json.loads(_text(stored))
+        except (ValueError, TypeError, RecursionError):
+            return {}
+        return fields if isinstance(fields, dict) else {}
+
+    @cached_property
+    def scene(self) -> Scene:
+        fields = self.scene_fields
+
+        def text(key: str) -> str | None:
+            value = fields.get(key)
+            usable = isinstance(value, str) and value not in ("", _NO_INSTRUCTION)
+            return str(value).encode(errors="replace").decode() if usable else None
+
+        step_ms = fields.get("policy_dt_ms")
+        return Scene(
+            task_type=text("task_type"),
+            instruction=text("task_description") or text("text"),
+            object_name=text("object_name"),
+            receptacle_name=text("place_receptacle_name"),
+            step_ms=float(step_ms) if isinstance(step_ms, int | float) and 0 < step_ms < math.inf else None,
+        )
+
+    @cached_property
+    def stored_video_names(self) -> dict[str, str]:
+        """What `obs/sensor_data` says, by stream. The release often leaves it empty."""
+        with reading("obs/sensor_data"):
+            streams = self._names_in("obs/sensor_data")
+            return {stream: _text(self.group["obs/sensor_data"][stream][()]) for stream in streams}
+
+    @cached_property
+    def camera_names(self) -> list[str]:
+        named = {stream.removesuffix(DEPTH_SUFFIX) for stream in self.stored_video_names}
+        return sorted(
+            named.union(name.removesuffix(DEPTH_SUFFIX) for name in self._names_in("obs/sensor_param"))
+        )
+
+    def video_path(self, stream: str) -> Path:
+        """`stream` is a camera's name, with `_depth` after it for its depth video."""
+        name = self.stored_video_names.get(stream) or self.file.video_name(self.key.traj, stream)
+        if "/" in name or "\0" in name:
+            raise BadEpisode(Reason.VIDEO_MISSING, f"obs/sensor_data/{stream} is {name!r}, not a file name.")
+        return self.file.path.parent / name
+
+    def image_points(self, step: int) -> dict[str, dict[str, list[list[float]]]] | None:
+        """Where each object shows in each camera, as fractions of the picture; None if not recorded."""
+        path = "obs/extra/object_image_points"
+        with reading(path):
+            if path not in self.group:
+                return None
+            stored = self.group[path]
+            if isinstance(stored, h5py.Dataset):
+                row = _parse_rows(stored[step : step + 1], path, by_group=True, first_row=step)[0]
+                return {
+                    name: {camera: list(seen) for camera, seen in views.items()}
+                    for name, views in row.items()
+                }
+            return {
+                name: {
+                    camera: seen["points"][step][: int(np.ravel(seen["num_points"][step])[0])].tolist()
+                    for camera, seen in views.items()
+                }
+                for name, views in stored.items()
+            }
+
+    def rows(self, path: str, *, by_group: bool = True) -> list[Row]:
+        with reading(path):
+            stored = self.group[path][()]
+            self._require_a_row_per_step(path, stored)
+            return _parse_rows(stored, path, by_group=by_group)
+
+    def _names_in(self, path: str) -> list[str]:
+        with reading(path):
+            return list(self.group[path].keys()) if path in self.group else []
+
+    def _array(self, path: str) -> NDArray[Any] | None:
+        if (dataset := self.group.get(path)) is None:
+            return None
+        stored: NDArray[Any] = dataset[()]
+        self._require_a_row_per_step(path, stored)
+        return stored
+
+    def _require_a_row_per_step(self, path: str, stored: NDArray[Any]) -> None:
+        if len(stored) != self.steps:
+            raise BadEpisode(
+                Reason.LENGTH_MISMATCH,
+                f"{path} has {len(stored)} rows, but actions/{self._action_keys[0]} has {self.steps}.",
+            )
+
+    def _matrices(self, camera: str, name: str, shape: tuple[int, int]) -> Floats | None:
+        path = f"obs/sensor_param/{camera}/{name}"
+        if (stored := self._array(path)) is None:
+            return None
+        if stored.shape[1:] != shape:
+            raise BadEpisode(Reason.CAMERA_INVALID, f"{path} holds {stored.shape[1:]} matrices, not {shape}.")
+        if not np.isfinite(stored).all():
+            raise BadEpisode(Reason.NOT_FINITE, f"{path} holds a value that is not finite.")
+        return stored.astype(np.float64)
+
+    def _camera(self, name: str, video_exists: Callable[[Path], bool]) -> Camera:
+        depth = self.video_path(name + DEPTH_SUFFIX)
+        has_depth = name + DEPTH_SUFFIX in self.stored_video_names or video_exists(depth)
+        self._matrices(name, "extrinsic_cv", (3, 4))  # Only checked: it is the inverse of the pose below.
+        return Camera(
+            name=name,
+            video=self.video_path(name),
+            depth_video=depth if has_depth else None,
+            stored_intrinsics=self._matrices(name, "intrinsic_cv", (3, 3)),
+            # Despite its name this has OpenCV axes, so nothing is flipped.
+            world_from_camera=self._matrices(name, "cam2world_gl", (4, 4)),
+        )
+
+    def _end_effectors(self) -> dict[str, Floats]:
+        stored = {name: self.group.get(f"obs/extra/{name}") for name in _END_EFFECTORS}
+        poses = {
+            name.removesuffix("_pose"): np.asarray(dataset[()], dtype=np.float64)
+            for name, dataset in stored.items()
+            if dataset is not None and dataset.shape == (self.steps, 7)
+        }
+        # Where each arm has its own pose, `tcp_pose` repeats the left one.
+        return {name: pose for name, pose in poses.items() if name != "tcp" or "left_tcp" not in poses}
+
+
+def _text(stored: Any) -> str:
+    content = stored.tobytes() if isinstance(stored, np.ndarray) else stored
+    return str(content.decode() if isinstance(content, bytes) else content).rstrip("\0")
+
+
+def _parse_rows(stored: NDArray[Any], path: str, *, by_group: bool, first_row: int = 0) -> list[Row]:
+    if stored.ndim != 2 or stored.dtype.itemsize != 1:
+        raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} is {stored.dtype} {stored.shape}, not rows of JSON.")
+    # One view drops every row's padding. Rows are parsed apart, so that two values in one are caught.
+    texts: list[bytes] = np.ascontiguousarray(stored).view(f"S{stored.shape[1]}").ravel().tolist()
+    try:
+        rows = list(map(orjson.loads, texts))
+    except orjson.JSONDecodeError:
+        rows = _parse_slowly(texts, path, first_row)
+    if (
+        by_group
+        and (index := next((i for i, row in enumerate(rows) if type(row) is not dict), None)) is not None
+    ):
+        raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {first_row + index} is not a JSON object.")
+    return rows
+
+
+def _parse_slowly(texts: Sequence[bytes], path: str, first_row: int) -> list[Row]:
+    """Finds the row at fault. Python's parser, which wrote them, also takes NaN and Infinity."""
+    rows = []
+    for index, text in enumerate(texts, first_row):
+
+        def finite(number: str, index: int = index) -> float:
+            if not math.isfinite(value := float(number)):
+                raise BadEpisode(Reason.NOT_FINITE, f"{path} row {index} holds {number}.")
+            return value
+
+        try:
+            rows.append(json.loads(text.decode(), parse_constant=finite, parse_float=finite))
+        except (ValueError, RecursionError):
+            raise BadEpisode(
+                Reason.ROW_UNREADABLE, f"{path} row {index} is cut off or is not JSON."
+            ) from None
+    return rows

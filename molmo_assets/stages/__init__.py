@@ -1,0 +1,1 @@
+"""The pipeline as plain functions with receipts. Nothing here knows of Dagster."""

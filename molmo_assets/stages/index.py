@@ -1,0 +1,72 @@
+"""`trajectory_index`: puts a shard's verdicts where the MolmoBot trainer reads them.
+
+Masks, video names and stats go into the h5 files. The shard's share of each folder's index and
+aggregated stats is kept for `catalog`, which merges the shares.
+"""
+
+from collections import defaultdict
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from molmo_assets.compute.executor import Executor, Lost
+from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
+from molmo_assets.files import write_document
+from molmo_assets.progress import Progress
+from molmo_assets.quality.summary import Summaries
+from molmo_assets.quality.trainer import Preparation, prepare_for_trainer
+from molmo_assets.source.layout import split_folder
+from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size, by_size_and_time
+from molmo_assets.stages.running import run_stage
+from molmo_assets.stages.validate import batch_file_of, judged_episodes
+
+
+def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
+    if not job.is_folder:
+        with explaining_os_errors(job.home.root):
+            job.store.claim(job.validation_settings)
+        job = Job.load(job.home, job.recipe)  # Another recipe may just have claimed `raw`.
+
+    def work(step: Step) -> Outcome:
+        tasks = [
+            _preparation(job, list(rows))
+            for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"])
+        ]
+        progress.begin("index", len(tasks), "files")
+        indexes: dict[str, dict[str, Any]] = defaultdict(dict)
+        stats: dict[str, Summaries] = defaultdict(Summaries)
+        outputs: dict[Path, Stamp] = {}
+        episodes = steps = 0
+        for task, prepared in zip(tasks, executor.map(prepare_for_trainer, tasks), strict=True):
+            file = task.file
+            if isinstance(prepared, Lost):
+                raise MolmoAssetsError(
+                    f"{file.path}: writing its mask crashed twice ({prepared.cause}). Run again."
+                )
+            folder = str(split_folder(file.config, file.part, file.split))
+            path = PurePosixPath(file.house, file.path.name)
+            index = indexes[folder]
+            if prepared.lengths:
+                index.setdefault(task.target.parent.name, {})[str(path)] = prepared.lengths
+            stats[folder].merge(prepared.stats)
+            outputs |= by_size_and_time(task.target) | by_size(*prepared.links)
+            episodes, steps = episodes + len(prepared.lengths), steps + sum(prepared.lengths.values())
+            progress.advance()
+        size = sum(task.target.stat().st_size for task in tasks)
+        shares = {
+            folder: {"index": index, "stats": stats[folder].stored()} for folder, index in indexes.items()
+        }
+        write_document(step.file("shares.json"), {"folders": shares})
+        counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
+        return Outcome(counts, outputs | by_size(step.file("shares.json")), {"folders": sorted(shares)})
+
+    return run_stage(job, shard, "trajectory_index", work)
+
+
+def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:
+    file = batch_file_of(job, rows[0])
+    target = (
+        job.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
+    )
+    return Preparation(file, tuple(row["valid"] for row in rows), job.recipe.cameras, target)

@@ -1,0 +1,124 @@
+"""A recipe in a home, as of its latest snapshot: all that a stage needs to know."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from molmo_assets.errors import MolmoAssetsError, suggest
+from molmo_assets.files import fingerprint, read_document, write_document
+from molmo_assets.home import Home
+from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe, cameras_for
+from molmo_assets.robots import MOVE_GROUPS
+from molmo_assets.source.layout import shard_key
+from molmo_assets.stages.store import Store
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A partition: a hub shard, or a bucket of a folder's houses."""
+
+    config: str
+    split: str
+    id: int
+    content: str
+    """The shard's hash; empty if the repo lacks the file."""
+    size: int
+    manifest: str
+    """Names the stored copy of the manifest that lists it."""
+    rows: str
+    """The fingerprint of its manifest rows, in the parts that the recipe chose."""
+    packages: int
+    bytes: int
+
+    @property
+    def key(self) -> str:
+        return shard_key(self.config, self.split, self.id)
+
+
+@dataclass(frozen=True)
+class Job:
+    home: Home
+    recipe: Recipe
+    store: Store
+    commit: str | None
+    shards: tuple[Shard, ...]
+
+    @classmethod
+    def find(cls, home: Home, recipe: Recipe) -> "Job | None":
+        """None if the recipe has had no snapshot since its `source` was last changed."""
+        snapshot = read_document(home.recipe_state(recipe.name) / "snapshot.json")
+        if not snapshot or snapshot["source"] != fingerprint(recipe.source.changed()):
+            return None
+        store = Store.load(home, snapshot["store"])
+        shards = tuple(Shard(**fields) for fields in snapshot["shards"])
+        return cls(home, recipe, store, snapshot["commit"], shards) if store else None
+
+    @classmethod
+    def load(cls, home: Home, recipe: Recipe) -> "Job":
+        if job := cls.find(home, recipe):
+            return job
+        raise MolmoAssetsError(
+            f"{recipe.label} has no snapshot of its present source. Materialize {recipe.name}/hub_snapshot first."
+        )
+
+    def save(self) -> None:
+        fields = {
+            "source": fingerprint(self.recipe.source.changed()),
+            "store": self.store.id,
+            "commit": self.commit,
+            "shards": self.shards,
+        }
+        write_document(self.state / "snapshot.json", fields)
+
+    @property
+    def state(self) -> Path:
+        return self.home.recipe_state(self.recipe.name)
+
+    @property
+    def is_folder(self) -> bool:
+        return self.recipe.source.folder is not None
+
+    def shard(self, key: str) -> Shard:
+        by_key = {shard.key: shard for shard in self.shards}
+        if key not in by_key:
+            raise MolmoAssetsError(
+                f"{self.recipe.label} has no shard {key} now. {suggest(key, list(by_key)[:50])}"
+            )
+        return by_key[key]
+
+    def manifest_file(self, shard: Shard) -> Path:
+        return manifest_file(self.home, shard.manifest)
+
+    def export_folder(self, export: Export, split: str) -> Path:
+        return self.home.export(self.recipe.name, export.name) / split
+
+    @cached_property
+    def fetched_cameras(self) -> list[str] | None:
+        """Which videos to keep. A file's name does not tell its robot, so these are all robots' cameras."""
+        chosen = self.recipe.cameras
+        by_robot = [cameras_for(chosen, robot) for robot in MOVE_GROUPS]
+        if chosen is None or None in by_robot:
+            return None
+        return sorted({name for names in (*by_robot, chosen.get(ANY_ROBOT)) for name in names or ()})
+
+    @cached_property
+    def validation_settings(self) -> str:
+        """The fingerprint of all that can change a verdict."""
+        recipe = self.recipe
+        settings = recipe.validation.changed(leave_out=("max_invalid", "visibility"))
+        cameras = {robot: sorted(names) for robot, names in (recipe.cameras or {}).items()}
+        # Decoders give the same pictures, but not all of them can see damage.
+        decoder = (
+            recipe.compute.decoder.replace("auto", "pyav") if recipe.validation.video != "structure" else None
+        )
+        return fingerprint(settings, sorted(recipe.validation.visibility), cameras, decoder)
+
+    @cached_property
+    def trainer_folder(self) -> Path:
+        """Where this recipe's masks, index and stats go. A user's own folder is never written to."""
+        owns_raw = not self.is_folder and self.store.owner() in (None, self.validation_settings)
+        return self.store.raw if owns_raw else self.home.trainer(self.recipe.name)
+
+
+def manifest_file(home: Home, name: str) -> Path:
+    return home.state / "manifests" / f"{name}.parquet"

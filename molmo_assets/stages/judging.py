@@ -1,0 +1,101 @@
+"""Judges h5 files on an executor, an episode to a task, so that a stuck decoder costs one episode."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+
+from molmo_assets.compute.executor import Executor, Lost
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.progress import Progress
+from molmo_assets.quality.checks import Rules
+from molmo_assets.quality.verdicts import FileVerdicts, Verdict, describe_file, judge_episode
+from molmo_assets.source.layout import BatchFile
+
+EPISODE_TIMEOUT_S = 120.0
+"""About a hundred times what the longest released episode takes."""
+_FILES_AT_ONCE = 256
+
+
+def describe_files(files: Iterable[BatchFile], rules: Rules, executor: Executor) -> list[FileVerdicts]:
+    files = list(files)
+    results = executor.map(partial(describe_file, rules=rules), files, timeout_s=EPISODE_TIMEOUT_S)
+    return [
+        FileVerdicts(file, error=f"{file.label} cannot be read ({result.cause}).")
+        if isinstance(result, Lost)
+        else result
+        for file, result in zip(files, results, strict=True)
+    ]
+
+
+def judge_described(
+    described: list[FileVerdicts], rules: Rules, executor: Executor, progress: Progress
+) -> Iterator[FileVerdicts]:
+    """Advances `progress` by one for each episode."""
+    tasks = [(each.file, verdict, rules) for each in described for verdict in each.episodes if verdict.valid]
+    results = executor.map(_judge, tasks, timeout_s=EPISODE_TIMEOUT_S)
+    for each in described:
+        judged = []
+        for verdict in each.episodes:
+            result = next(results) if verdict.valid else verdict
+            judged.append(
+                verdict.rejected(each.file, lost_episode(result)) if isinstance(result, Lost) else result
+            )
+            progress.advance()
+        yield replace(each, episodes=tuple(judged))
+
+
+def judge_files(files: Iterable[BatchFile], rules: Rules, executor: Executor) -> Iterator[FileVerdicts]:
+    """For any number of files, a few hundred at a time."""
+    remaining = iter(files)
+    while described := describe_files(islice(remaining, _FILES_AT_ONCE), rules, executor):
+        yield from judge_described(described, rules, executor, Progress())
+
+
+def lost_episode(lost: Lost) -> BadEpisode:
+    if lost.hung:
+        return BadEpisode(Reason.DECODER_HUNG, f"decoding it hung twice ({lost.cause}).")
+    return BadEpisode(Reason.DECODER_CRASHED, f"decoding it crashed twice ({lost.cause}).")
+
+
+def _judge(task: tuple[BatchFile, Verdict, Rules]) -> Verdict:
+    return judge_episode(*task)
+
+
+@dataclass
+class Tally:
+    files: int = 0
+    episodes: int = 0
+    steps: int = 0
+    reasons: Counter[str] = field(default_factory=Counter)
+    unreadable_files: list[str] = field(default_factory=list)
+    lacking_video_names: int = 0
+    lacking_image_points: int = 0
+
+    def add(self, verdicts: FileVerdicts) -> None:
+        self.files += 1
+        if verdicts.error:
+            self.unreadable_files.append(verdicts.error)
+        for verdict in verdicts.episodes:
+            self.episodes += 1
+            self.steps += (verdict.steps or 0) * verdict.valid
+            self.lacking_video_names += verdict.lacks_video_names and verdict.valid
+            self.lacking_image_points += verdict.lacks_image_points
+            if verdict.reason:
+                self.reasons[verdict.reason.value] += 1
+
+    def counts(self) -> dict[str, int]:
+        invalid = self.reasons.total()
+        return {
+            "files": self.files,
+            "episodes": self.episodes,
+            "valid": self.episodes - invalid,
+            "invalid": invalid,
+            "valid_steps": self.steps,
+            "unreadable_files": len(self.unreadable_files),
+        }
+
+    def warnings(self) -> list[str]:
+        unchecked = f"{self.lacking_image_points} episodes record no object_image_points, so visibility was not checked."
+        return [unchecked] * bool(self.lacking_image_points)

@@ -1,0 +1,99 @@
+"""Receipts: what a stage was asked for, what it counted, and which files it left."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from molmo_assets.errors import explaining_os_errors
+from molmo_assets.files import read_document, write_document
+
+Stamp = tuple[int | None, int | None]
+"""A file's size and modification time. None accepts any."""
+
+
+def by_size(*paths: Path) -> dict[Path, Stamp]:
+    return {path: (path.stat().st_size, None) for path in paths}
+
+
+def by_size_and_time(*paths: Path) -> dict[Path, Stamp]:
+    """For files that are cheap to make again, and that can be swapped without changing size."""
+    return {path: (found.st_size, found.st_mtime_ns) for path in paths if (found := path.stat())}
+
+
+@dataclass
+class Outcome:
+    counts: dict[str, int]
+    outputs: dict[Path, Stamp]
+    notes: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    fingerprint: str
+    counts: dict[str, int]
+    notes: dict[str, Any]
+    warnings: list[str]
+    seconds: float
+    reused: bool = True
+    """False when this call did the work."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One stage's work on one shard, or a fan-in: the fingerprint wanted, and where its receipt is kept."""
+
+    fingerprint: str
+    stem: Path
+    home: Path
+
+    def file(self, suffix: str) -> Path:
+        return self.stem.with_name(f"{self.stem.name}.{suffix}")
+
+    def receipt(self) -> Receipt | None:
+        """The receipt, if it is for the fingerprint wanted. Its files may be gone: see `is_intact`."""
+        fields = read_document(self.file("receipt.json"))
+        return Receipt(**fields) if fields and fields.get("fingerprint") == self.fingerprint else None
+
+    def is_intact(self) -> bool:
+        # The list of files is kept apart, so that reading thousands of receipts stays quick.
+        listing = read_document(self.file("outputs.json"))
+        home = str(self.home)
+        return listing is not None and all(
+            _matches(os.path.join(home, path), *stamp)  # noqa: PTH118 (a Path costs more than the stat)
+            for path, stamp in listing["files"].items()
+        )
+
+    def is_done(self) -> bool:
+        return self.receipt() is not None and self.is_intact()
+
+    def bring_up_to_date(self, work: Callable[[], Outcome]) -> Receipt:
+        """The receipt goes first and comes back last, so a kill at any moment leaves the work undone."""
+        with explaining_os_errors(self.home):
+            if (receipt := self.receipt()) and self.is_intact():
+                return receipt
+            self.file("receipt.json").unlink(missing_ok=True)
+            began = time.perf_counter()
+            outcome = work()
+            return self.record(outcome, time.perf_counter() - began)
+
+    def record(self, outcome: Outcome, seconds: float) -> Receipt:
+        prefix = f"{self.home}{os.sep}"
+        files = {str(path).removeprefix(prefix): stamp for path, stamp in outcome.outputs.items()}
+        write_document(self.file("outputs.json"), {"files": files})
+        receipt = Receipt(
+            self.fingerprint, outcome.counts, outcome.notes, outcome.warnings, round(seconds, 3), False
+        )
+        write_document(self.file("receipt.json"), {k: v for k, v in vars(receipt).items() if k != "reused"})
+        return receipt
+
+
+def _matches(path: str, size: int | None, modified_ns: int | None) -> bool:
+    try:
+        found = os.stat(path)  # noqa: PTH116
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return size in (None, found.st_size) and modified_ns in (None, found.st_mtime_ns)

@@ -1,0 +1,65 @@
+"""What every per-shard stage does around its own work: lock, check what it builds on, note a failure."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
+from molmo_assets.files import read_document, write_document
+from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.plan import invalid_share, is_blocked, shard_steps, upstream_of
+from molmo_assets.stages.receipts import Outcome, Receipt, Step
+
+
+def run_stage(
+    job: Job, shard: Shard, stage: str, work: Callable[[Step], Outcome], needs: tuple[str, ...] | None = None
+) -> Receipt:
+    """Does `work` unless a receipt shows it done. Recipes that share a shard take turns on it."""
+    with explaining_os_errors(job.home.root), job.home.lock(f"{job.store.id}/{shard.key}"):
+        steps = shard_steps(job, shard)
+        upstream = upstream_of(stage) if needs is None else needs
+
+        def checked_work() -> Outcome:
+            for earlier in upstream:
+                if not steps[earlier].is_done():
+                    raise MolmoAssetsError(
+                        f"{job.recipe.name}/{earlier} is missing or out of date for {shard.key}. "
+                        "Materialize it first, or use `molmo-assets run`."
+                    )
+            return work(steps[stage])
+
+        try:
+            if "validation_mask" in upstream:
+                _refuse_if_blocked(job, shard, steps["validation_mask"].receipt())
+            receipt = steps[stage].bring_up_to_date(checked_work)
+            if stage == "validation_mask":
+                _refuse_if_blocked(job, shard, receipt)
+        except MolmoAssetsError as error:
+            _note_failure(job, shard, stage, error)
+            raise
+        _failure_file(job, shard, stage).unlink(missing_ok=True)
+        return receipt
+
+
+def last_failure(job: Job, shard: Shard, stage: str) -> str | None:
+    failure = read_document(_failure_file(job, shard, stage))
+    return failure["error"] if failure else None
+
+
+def _failure_file(job: Job, shard: Shard, stage: str) -> Path:
+    return job.state / stage / f"{shard.key}.failure.json"
+
+
+def _note_failure(job: Job, shard: Shard, stage: str, error: MolmoAssetsError) -> None:
+    try:
+        write_document(_failure_file(job, shard, stage), {"error": str(error)})
+    except OSError:
+        return  # As on a full disk. The first error is the one to show.
+
+
+def _refuse_if_blocked(job: Job, shard: Shard, verdicts: Receipt | None) -> None:
+    if verdicts and is_blocked(job, verdicts):
+        reasons = ", ".join(f"{count} {reason}" for reason, count in verdicts.notes["reasons"].items())
+        raise MolmoAssetsError(
+            f"{shard.key} is blocked: {invalid_share(verdicts):.0%} of its episodes are invalid ({reasons}), above "
+            f"validate.max_invalid in {job.recipe.label}. Raise that limit to use the valid ones."
+        )

@@ -1,0 +1,60 @@
+"""Where a recipe stands, from its receipts alone."""
+
+from collections import Counter
+from typing import Any
+
+from molmo_assets.home import Home
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.stages.job import Job
+from molmo_assets.stages.plan import ShardPlan, plan, publish_step
+from molmo_assets.stages.running import last_failure
+
+
+def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
+    head = {"recipe": recipe.name, "source": recipe.source.repo or str(recipe.source.folder)}
+    if (job := Job.find(home, recipe)) is None:
+        return head | {"state": "not run", "shards": None}
+    shards = plan(job, check_files=False)
+    verdicts = [each.done["validation_mask"] for each in shards if "validation_mask" in each.done]
+    episodes: Counter[str] = Counter(episodes=0, valid=0, invalid=0, unreadable_files=0)
+    reasons: Counter[str] = Counter()
+    for receipt in verdicts:
+        episodes.update({name: receipt.counts[name] for name in episodes})
+        reasons.update(receipt.notes["reasons"])
+    failures = [
+        {"shard": each.shard.key, "stage": stage, "error": error}
+        for each in shards
+        for stage in each.pending
+        if (error := last_failure(job, each.shard, stage))
+    ]
+    exports = _exports(job, shards)
+    is_done = not any(each.pending for each in shards) and all(export["complete"] for export in exports)
+    indexes = [each.done["trajectory_index"] for each in shards if "trajectory_index" in each.done]
+    return head | {
+        "state": "up to date" if is_done else "failed" if failures else "incomplete",
+        "commit": job.commit,
+        "shards": len(shards),
+        "stages": {
+            stage: sum(stage in each.done for each in shards) for stage in (shards[0].steps if shards else ())
+        },
+        **episodes,
+        "reasons": dict(reasons.most_common()),
+        "failures": failures,
+        "trainer_folders": sorted(
+            {str(job.trainer_folder / name) for index in indexes for name in index.notes["folders"]}
+        ),
+        "exports": exports,
+    }
+
+
+def _exports(job: Job, shards: list[ShardPlan]) -> list[dict[str, Any]]:
+    exports = []
+    for export in job.recipe.exports:
+        receipt = publish_step(job, export, shards).receipt()
+        folders = (
+            [str(job.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
+        )
+        is_complete = receipt is not None and not receipt.counts["shards_missing"]
+        facts = {"name": export.name, "format": export.format, "complete": is_complete, "folders": folders}
+        exports.append(facts | (receipt.counts if receipt else {}))
+    return exports

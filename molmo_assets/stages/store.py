@@ -1,0 +1,88 @@
+"""Keeps the sources of a home apart: each has its own raw folder, download receipts and verdicts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from molmo_assets.files import fingerprint, read_document, write_document
+from molmo_assets.home import Home
+from molmo_assets.source.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Store:
+    home: Home
+    id: str
+    origin: str
+    """A repo's id, or a folder's path."""
+    revision: str | None
+    """The revision that made the store, and alone may replace what is in it. None for a folder."""
+    location: str
+    """Where the houses are: relative to the home, or the source folder itself."""
+    buckets: dict[str, int]
+    """For a folder: into how many partitions each `config/split` is cut."""
+
+    @property
+    def raw(self) -> Path:
+        return self.home.root / self.location
+
+    @property
+    def state(self) -> Path:
+        return self.home.state / "sources" / self.id
+
+    @classmethod
+    def load(cls, home: Home, store_id: str) -> "Store | None":
+        fields = read_document(home.state / "sources" / store_id / "source.json")
+        return cls(home, store_id, **fields) if fields else None
+
+    def save(self) -> None:
+        fields = {name: value for name, value in vars(self).items() if name not in ("home", "id")}
+        write_document(self.state / "source.json", fields)
+
+    def ledger(self, shard_key: str, content: str) -> Ledger:
+        return Ledger(self.raw, self.state / "packages" / shard_key, content)
+
+    def owner(self) -> str | None:
+        """The fingerprint of the validation settings that the masks, index and stats in `raw` follow."""
+        record = read_document(self.state / "owner.json")
+        return record["settings"] if record else None
+
+    def claim(self, settings: str) -> None:
+        """The first settings to get here own `raw` for good."""
+        with self.home.lock("sources"):
+            if self.owner() is None:
+                write_document(self.state / "owner.json", {"settings": settings})
+
+
+def store_for_repo(home: Home, repo: str, revision: str, contents: Mapping[str, str]) -> Store:
+    """`contents` has each wanted shard's hash. Revisions share a store as long as their shards agree."""
+    with home.lock("sources"):
+        stores = [Store.load(home, folder.name) for folder in sorted((home.state / "sources").glob("*/"))]
+        from_hub = [store for store in stores if store and store.revision is not None]
+        of_repo = [store for store in from_hub if store.origin.lower() == repo.lower()]
+        for store in sorted(of_repo, key=lambda store: (store.revision != revision, store.location != "raw")):
+            conflicts = (store.ledger(key, content).earlier_uploads() for key, content in contents.items())
+            if store.revision == revision or not any(conflicts):
+                return store
+        store_id = f"{repo.replace('/', '-')}-{fingerprint(repo, revision)[:8]}"
+        store = Store(home, store_id, repo, revision, f"sources/{store_id}/raw" if from_hub else "raw", {})
+        store.save()
+        return store
+
+
+def store_for_folder(home: Home, folder: Path, suggested_buckets: Mapping[str, int]) -> Store:
+    """The number of buckets is set when a split is first seen, so that houses never change partition."""
+    store_id = f"folder-{fingerprint(str(folder))[:8]}"
+    with home.lock("sources"):
+        held = Store.load(home, store_id)
+        store = Store(
+            home,
+            store_id,
+            str(folder),
+            None,
+            str(folder),
+            {**suggested_buckets, **(held.buckets if held else {})},
+        )
+        if store != held:
+            store.save()
+        return store

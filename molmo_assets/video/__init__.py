@@ -1,0 +1,1 @@
+"""Video behind one interface, whichever library decodes it."""

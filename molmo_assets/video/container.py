@@ -1,0 +1,50 @@
+"""Opens an mp4 file, and reads what its index says without decoding."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av
+from av.container import InputContainer
+
+from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
+from molmo_assets.video.decoder import Clip, VideoInfo
+
+# FFmpeg decodes a picture on opening a file, to learn what the mp4 header already says.
+_WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
+
+
+@contextmanager
+def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    if clip.content is None and not clip.path.is_file():
+        raise BadEpisode(Reason.VIDEO_MISSING, f"{clip.label} does not exist.")
+    source = str(clip.path.absolute()) if clip.content is None else io.BytesIO(clip.content)
+    reason = Reason.VIDEO_UNREADABLE
+    try:
+        # Naming the format keeps FFmpeg from following a playlist that poses as a video.
+        options = {"threads": "1"} if to_decode else _WITHOUT_DECODING
+        with av.open(source, "r", format="mp4", options=options, metadata_errors="replace") as container:
+            if not container.streams.video or container.streams.video[0].codec_context is None:
+                raise BadEpisode(reason, f"{clip.label} holds no video that can be decoded.")
+            stream = container.streams.video[0]
+            stream.codec_context.options = {}
+            stream.codec_context.thread_count = 1  # The executor runs a worker on each core.
+            reason = Reason.VIDEO_DAMAGED
+            yield container, stream
+    except (av.FFmpegError, OSError) as error:
+        if is_machine_fault(error):
+            raise
+        raise BadEpisode(reason, f"{clip.label} is cut off or damaged ({error.strerror}).") from None
+
+
+def probe(clip: Clip) -> VideoInfo:
+    """Counts the frames, and checks that each one's bytes lie inside the file."""
+    with open_video(clip, to_decode=False) as (container, stream):
+        frames, file_size = 0, container.size
+        for entry in stream.index_entries:
+            if entry.size <= 0 or entry.pos < 0 or entry.pos + entry.size > file_size:
+                raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")
+            frames += not entry.is_discard
+        if not (stream.width and stream.height and stream.average_rate):
+            raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} states no picture size or frame rate.")
+        return VideoInfo(frames, stream.width, stream.height, float(stream.average_rate))

@@ -1,0 +1,62 @@
+"""The default decoder. It is the one that can see damage which H.264 conceals."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.video.container import open_video
+from molmo_assets.video.decoder import Clip, Picture
+
+
+def decoded_frames(clip: Clip) -> Iterator[av.VideoFrame]:
+    """Every frame in order, in its stored pixel format."""
+    with open_video(clip) as (container, stream):
+        for index, frame in enumerate(container.decode(stream)):
+            yield _undamaged(frame, clip, index)
+
+
+def _undamaged(frame: av.VideoFrame, clip: Clip, index: int) -> av.VideoFrame:
+    if frame.is_corrupt:
+        raise BadEpisode(Reason.VIDEO_DAMAGED, f"{clip.label} has a damaged picture at frame {index}.")
+    return frame
+
+
+class PyAVDecoder:
+    def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Iterator[Picture]:
+        # With one keyframe in 250, seeking saves little, and decoding in order cannot miscount.
+        wanted = None if indices is None else Counter(indices)
+        if wanted is not None and not wanted:
+            return
+        reformatter = VideoReformatter()
+        for index, frame in enumerate(decoded_frames(clip)):
+            for _ in range(1 if wanted is None else wanted.pop(index, 0)):
+                rgb = reformatter.reformat(frame, format="rgb24", threads=1)
+                yield np.ascontiguousarray(rgb.to_ndarray(), dtype=np.uint8)
+            if wanted is not None and not wanted:
+                return
+        if wanted:
+            raise BadEpisode(Reason.FRAME_COUNT, f"{clip.label} has no frame {min(wanted)}.")
+
+    def scan(self, clip: Clip, *, every_frame: bool, also: Sequence[int] = ()) -> None:
+        with open_video(clip) as (container, stream):
+            codec = stream.codec_context
+            # The loop filter only smooths pictures, which nobody looks at here.
+            codec.options = {"skip_loop_filter": "all", "err_detect": "explode"}
+            packets = [packet for packet in container.demux(stream) if packet.size]
+            times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
+            index_at = {time: index for index, time in enumerate(times)}
+            needed = set(times) if every_frame else {times[index] for index in also}
+            for packet in (*packets, None):
+                # Other frames are built on reference frames, so those are always decoded.
+                codec.skip_frame = "DEFAULT" if packet is None or packet.pts in needed else "NONREF"
+                for frame in codec.decode(packet):
+                    _undamaged(frame, clip, index_at.get(frame.pts or 0, 0))
+                    needed.discard(frame.pts or 0)
+        if needed:
+            raise BadEpisode(
+                Reason.VIDEO_DAMAGED, f"{clip.label} gives no picture for frame {index_at[min(needed)]}."
+            )
