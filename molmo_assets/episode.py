@@ -123,9 +123,7 @@ class Episode:
     def actions(self, key: str) -> Sequence[Row]:
         """T - 2 rows; row t is the action taken from frame t."""
         if key not in self.stored_actions:
-            raise BadEpisode(
-                Reason.ACTIONS_MISSING, f"it has no actions/{key}, only {', '.join(self.stored_actions)}."
-            )
+            raise BadEpisode(Reason.ACTIONS_MISSING, f"it has no actions/{key}, only {', '.join(self.stored_actions)}.")
         return taken_actions(self.stored_actions[key])
 
     def choose_cameras(self, names: Sequence[str] | None) -> list[Camera]:

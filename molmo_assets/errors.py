@@ -80,8 +80,7 @@ def explain_os_error(error: OSError, where: object) -> MolmoAssetsError:
     path = error.filename or where
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return FatalError(
-            f"{path}: the disk is full ({error.strerror}). Free some space and run again; "
-            "finished work is kept."
+            f"{path}: the disk is full ({error.strerror}). Free some space and run again; finished work is kept."
         )
     return MolmoAssetsError(f"{path}: {error.strerror or error}. Check the path and its permissions.")
 

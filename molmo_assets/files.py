@@ -1,5 +1,6 @@
 """Files that are whole or absent, and JSON documents that carry their format version."""
 
+import filecmp
 import hashlib
 import os
 import secrets
@@ -41,13 +42,14 @@ def _is_running(pid: int) -> bool:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yields a path to write, which becomes `target` only if the block ends without an error."""
+    """Yields a path to write, which becomes `target` if the block ends without an error and they differ."""
     partial = temporary_name(target)
     try:
         yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(target)
+        if not (target.is_file() and filecmp.cmp(partial, target, shallow=False)):
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
+            partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -76,8 +78,7 @@ def read_document(path: Path) -> dict[str, Any] | None:
         return None
     if version > FORMAT_VERSION:
         raise FatalError(
-            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
-            "Upgrade molmo-assets."
+            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade molmo-assets."
         )
     return fields
 

@@ -13,9 +13,7 @@ _TELLING_GROUPS = {"franka": {"arm", "gripper"}, "rby1": {"torso", "left_arm", "
 
 def robot_with(groups: Collection[str]) -> str:
     """The robot whose joint positions come in these move groups."""
-    return next(
-        (robot for robot, telling in _TELLING_GROUPS.items() if telling <= set(groups)), UNKNOWN_ROBOT
-    )
+    return next((robot for robot, telling in _TELLING_GROUPS.items() if telling <= set(groups)), UNKNOWN_ROBOT)
 
 
 def in_vector_order(robot: str, groups: Iterable[str]) -> list[str]:

@@ -62,9 +62,7 @@ def action_vectors(episode: Episode, key: str) -> Vectors:
     if key == "joint_pos_rel" and "joint_pos" in episode.stored_actions:
         # Grippers have no relative form, and an action without them cannot grasp.
         absolute = by_group(episode.actions("joint_pos"), "actions/joint_pos")
-        borrowed = {
-            name: found for name, found in absolute.items() if is_gripper(name) and name not in groups
-        }
+        borrowed = {name: found for name, found in absolute.items() if is_gripper(name) and name not in groups}
     if not groups:
         raise BadEpisode(Reason.ACTIONS_MISSING, f"actions/{key} holds no numbers.")
 

@@ -12,7 +12,7 @@ from molmo_assets.cli.output import counted, note, show, show_json, warn
 if TYPE_CHECKING:
     from molmo_assets.home import Home
 
-_SYNTHETIC = "This demo uses a small SYNTHETIC sample, generated here in the layout of MolmoBot-data. It is not real data."
+_SYNTHETIC = "This demo runs on a small synthetic sample, generated here. It has MolmoBot-data's layout, not its data."
 
 
 def demo(
@@ -33,9 +33,7 @@ def demo(
     located, recipe = Home.locate(home), read_recipe(DEMO_RECIPE)
     for other in registered_recipes(located).recipes:
         if other.name == recipe.name and other.source.repo != recipe.source.repo:
-            raise UsageError(
-                f"{other.label} is your own recipe named '{recipe.name}'. Give the demo another --home."
-            )
+            raise UsageError(f"{other.label} is your own recipe named '{recipe.name}'. Give the demo another --home.")
     if not no_ui:
         require_free_port(port)
     note(_SYNTHETIC)
@@ -101,9 +99,7 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
     with Bars() as bars:
         report = run_recipe(home, recipe, HubWithSample(home=str(home.root)), bars)
     standing = recipe_status(home, recipe)
-    failures = [
-        {"shard": each.shard, "stage": each.stage, "error": str(each.error)} for each in report.failures
-    ]
+    failures = [{"shard": each.shard, "stage": each.stage, "error": str(each.error)} for each in report.failures]
     warn(report.warnings)
     for each in report.failures:
         note(f"error: {each.stage}{f' of {each.shard}' if each.shard else ''}: {each.error}")
@@ -126,28 +122,20 @@ def _show_status(standing: dict[str, Any]) -> None:
     if standing["shards"] is None:
         return
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in standing["reasons"].items())
-    unreadable = (
-        f", {counted(standing['unreadable_files'], 'unreadable h5 file')}"
-        if standing["unreadable_files"]
-        else ""
-    )
-    show(
-        "  shards    "
-        + ", ".join(f"{stage} {done}/{standing['shards']}" for stage, done in standing["stages"].items()),
-        f"  episodes  {standing['valid']:,} valid, {standing['invalid']:,} invalid{reasons and f' ({reasons})'}{unreadable}",
-        *(f"  train on  {folder}" for folder in standing["trainer_folders"]),
-    )
+    episodes = f"{standing['valid']:,} valid, {standing['invalid']:,} invalid{reasons and f' ({reasons})'}"
+    if standing["unreadable_files"]:
+        episodes += f", {counted(standing['unreadable_files'], 'unreadable h5 file')}"
+    stages = ", ".join(f"{stage} {done}/{standing['shards']}" for stage, done in standing["stages"].items())
+    show(f"  shards    {stages}", f"  episodes  {episodes}")
+    show(*(f"  train on  {folder}" for folder in standing["trainer_folders"]))
     for export in standing["exports"]:
         if not export["folders"]:
             show(f"  export    {export['name']}: not published")
             continue
-        amounts = f"{counted(export['episodes'], 'episode')}, {counted(export['samples'], 'sample')}, {decimal(export['bytes'])}"
+        amounts = f"{counted(export['episodes'], 'episode')}, {counted(export['samples'], 'sample')}"
+        amounts += f", {decimal(export['bytes'])}"
         skipped = f", {export['skipped']} left out" if export["skipped"] else ""
-        missing = (
-            f"; INCOMPLETE, {counted(export['shards_missing'], 'shard')} missing"
-            if export["shards_missing"]
-            else ""
-        )
+        missing = "" if export["complete"] else f"; INCOMPLETE, {counted(export['shards_missing'], 'shard')} missing"
         show(
             f"  export    {export['name']}: {amounts}{skipped}{missing}",
             *(f"            {f}" for f in export["folders"]),

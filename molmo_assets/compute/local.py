@@ -39,9 +39,7 @@ def usable_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _numbers_in(*paths: Path) -> list[int]:
-    return [
-        int(word) for path in paths if path.is_file() for word in path.read_text().split() if word.isdigit()
-    ]
+    return [int(word) for path in paths if path.is_file() for word in path.read_text().split() if word.isdigit()]
 
 
 @dataclass

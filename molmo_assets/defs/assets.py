@@ -76,9 +76,7 @@ class RecipeAssets:
         def validation_mask(context: Context, executor: DecodeExecutor) -> Result:
             """A verdict on each episode, with a reason for each rejection."""
             workers = executor.for_recipe(self.recipe.compute)
-            return report(
-                context, lambda: validate.validate_shard(*self._shard(context), workers, self.progress)
-            )
+            return report(context, lambda: validate.validate_shard(*self._shard(context), workers, self.progress))
 
         @self._asset("trajectory_index", after="validation_mask", kind="json", per_shard=True)
         def trajectory_index(context: Context, executor: DecodeExecutor) -> Result:
@@ -100,9 +98,7 @@ class RecipeAssets:
         def shards(context: Context, executor: DecodeExecutor) -> Result:
             """The shard's valid episodes, converted."""
             workers = executor.for_recipe(self.recipe.compute)
-            return report(
-                context, lambda: export.export_shard(*self._shard(context), settings, workers, self.progress)
-            )
+            return report(context, lambda: export.export_shard(*self._shard(context), settings, workers, self.progress))
 
         @self._asset(settings.name, after=settings.shards_asset, **about)
         def published(context: Context) -> Result:

@@ -63,9 +63,7 @@ def definitions_for(home: Home, recipes: Sequence[Recipe], hub: HubResource) -> 
 
 def standalone_definitions(home: Home, recipes: Sequence[Recipe], hub: HubResource) -> dg.Definitions:
     """For a code location of our own. A process for each step would cost far more than most steps do."""
-    return dg.Definitions.merge(
-        definitions_for(home, recipes, hub), dg.Definitions(executor=dg.in_process_executor)
-    )
+    return dg.Definitions.merge(definitions_for(home, recipes, hub), dg.Definitions(executor=dg.in_process_executor))
 
 
 def resources(hub: HubResource) -> dict[str, object]:

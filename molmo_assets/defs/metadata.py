@@ -26,9 +26,7 @@ def report(context: dg.AssetExecutionContext, stage: Callable[[], Receipt]) -> d
         raise dg.Failure(str(error), metadata={"kind": kind}, allow_retries=False) from None
 
     # Traffic belongs to the run that caused it; the other counts describe the data.
-    counts = {
-        name: 0 if receipt.reused and name.endswith("_fetched") else n for name, n in receipt.counts.items()
-    }
+    counts = {name: 0 if receipt.reused and name.endswith("_fetched") else n for name, n in receipt.counts.items()}
     metadata: dict[str, Any] = {
         **counts,
         "seconds": round(time.perf_counter() - began, 3),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import dagster as dg
 from filelock import Timeout
@@ -135,11 +136,11 @@ class _Run:
         )
         for event in result.get_asset_materialization_events():
             done = event.materialization
-            values = {name: entry.value for name, entry in done.metadata.items()}
+            values: dict[str, Any] = {name: entry.value for name, entry in done.metadata.items()}
             if not values["reused"] and (stage := done.asset_key.path[-1]) != "hub_snapshot":
                 self.report.work[stage] += 1
-                self.report.bytes_fetched += values.get("bytes_fetched", 0)  # type: ignore[operator]
-                self.report.warnings += values.get("warnings", [])  # type: ignore[arg-type]
+                self.report.bytes_fetched += values.get("bytes_fetched", 0)
+                self.report.warnings += values.get("warnings", [])
         stage_of = {asset.node_def.name: asset.key.path[-1] for asset in self.assets}
         failures = [
             Failure(stage_of[event.step_key or ""], shard, _error_of(event, result.run_id))

@@ -50,15 +50,9 @@ class LoopbackHub:
 
     def publish(self, folder: Path, branch: str = "main") -> str:
         """Makes a commit of the folder, which must not change afterwards."""
-        paths = {
-            path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
-        }
-        files = {
-            name: Served(name, path, path.stat().st_size, sha256_of(path)) for name, path in paths.items()
-        }
-        commit = hashlib.sha1(
-            repr([(file.name, file.sha256) for file in files.values()]).encode()
-        ).hexdigest()
+        paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+        files = {name: Served(name, path, path.stat().st_size, sha256_of(path)) for name, path in paths.items()}
+        commit = hashlib.sha1(repr([(file.name, file.sha256) for file in files.values()]).encode()).hexdigest()
         self.commits[commit], self.branches[branch] = files, commit
         return commit
 
@@ -123,9 +117,7 @@ class Handler(BaseHTTPRequestHandler):
     def tree(self, commit: str, cursor: int) -> None:
         hub = self.server.hub
         files, end = list(hub.commits[commit].values()), cursor + hub.page_size
-        following = (
-            f'<{hub.endpoint}/api/datasets/{hub.repo}/tree/{commit}?recursive=true&cursor={end}>; rel="next"'
-        )
+        following = f'<{hub.endpoint}/api/datasets/{hub.repo}/tree/{commit}?recursive=true&cursor={end}>; rel="next"'
         page = json.dumps([file.entry() for file in files[cursor:end]]).encode()
         self.answer(200, {"Link": following} if end < len(files) else {}, page)
 

@@ -104,7 +104,7 @@ class Motion:
         """(T, 3)"""
         start, bowl = self._places
         path = np.array(
-            [[0.3, 0, 0.25], start, (start + bowl) / 2 + [0, 0, 0.18], bowl + [0, 0, 0.08], [0.35, 0.1, 0.2]]
+            [[0.3, 0, 0.25], start, (start + bowl) / 2 + [0, 0, 0.18], np.add(bowl, [0, 0, 0.08]), [0.35, 0.1, 0.2]]
         )
         times, progress = [0, 0.35, 0.62, 0.9, 1], np.linspace(0, 1, self.steps)
         return np.column_stack([np.interp(progress, times, axis) for axis in path.T])
@@ -157,7 +157,5 @@ class Motion:
     @cached_property
     def targets(self) -> dict[str, Floats]:
         """Row t is the command that led to state t, as the simulator logs it."""
-        grip = self.is_holding[:, None] * 255.0
-        return {
-            group: grip if group.endswith("gripper") else self.qpos[group] for group in self.rig.commanded
-        }
+        grip = np.where(self.is_holding[:, None], 255.0, 0.0)
+        return {group: grip if group.endswith("gripper") else self.qpos[group] for group in self.rig.commanded}

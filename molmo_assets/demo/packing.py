@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
-from molmo_assets.source.layout import natural_order
-from molmo_assets.source.manifest import MANIFEST_SCHEMA, shard_path
+from molmo_assets.source.layout import natural_order, shard_path
+from molmo_assets.source.manifest import MANIFEST_SCHEMA
 
 Files = Iterable[tuple[str, bytes]]
 
@@ -32,9 +32,7 @@ def house_package(house: Path) -> bytes:
     return zstandard.compress(tar_bytes((f"{house.name}/{path.name}", path.read_bytes()) for path in paths))
 
 
-def write_split(
-    repo: Path, config: str, split: str, shards: Sequence[Sequence[tuple[int, str, bytes]]]
-) -> None:
+def write_split(repo: Path, config: str, split: str, shards: Sequence[Sequence[tuple[int, str, bytes]]]) -> None:
     """Each shard is a list of packages: part, path and compressed bytes."""
     rows = []
     for shard_id, packages in enumerate(shards):
@@ -49,9 +47,7 @@ def write_split(
                     inflated = len(content)
                 values = (path, shard_id, entry.offset_data, entry.size, inflated, part)
                 rows.append(dict(zip(MANIFEST_SCHEMA.names, values, strict=True)))
-    pq.write_table(
-        pa.Table.from_pylist(rows, MANIFEST_SCHEMA), repo / config / f"{split}_pkgs-00000-of-00001.parquet"
-    )
+    pq.write_table(pa.Table.from_pylist(rows, MANIFEST_SCHEMA), repo / config / f"{split}_pkgs-00000-of-00001.parquet")
 
 
 def pack_repo(houses: Path, repo: Path, packages_per_shard: int = 2) -> None:
@@ -59,12 +55,8 @@ def pack_repo(houses: Path, repo: Path, packages_per_shard: int = 2) -> None:
     splits: dict[tuple[str, str], list[tuple[int, str, bytes]]] = defaultdict(list)
     for house in sorted(houses.glob("*/part*/*/*/"), key=lambda path: natural_order(str(path))):
         config, part, split, name = house.relative_to(houses).parts
-        splits[config, split].append(
-            (int(part.removeprefix("part")), f"{name}.tar.zst", house_package(house))
-        )
+        splits[config, split].append((int(part.removeprefix("part")), f"{name}.tar.zst", house_package(house)))
     for (config, split), packages in splits.items():
         starts = range(0, len(packages), packages_per_shard)
         write_split(repo, config, split, [packages[start : start + packages_per_shard] for start in starts])
-    (repo / "README.md").write_text(
-        "A synthetic sample in the layout of MolmoBot-data. It holds none of that data.\n"
-    )
+    (repo / "README.md").write_text("A synthetic sample in the layout of MolmoBot-data. It holds none of that data.\n")

@@ -51,10 +51,7 @@ def json_rows(rows: Sequence[Any]) -> np.typing.NDArray[np.uint8]:
 
 
 def _rows(groups: Mapping[str, Floats]) -> list[Row]:
-    return [
-        dict(zip(groups, row, strict=True))
-        for row in zip(*(v.tolist() for v in groups.values()), strict=True)
-    ]
+    return [dict(zip(groups, row, strict=True)) for row in zip(*(v.tolist() for v in groups.values()), strict=True)]
 
 
 def _pose(positions: Floats) -> Floats:
@@ -67,16 +64,12 @@ def _joints(motion: Motion) -> dict[str, Any]:
 
     targets = _rows(motion.targets)
     arms = [group for group in motion.targets if group.endswith("arm")]
-    relative = _rows(
-        {group: change(values) for group, values in motion.targets.items() if "gripper" not in group}
-    )
+    relative = _rows({group: change(values) for group, values in motion.targets.items() if "gripper" not in group})
     standing = {group: [0.0] * width for group, width in motion.rig.joints.items()}
     twist = np.hstack([change(motion.hand), np.zeros((motion.steps, 3))])
     columns = {
         "obs/agent/qpos": _rows(motion.qpos),
-        "obs/agent/qvel": _rows(
-            {group: change(q) * 1000 / motion.step_ms for group, q in motion.qpos.items()}
-        ),
+        "obs/agent/qvel": _rows({group: change(q) * 1000 / motion.step_ms for group, q in motion.qpos.items()}),
         "actions/commanded_action": [{}, *targets[1:-1], {"done": [1.0]}],
         "actions/joint_pos": [*targets[:-1], {}],
         "actions/joint_pos_rel": [standing, *relative[1:-1], {}],
@@ -92,10 +85,7 @@ def _world(motion: Motion) -> dict[str, Any]:
     success = (np.arange(steps) >= 0.9 * (steps - 1)) & motion.success
     places = {"obj_start": motion.thing_path[0], "obj_end": motion.bowl, "grasp_pose": motion.thing_path[0]}
     return {
-        **{
-            f"obs/extra/{name}": _pose(np.tile(place, (steps, 1))).astype("f4")
-            for name, place in places.items()
-        },
+        **{f"obs/extra/{name}": _pose(np.tile(place, (steps, 1))).astype("f4") for name, place in places.items()},
         "obs/extra/tcp_pose": _pose(motion.hand).astype("f4"),
         "obs/extra/robot_base_pose": np.tile(np.array([0, 0, 0, 1, 0, 0, 0], "f4"), (steps, 1)),
         "obs/extra/task_info": json_rows([{"success": flag} for flag in success.tolist()]),
@@ -121,9 +111,7 @@ def _cameras(motion: Motion) -> dict[str, Any]:
             "cam2world_gl": poses,
             "extrinsic_cv": np.linalg.inv(poses)[:, :3],
         }
-        datasets |= {
-            f"obs/sensor_param/{camera}/{name}": value.astype("f4") for name, value in matrices.items()
-        }
+        datasets |= {f"obs/sensor_param/{camera}/{name}": value.astype("f4") for name, value in matrices.items()}
         for name, path in paths.items():
             for step, (pose, place) in enumerate(zip(poses, path, strict=True)):
                 x, y, depth = (lens.project(pose, place) / [lens.width, lens.height, 1]).round(5).tolist()
@@ -137,9 +125,7 @@ def _cameras(motion: Motion) -> dict[str, Any]:
             seen = [row[name][camera] for row in points]
             padded = [each + [[np.nan, np.nan]] * (10 - len(each)) for each in seen]
             datasets[f"obs/extra/object_image_points/{name}/{camera}/points"] = np.array(padded, "f4")
-            datasets[f"obs/extra/object_image_points/{name}/{camera}/num_points"] = np.array(
-                [[len(s)] for s in seen]
-            )
+            datasets[f"obs/extra/object_image_points/{name}/{camera}/num_points"] = np.array([[len(s)] for s in seen])
     return datasets
 
 

@@ -31,18 +31,14 @@ class SampleBatch:
     def file(self, root: Path) -> BatchFile:
         house = f"house_{self.house}"
         folder = root / split_folder(self.config, self.part, self.split) / house
-        return BatchFile(
-            folder / f"trajectories_batch_{self.batch}.h5", self.config, self.split, self.part, house
-        )
+        return BatchFile(folder / f"trajectories_batch_{self.batch}.h5", self.config, self.split, self.part, house)
 
     def scaled(self, scale: float) -> "SampleBatch":
         return replace(self, motions=tuple(replace(motion, scale=scale) for motion in self.motions))
 
 
 SAMPLE = (
-    SampleBatch(
-        FRANKA, "train", 0, 1, "1_of_2", (Motion(1, steps=124), Motion(2, thing="tomato", success=False))
-    ),
+    SampleBatch(FRANKA, "train", 0, 1, "1_of_2", (Motion(1, steps=124), Motion(2, thing="tomato", success=False))),
     SampleBatch(FRANKA, "train", 0, 1, "2_of_2", (Motion(3, steps=55, thing="apple"),)),
     SampleBatch(FRANKA, "train", 0, 7, "1_of_1", (Motion(4, fault="short_video"), Motion(5, steps=58))),
     # The same house, batch and trajectory numbers as in part 0, but other episodes.
@@ -57,17 +53,13 @@ SAMPLE = (
         (Motion(9, "rby1", 51, 100), Motion(10, "rby1", 51, 100)),
         (False, True),
     ),
-    SampleBatch(
-        RBY1, "train", 1, 2, "1_of_1", (Motion(11, "rby1"), Motion(12, "rby1", fault="damaged_video"))
-    ),
+    SampleBatch(RBY1, "train", 1, 2, "1_of_1", (Motion(11, "rby1"), Motion(12, "rby1", fault="damaged_video"))),
 )
 DEMO_SCALE = 0.4
 
 
 def write_houses(root: Path, batches: Sequence[SampleBatch], executor: Executor, progress: Progress) -> None:
-    episodes = [
-        (batch.file(root), traj, motion) for batch in batches for traj, motion in enumerate(batch.motions)
-    ]
+    episodes = [(batch.file(root), traj, motion) for batch in batches for traj, motion in enumerate(batch.motions)]
     for batch in batches:
         write_h5(batch.file(root), batch.motions, batch.shipped_mask)
     progress.begin("generate the sample", len(episodes), "episodes")

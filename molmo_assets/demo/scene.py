@@ -33,9 +33,7 @@ class Lens:
     def project(self, world_from_camera: Floats, point: Floats) -> Floats:
         """Pixel x and y, and depth."""
         x, y, z = (point - world_from_camera[:3, 3]) @ world_from_camera[:3, :3]
-        return np.array(
-            [self.focal_px() * x / z + self.width / 2, self.focal_px() * y / z + self.height / 2, z]
-        )
+        return np.array([self.focal_px() * x / z + self.width / 2, self.focal_px() * y / z + self.height / 2, z])
 
 
 def look_at(eye: Floats, target: Floats) -> Floats:
@@ -78,9 +76,7 @@ def draw_ball(picture: Picture, depth: Depth, lens: Lens, world_from_camera: Flo
     if centre[2] <= ball.radius_m * 1.1:
         return
     column, row, _ = lens.project(world_from_camera, ball.centre)
-    reach = (
-        lens.focal_px() * ball.radius_m * np.linalg.norm(centre) / centre[2] / (centre[2] - ball.radius_m) + 2
-    )
+    reach = lens.focal_px() * ball.radius_m * np.linalg.norm(centre) / centre[2] / (centre[2] - ball.radius_m) + 2
     rows, columns = (slice(max(0, int(mid - reach)), max(0, int(mid + reach))) for mid in (row, column))
     x, y = _rays(lens)[0][:, columns], _rays(lens)[1][rows]
     cx, cy, cz = centre.tolist()

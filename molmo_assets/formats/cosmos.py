@@ -59,10 +59,7 @@ class Cosmos(Format):
         for name in members[0]:
             tree, extension = name.split(".")
             files.append(f"{samples[0].bucket}/{tree}/{stem}.tar")
-            named = (
-                (f"{sample.key}.{extension}", held[name])
-                for sample, held in zip(samples, members, strict=True)
-            )
+            named = ((f"{sample.key}.{extension}", held[name]) for sample, held in zip(samples, members, strict=True))
             write_tar(folder / files[-1], named)
         return Pack(files, [files[0]] * len(samples), {"tar": f"{stem}.tar"})
 

@@ -29,9 +29,9 @@ class Kind:
 
     @classmethod
     def from_stored(cls, fields: dict[str, Any]) -> "Kind":
-        return cls(
-            **{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-        )  # type: ignore[arg-type]
+        names = (tuple(fields[name]) for name in ("action_names", "state_names", "cameras"))
+        action_names, state_names, cameras = names
+        return cls(fields["robot"], action_names, state_names, cameras, fields["fps"], fields["example"])
 
 
 def group_folder(take: Take, group_by: Sequence[str]) -> str:

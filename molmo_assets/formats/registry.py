@@ -13,9 +13,7 @@ COMMON_KEYS = {"format", "name", "cameras", "action", "state", "samples_per_file
 def load_format(settings: Export) -> Format:
     """Raises UsageError, starting with the key at fault, for settings that the format cannot follow."""
     if settings.format not in FORMATS:
-        raise UsageError(
-            f"format: this version cannot write {settings.format}. Choose from: {', '.join(FORMATS)}."
-        )
+        raise UsageError(f"format: this version cannot write {settings.format}. Choose from: {', '.join(FORMATS)}.")
     module, _, name = FORMATS[settings.format].partition(":")
     kind: type[Format] = getattr(import_module(module), name)
     for key in sorted(settings.changed().keys() - COMMON_KEYS - kind.keys):

@@ -13,6 +13,7 @@ from molmo_assets.episode import Episode
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.recipe.settings import Cameras, VideoCheck, cameras_for
 from molmo_assets.vectors import by_group
+from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip, load_decoder
 
@@ -73,6 +74,7 @@ def check_videos(episode: Episode, rules: Rules) -> None:
     decoder = load_decoder(rules.decoder)
     spaced = np.linspace(0, episode.steps - 1, rules.frames_to_check).round().astype(int).tolist()
     for video in videos:
+        check_bitstream(Clip(video))
         decoder.scan(Clip(video), every_frame=rules.video == "full", also=spaced)
 
 

@@ -57,9 +57,7 @@ class Histogram:
         ranks = np.arange(columns) * rows + np.array([[np.floor(rank)], [np.ceil(rank)]])
         found = keys[np.searchsorted(np.cumsum(counts), ranks, side="right")]
         steps = (found & ((1 << _COLUMN_SHIFT) - 1)) - _ZERO_BUCKET
-        middles = (
-            ((np.abs(steps) << _DROPPED_BITS) | (1 << (_DROPPED_BITS - 1))).astype(np.int32).view(np.float32)
-        )
+        middles = ((np.abs(steps) << _DROPPED_BITS) | (1 << (_DROPPED_BITS - 1))).astype(np.int32).view(np.float32)
         below, above = np.sign(steps) * middles.astype(np.float64)
         return np.asarray(below + (above - below) * (rank - np.floor(rank)))
 
@@ -108,16 +106,12 @@ class Summary:
         }
 
     def report(self, quantiles: tuple[str, ...] = ("q01", "q99")) -> dict[str, Any]:
-        estimates = {
-            name: self.histogram.quantile(QUANTILES[name], self.count, self.width) for name in quantiles
-        }
+        estimates = {name: self.histogram.quantile(QUANTILES[name], self.count, self.width) for name in quantiles}
         return self.moments() | {name: q.clip(self.min, self.max).tolist() for name, q in estimates.items()}
 
     def stored(self) -> dict[str, Any]:
         keys, counts = self.histogram.joined()
-        packed = zstandard.compress(
-            np.concatenate([np.diff(keys, prepend=0), counts]).astype("<i8").tobytes()
-        )
+        packed = zstandard.compress(np.concatenate([np.diff(keys, prepend=0), counts]).astype("<i8").tobytes())
         columns = np.array([self.sum, self.sum_sq, self.spread, self.min, self.max])
         return {
             "count": self.count,
@@ -130,9 +124,7 @@ class Summary:
         packed = np.frombuffer(zstandard.decompress(base64.b64decode(stored["histogram"])), "<i8")
         key_steps, counts = np.split(packed, 2)
         total, squares, spread, least, most = np.array(stored["columns"], dtype=np.float64)
-        return cls(
-            stored["count"], total, squares, spread, least, most, Histogram([(key_steps.cumsum(), counts)])
-        )
+        return cls(stored["count"], total, squares, spread, least, most, Histogram([(key_steps.cumsum(), counts)]))
 
 
 @dataclass
@@ -162,9 +154,7 @@ class Summaries:
         return {name: self.by_name[name].report() for name in sorted(self.by_name)}
 
     def stored(self) -> dict[str, Any]:
-        return {name: summary.stored() for name, summary in self.by_name.items()} | dict.fromkeys(
-            sorted(self.ragged)
-        )
+        return {name: summary.stored() for name, summary in self.by_name.items()} | dict.fromkeys(sorted(self.ragged))
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:

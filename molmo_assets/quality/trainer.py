@@ -42,11 +42,7 @@ def prepare_for_trainer(task: Preparation) -> Prepared:
             lengths[f"traj_{traj}"] = trajectory.steps
             stats[traj] = trajectory_stats(trajectory, DEFAULT_KEYS)
             if not in_place:
-                videos += [
-                    video
-                    for camera in trajectory.episode().choose_cameras(cameras)
-                    for video in camera.videos
-                ]
+                videos += [video for camera in trajectory.episode().choose_cameras(cameras) for video in camera.videos]
         editor.set_stats(stats)
     total = Summaries()
     for each in stats.values():

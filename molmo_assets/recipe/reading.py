@@ -81,7 +81,7 @@ def _explain_yaml_error(path: Path, error: Exception) -> str:
 
 
 def _explain_problems(path: Path, content: bytes, problems: list[ErrorDetails]) -> str:
-    root = yaml.compose(content, _Loader)
+    root: Any = yaml.compose(content, _Loader)
     lines = []
     # An unknown key often explains a missing one, so it comes first.
     for problem in sorted(problems, key=lambda problem: problem["type"] != "extra_forbidden"):
@@ -100,7 +100,7 @@ def _explain(problem: ErrorDetails) -> str:
         return "this key is required. Add it."
     if kind == "value_error":
         return str(context["error"])
-    shown = {dict: "a mapping", list: "a list"}.get(type(given)) or repr(given)[:80]
+    shown = {"dict": "a mapping", "list": "a list"}.get(type(given).__name__) or repr(given)[:80]
     if kind == "literal_error":
         choices = re.findall(r"'([^']+)'", context["expected"])
         return f"{shown} is not a choice. {suggest(given if isinstance(given, str) else shown, choices)}"

@@ -41,9 +41,7 @@ def _some_and_distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _usable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
-        raise ValueError(
-            f"'{name}' cannot name a folder and an asset. Use up to 64 letters, digits, '_' and '-'."
-        )
+        raise ValueError(f"'{name}' cannot name a folder and an asset. Use up to 64 letters, digits, '_' and '-'.")
     return name
 
 
@@ -104,9 +102,8 @@ class Settings(BaseModel):
     def _blank_means_default(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            key: value for key, value in given.items() if value is not None or key not in cls.model_fields
-        }
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {key: value for key, value in given.items() if value is not None or key not in known}
 
     def changed(self, *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
         """The keys that differ from their defaults, so that a new key alters no fingerprint."""

@@ -12,9 +12,8 @@ from rich.filesize import decimal
 
 from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
-from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, camera_of_video, is_batch_file
+from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, Package, camera_of_video, is_batch_file
 from molmo_assets.source.ledger import Contents, Ledger, is_wanted
-from molmo_assets.source.manifest import Package
 from molmo_assets.source.packages import BadPackage, Slice, members
 from molmo_assets.source.ranges import RemoteFile
 
@@ -75,9 +74,7 @@ def download(shards: Iterable[ShardDownload], progress: Progress, connections: i
         for shard in shards:
             fetcher = _Fetcher(shard, progress, stop)
             # Several spans for each connection, so that all finish at about the same time.
-            span_bytes = min(
-                MAX_SPAN_BYTES, sum(package.size for package in shard.packages) // (2 * connections)
-            )
+            span_bytes = min(MAX_SPAN_BYTES, sum(package.size for package in shard.packages) // (2 * connections))
             for span in merge_ranges(shard.packages, span_bytes):
                 wait_until_at_most(connections - 1)
                 running.add(pool.submit(fetcher.fetch, span))

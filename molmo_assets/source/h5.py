@@ -168,9 +168,7 @@ class Trajectory:
     @cached_property
     def camera_names(self) -> list[str]:
         named = {stream.removesuffix(DEPTH_SUFFIX) for stream in self.stored_video_names}
-        return sorted(
-            named.union(name.removesuffix(DEPTH_SUFFIX) for name in self._names_in("obs/sensor_param"))
-        )
+        return sorted(named.union(name.removesuffix(DEPTH_SUFFIX) for name in self._names_in("obs/sensor_param")))
 
     def video_path(self, stream: str) -> Path:
         """`stream` is a camera's name, with `_depth` after it for its depth video."""
@@ -188,10 +186,7 @@ class Trajectory:
             stored = self.group[path]
             if isinstance(stored, h5py.Dataset):
                 row = _parse_rows(stored[step : step + 1], path, by_group=True, first_row=step)[0]
-                return {
-                    name: {camera: list(seen) for camera, seen in views.items()}
-                    for name, views in row.items()
-                }
+                return {name: {camera: list(seen) for camera, seen in views.items()} for name, views in row.items()}
             return {
                 name: {
                     camera: seen["points"][step][: int(np.ravel(seen["num_points"][step])[0])].tolist()
@@ -272,10 +267,7 @@ def _parse_rows(stored: NDArray[Any], path: str, *, by_group: bool, first_row: i
         rows = list(map(orjson.loads, texts))
     except orjson.JSONDecodeError:
         rows = _parse_slowly(texts, path, first_row)
-    if (
-        by_group
-        and (index := next((i for i, row in enumerate(rows) if type(row) is not dict), None)) is not None
-    ):
+    if by_group and (index := next((i for i, row in enumerate(rows) if type(row) is not dict), None)) is not None:
         raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {first_row + index} is not a JSON object.")
     return rows
 
@@ -293,7 +285,5 @@ def _parse_slowly(texts: Sequence[bytes], path: str, first_row: int) -> list[Row
         try:
             rows.append(json.loads(text.decode(), parse_constant=finite, parse_float=finite))
         except (ValueError, RecursionError):
-            raise BadEpisode(
-                Reason.ROW_UNREADABLE, f"{path} row {index} is cut off or is not JSON."
-            ) from None
+            raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {index} is cut off or is not JSON.") from None
     return rows

@@ -119,17 +119,11 @@ class Hub:
                 prepared.headers["Authorization"] = f"Bearer {self.token}"
         settings = session.merge_environment_settings(url, {}, True, None, None)
         try:
-            response = session.send(
-                prepared, allow_redirects=False, timeout=self.patience.stall_s, **settings
-            )
+            response = session.send(prepared, allow_redirects=False, timeout=self.patience.stall_s, **settings)
         except requests.RequestException as error:
             raise self._explain_silence(url, error) from None
         self._has_answered = True
-        if (
-            budget
-            and (wait_s := requested_wait_s(response.headers))
-            and wait_s <= self.patience.longest_wait_s
-        ):
+        if budget and (wait_s := requested_wait_s(response.headers)) and wait_s <= self.patience.longest_wait_s:
             budget.pause(wait_s)
         return response
 
@@ -142,14 +136,10 @@ class Hub:
         if status >= 500 or status in (408, 416):
             return Transient(f"the server answered {status}")
         if status == 402:
-            return FatalError(
-                f"{what}: the hub's download allowance is used up (402). Wait, or raise your plan."
-            )
+            return FatalError(f"{what}: the hub's download allowance is used up (402). Wait, or raise your plan.")
         if code == "GatedRepo":
             page = f"{self.endpoint}/datasets/{self.repo}"
-            return FatalError(
-                f"{self.repo} is gated. Accept its terms at {page}. {_LOG_IN} for that account."
-            )
+            return FatalError(f"{self.repo} is gated. Accept its terms at {page}. {_LOG_IN} for that account.")
         if code == "RevisionNotFound":
             return UsageError(f"{what}: the repo has no such revision. Name a branch, a tag or a commit.")
         if code == "EntryNotFound":
@@ -195,9 +185,7 @@ class Hub:
         if isinstance(error, requests.exceptions.InvalidSchema):
             return self._not_a_hub()
         if isinstance(error, requests.exceptions.SSLError) and not self._has_answered:
-            return FatalError(
-                f"{host}: its certificate is not trusted. Behind a proxy, set REQUESTS_CA_BUNDLE."
-            )
+            return FatalError(f"{host}: its certificate is not trusted. Behind a proxy, set REQUESTS_CA_BUNDLE.")
         never_connected = isinstance(error, requests.ConnectTimeout) or "Max retries exceeded" in str(error)
         if never_connected and not self._has_answered:
             return FatalError(f"{host} cannot be reached. Check the network, any proxy, and HF_ENDPOINT.")

@@ -1,4 +1,4 @@
-"""The official folder layout and file names: `<config>/part<k>/<split>/house_N/`."""
+"""The official names: of shards and packages in the repo, and of `<config>/part<k>/<split>/house_N/` on disk."""
 
 import os
 import re
@@ -33,6 +33,37 @@ def camera_of_video(name: str) -> str | None:
     """The camera that a colour or depth video belongs to; None for any other file."""
     match = _VIDEO_NAME.fullmatch(name)
     return match["camera"] if match else None
+
+
+@dataclass(frozen=True, slots=True)
+class Package:
+    """A `.tar.zst` of one house. `path` alone does not name it: other parts use the same paths."""
+
+    config: str
+    split: str
+    path: str
+    shard_id: int
+    offset: int
+    size: int
+    inflated_size: int
+    """Only an estimate: the tar's size in some rows, the files' in others."""
+    part: int
+
+    @property
+    def name(self) -> str:
+        return f"part{self.part}/{self.path}"
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+    @property
+    def folder(self) -> PurePosixPath:
+        return split_folder(self.config, self.part, self.split)
+
+
+def shard_path(config: str, split: str, shard_id: int) -> str:
+    return f"{config}/{split}_shards/{shard_id:05d}.tar"
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from molmo_assets.files import fingerprint, read_document, write_document
-from molmo_assets.source.layout import camera_of_video
-from molmo_assets.source.manifest import Package
+from molmo_assets.source.layout import Package, camera_of_video
 
 Contents = dict[str, int]
 """Size by path, in tar order, of every file in a package: also of cameras that were not kept."""

@@ -3,8 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,45 +10,13 @@ import pyarrow.parquet as pq
 
 from molmo_assets.errors import MolmoAssetsError, UsageError, suggest
 from molmo_assets.source.hub import Hub, HubFile
-from molmo_assets.source.layout import split_folder
+from molmo_assets.source.layout import Package, shard_path
 from molmo_assets.source.ranges import RemoteFile
 
 MANIFEST_SCHEMA = pa.schema(
-    [("path", pa.string())]
-    + [(name, pa.int64()) for name in ("shard_id", "offset", "size", "inflated_size", "part")]
+    [("path", pa.string())] + [(name, pa.int64()) for name in ("shard_id", "offset", "size", "inflated_size", "part")]
 )
 _MANIFEST_PATH = re.compile(r"(?P<config>\w[^/]*)/(?P<split>\w+)_pkgs-\d+-of-\d+\.parquet")
-
-
-@dataclass(frozen=True, slots=True)
-class Package:
-    """A `.tar.zst` of one house. `path` alone does not name it: other parts use the same paths."""
-
-    config: str
-    split: str
-    path: str
-    shard_id: int
-    offset: int
-    size: int
-    inflated_size: int
-    """Only an estimate: the tar's size in some rows, the files' in others."""
-    part: int
-
-    @property
-    def name(self) -> str:
-        return f"part{self.part}/{self.path}"
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.size
-
-    @property
-    def folder(self) -> PurePosixPath:
-        return split_folder(self.config, self.part, self.split)
-
-
-def shard_path(config: str, split: str, shard_id: int) -> str:
-    return f"{config}/{split}_shards/{shard_id:05d}.tar"
 
 
 def packages_of(rows: pa.Table, config: str, split: str) -> list[Package]:
@@ -81,9 +47,7 @@ def choose_splits(
     known_configs = {config for config, _ in offered}
     for config in configs or ():
         if config not in known_configs:
-            raise NotOffered(
-                "configs", f"{origin} has no config '{config}'. {suggest(config, known_configs)}"
-            )
+            raise NotOffered("configs", f"{origin} has no config '{config}'. {suggest(config, known_configs)}")
     pairs = sorted(pair for pair in offered if configs is None or pair[0] in configs)
     known_splits = {split for _, split in pairs}
     for split in splits or ():
@@ -158,6 +122,4 @@ class Release:
 
 
 def shard_is_absent(path: str) -> MolmoAssetsError:
-    return MolmoAssetsError(
-        f"{path} is in a manifest, but not in the repo. Try again when its upload is done."
-    )
+    return MolmoAssetsError(f"{path} is in a manifest, but not in the repo. Try again when its upload is done.")

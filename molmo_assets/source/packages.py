@@ -11,7 +11,7 @@ from typing import IO, Any
 import zstandard
 
 from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.source.manifest import Package, shard_path
+from molmo_assets.source.layout import Package, shard_path
 
 MIN_INFLATION_LIMIT = 256 << 20
 MAX_INFLATION_FACTOR = 8

@@ -31,8 +31,7 @@ class RemoteFile:
         content = b"".join(self.chunks(0, self.file.size))
         if len(self.file.content) == 64 and hashlib.sha256(content).hexdigest() != self.file.content:
             raise MolmoAssetsError(
-                f"{self.file.path} arrived with another checksum than the hub lists. Check any proxy, "
-                "and run again."
+                f"{self.file.path} arrived with another checksum than the hub lists. Check any proxy, and run again."
             )
         return content
 
@@ -67,9 +66,7 @@ class RemoteFile:
         status, given = response.status_code, response.headers.get("Content-Range")
         is_plain = response.headers.get("Content-Encoding", "identity") == "identity"
         expected = f"bytes {start}-{end - 1}/{self.file.size}"
-        is_whole_file = start == 0 and str(end) == response.headers.get("Content-Length") == str(
-            self.file.size
-        )
+        is_whole_file = start == 0 and str(end) == response.headers.get("Content-Length") == str(self.file.size)
         if is_plain and ((status == 206 and given == expected) or (status == 200 and is_whole_file)):
             return response
         response.close()

@@ -140,6 +140,5 @@ def _merge_shares(folder: Path, shares: dict[int, tuple[Path, str]]) -> list[str
                     index.add(house, path, lengths)
         write_json(folder / STATS_FILE, stats.report())
     return [
-        f"{folder / STATS_FILE} leaves out {name}: its width differs between episodes."
-        for name in sorted(stats.ragged)
+        f"{folder / STATS_FILE} leaves out {name}: its width differs between episodes." for name in sorted(stats.ragged)
     ]

@@ -56,19 +56,13 @@ def convert_episode(task: Conversion) -> Converted | BadEpisode:
     except BadEpisode as why:
         return why
     stats = Summaries({"action": Summary.of(take.action.values), "state": Summary.of(take.state.values)})
-    return Converted(
-        Kind.of(take), group_folder(take, task.export.group_by), samples, stats, take.action.filled_rows
-    )
+    return Converted(Kind.of(take), group_folder(take, task.export.group_by), samples, stats, take.action.filled_rows)
 
 
 def _take(episode: Episode, export: Export, fetched: Cameras | None) -> Take:
-    cameras = episode.choose_cameras(
-        cameras_for(export.cameras, episode.robot) or cameras_for(fetched, episode.robot)
-    )
+    cameras = episode.choose_cameras(cameras_for(export.cameras, episode.robot) or cameras_for(fetched, episode.robot))
     fps = episode.scene.fps or probe(Clip(cameras[0].video)).fps
-    return Take(
-        episode, cameras, fps, action_vectors(episode, export.action), state_vectors(episode, export.state)
-    )
+    return Take(episode, cameras, fps, action_vectors(episode, export.action), state_vectors(episode, export.state))
 
 
 @dataclass(frozen=True)
@@ -91,13 +85,9 @@ def pack_samples(task: Packing) -> Staged:
     with explaining_os_errors(task.staging):
         shutil.rmtree(task.staging, ignore_errors=True)
         pack = load_format(task.export).pack(task.samples, task.staging, f"{task.stem}-{_UNNAMED}")
-        written = [
-            (path, path.stat().st_size, sha256_of(path)) for path in map(task.staging.joinpath, pack.files)
-        ]
+        written = [(path, path.stat().st_size, sha256_of(path)) for path in map(task.staging.joinpath, pack.files)]
     tag = fingerprint([checksum for _, _, checksum in written])[:8]
     files, homes, facts = orjson.loads(
         orjson.dumps([pack.files, pack.homes, pack.facts]).replace(_UNNAMED.encode(), tag.encode())
     )
-    return Staged(
-        replace(pack, files=files, homes=homes, facts=facts), dict(zip(files, written, strict=True))
-    )
+    return Staged(replace(pack, files=files, homes=homes, facts=facts), dict(zip(files, written, strict=True)))

@@ -44,9 +44,7 @@ def export_shard(job: Job, shard: Shard, export: Export, executor: Executor, pro
         finally:
             shard_export.clean_up()
 
-    return run_stage(
-        job, shard, export.shards_asset, work, needs=("manifest", "downloaded", "validation_mask")
-    )
+    return run_stage(job, shard, export.shards_asset, work, needs=("manifest", "downloaded", "validation_mask"))
 
 
 def placed_files_record(job: Job, export: Export, split: str) -> Path:
@@ -74,13 +72,10 @@ class _ShardExport:
         rows = [row for row in judged_episodes(self.job, self.shard) if row["valid"]]
         cameras = self.job.recipe.cameras
         tasks = [
-            Conversion(batch_file_of(self.job, row), row["traj"], self.export, cameras, self.scratch)
-            for row in rows
+            Conversion(batch_file_of(self.job, row), row["traj"], self.export, cameras, self.scratch) for row in rows
         ]
         progress.begin(f"convert {self.export.name}", len(tasks), "episodes")
-        for row, result in zip(
-            rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True
-        ):
+        for row, result in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
             self.add(row, lost_episode(result) if isinstance(result, Lost) else result)
             progress.advance()
         if self.skipped and not self.episodes:
@@ -129,8 +124,7 @@ class _ShardExport:
                 raise MolmoAssetsError(f"{self.folder}: packing crashed twice ({result.cause}). Run again.")
             staged |= {str(PurePosixPath(name, path)): file for path, file in result.files.items()}
             samples = [
-                sample.facts
-                | {"key": sample.key, "episode_id": episode_id, "camera": sample.camera, "file": home}
+                sample.facts | {"key": sample.key, "episode_id": episode_id, "camera": sample.camera, "file": home}
                 for (episode_id, sample), home in zip(batch, result.pack.homes, strict=True)
             ]
             self.groups[name].packs.append(
@@ -152,9 +146,7 @@ class _ShardExport:
         }
         files = {name: {"bytes": size, "sha256": checksum} for name, (_, size, checksum) in staged.items()}
         result = self.step.file("result.json")
-        write_document(
-            result, {"groups": groups, "episodes": self.episodes, "skipped": self.skipped, "files": files}
-        )
+        write_document(result, {"groups": groups, "episodes": self.episodes, "skipped": self.skipped, "files": files})
         counts = {
             "episodes": len(self.episodes),
             "samples": sum(len(pack["samples"]) for group in self.groups.values() for pack in group.packs),
@@ -162,8 +154,5 @@ class _ShardExport:
             "files": len(files),
             "bytes": sum(size for _, size, _ in staged.values()),
         }
-        warnings = [
-            f"Export '{self.export.name}' left out {each['detail']}"
-            for each in self.skipped[:_WARNINGS_SHOWN]
-        ]
+        warnings = [f"Export '{self.export.name}' left out {each['detail']}" for each in self.skipped[:_WARNINGS_SHOWN]]
         return Outcome(counts, by_size(result, *map(self.folder.joinpath, files)), warnings=warnings)

@@ -11,9 +11,9 @@ from molmo_assets.files import read_document, write_document
 from molmo_assets.progress import Progress
 from molmo_assets.source.download import ShardDownload, download, require_free_disk
 from molmo_assets.source.hub import Hub, HubFile
-from molmo_assets.source.layout import BatchFile, is_batch_file, natural_order
+from molmo_assets.source.layout import BatchFile, Package, is_batch_file, natural_order, shard_path
 from molmo_assets.source.ledger import Ledger, is_wanted, size_to_expect
-from molmo_assets.source.manifest import Package, in_parts, packages_of, shard_is_absent, shard_path
+from molmo_assets.source.manifest import in_parts, packages_of, shard_is_absent
 from molmo_assets.source.ranges import RemoteFile
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import shard_steps
@@ -34,9 +34,7 @@ def list_packages(job: Job, shard: Shard) -> Receipt:
             "bytes": sum(package.size for package in packages),
             "inflated_bytes": sum(package.inflated_size for package in packages),
         }
-        return Outcome(
-            counts, by_size(step.file("packages.json")), {"parts": sorted({p.part for p in packages})}
-        )
+        return Outcome(counts, by_size(step.file("packages.json")), {"parts": sorted({p.part for p in packages})})
 
     return run_stage(job, shard, "manifest", work)
 
@@ -88,9 +86,7 @@ def _fetch_what_is_missing(
             )
         remote.resolve()  # Keep the old files unless the new ones are there to be had.
         others = read_table(job.manifest_file(shard)).filter(pc.field("shard_id") != shard.id)
-        ledger.retire_earlier_uploads(
-            {package.name for package in packages_of(others, shard.config, shard.split)}
-        )
+        ledger.retire_earlier_uploads({package.name for package in packages_of(others, shard.config, shard.split)})
     missing = [package for package in packages if not ledger.is_whole(package, job.fetched_cameras)]
     require_free_disk(ledger.root, missing, job.fetched_cameras)
     fetch = ShardDownload(remote, ledger, missing, job.fetched_cameras)
@@ -98,9 +94,7 @@ def _fetch_what_is_missing(
     download([fetch], progress)
     if fetch.errors:
         more = len(fetch.errors) - _ERRORS_SHOWN
-        raise MolmoAssetsError(
-            "\n".join(sorted(fetch.errors)[:_ERRORS_SHOWN] + [f"And {more} more."] * (more > 0))
-        )
+        raise MolmoAssetsError("\n".join(sorted(fetch.errors)[:_ERRORS_SHOWN] + [f"And {more} more."] * (more > 0)))
     return fetch
 
 
@@ -117,14 +111,10 @@ def batch_files(job: Job, shard: Shard) -> list[HeldFile]:
         if job.is_folder:
             paths = list((job.store.raw / package.path).iterdir())
         else:
-            paths = [
-                ledger.root / package.folder / PurePosixPath(name) for name in ledger.contents(package) or ()
-            ]
+            paths = [ledger.root / package.folder / PurePosixPath(name) for name in ledger.contents(package) or ()]
         for path in sorted(paths, key=lambda path: natural_order(str(path))):
             if is_batch_file(path.name):
                 below = None if job.is_folder else path.parent.relative_to(ledger.root / package.folder)
                 house = below.as_posix() if below else path.parent.name
-                held.append(
-                    HeldFile(package, BatchFile(path, shard.config, shard.split, package.part, house))
-                )
+                held.append(HeldFile(package, BatchFile(path, shard.config, shard.split, package.part, house)))
     return held

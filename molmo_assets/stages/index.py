@@ -30,8 +30,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
 
     def work(step: Step) -> Outcome:
         tasks = [
-            _preparation(job, list(rows))
-            for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"])
+            _preparation(job, list(rows)) for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"])
         ]
         progress.begin("index", len(tasks), "files")
         indexes: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -41,9 +40,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         for task, prepared in zip(tasks, executor.map(prepare_for_trainer, tasks), strict=True):
             file = task.file
             if isinstance(prepared, Lost):
-                raise MolmoAssetsError(
-                    f"{file.path}: writing its mask crashed twice ({prepared.cause}). Run again."
-                )
+                raise MolmoAssetsError(f"{file.path}: writing its mask crashed twice ({prepared.cause}). Run again.")
             folder = str(split_folder(file.config, file.part, file.split))
             path = PurePosixPath(file.house, file.path.name)
             index = indexes[folder]
@@ -54,9 +51,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
             episodes, steps = episodes + len(prepared.lengths), steps + sum(prepared.lengths.values())
             progress.advance()
         size = sum(task.target.stat().st_size for task in tasks)
-        shares = {
-            folder: {"index": index, "stats": stats[folder].stored()} for folder, index in indexes.items()
-        }
+        shares = {folder: {"index": index, "stats": stats[folder].stored()} for folder, index in indexes.items()}
         write_document(step.file("shares.json"), {"folders": shares})
         counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
         return Outcome(counts, outputs | by_size(step.file("shares.json")), {"folders": sorted(shares)})
@@ -66,7 +61,5 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
 
 def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:
     file = batch_file_of(job, rows[0])
-    target = (
-        job.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
-    )
+    target = job.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
     return Preparation(file, tuple(row["valid"] for row in rows), job.recipe.cameras, target)

@@ -81,9 +81,7 @@ class Job:
     def shard(self, key: str) -> Shard:
         by_key = {shard.key: shard for shard in self.shards}
         if key not in by_key:
-            raise MolmoAssetsError(
-                f"{self.recipe.label} has no shard {key} now. {suggest(key, list(by_key)[:50])}"
-            )
+            raise MolmoAssetsError(f"{self.recipe.label} has no shard {key} now. {suggest(key, list(by_key)[:50])}")
         return by_key[key]
 
     def manifest_file(self, shard: Shard) -> Path:
@@ -108,9 +106,7 @@ class Job:
         settings = recipe.validation.changed(leave_out=("max_invalid", "visibility"))
         cameras = {robot: sorted(names) for robot, names in (recipe.cameras or {}).items()}
         # Decoders give the same pictures, but not all of them can see damage.
-        decoder = (
-            recipe.compute.decoder.replace("auto", "pyav") if recipe.validation.video != "structure" else None
-        )
+        decoder = recipe.compute.decoder.replace("auto", "pyav") if recipe.validation.video != "structure" else None
         return fingerprint(settings, sorted(recipe.validation.visibility), cameras, decoder)
 
     @cached_property

@@ -39,9 +39,7 @@ def judge_described(
         judged = []
         for verdict in each.episodes:
             result = next(results) if verdict.valid else verdict
-            judged.append(
-                verdict.rejected(each.file, lost_episode(result)) if isinstance(result, Lost) else result
-            )
+            judged.append(verdict.rejected(each.file, lost_episode(result)) if isinstance(result, Lost) else result)
             progress.advance()
         yield replace(each, episodes=tuple(judged))
 
@@ -97,5 +95,7 @@ class Tally:
         }
 
     def warnings(self) -> list[str]:
-        unchecked = f"{self.lacking_image_points} episodes record no object_image_points, so visibility was not checked."
+        unchecked = (
+            f"{self.lacking_image_points} episodes record no object_image_points, so visibility was not checked."
+        )
         return [unchecked] * bool(self.lacking_image_points)

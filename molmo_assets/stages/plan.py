@@ -26,8 +26,7 @@ def shard_steps(job: Job, shard: Shard) -> dict[str, Step]:
     validation = Step(judged, job.store.state / "verdicts" / shard.key / judged, job.home.root)
     index = step("trajectory_index", judged, job.trainer_folder == job.store.raw)
     exports = {
-        export.shards_asset: step(export.shards_asset, judged, export_settings(export))
-        for export in job.recipe.exports
+        export.shards_asset: step(export.shards_asset, judged, export_settings(export)) for export in job.recipe.exports
     }
     return dict(zip(SHARD_STAGES, (manifest, downloaded, validation, index), strict=True)) | exports
 
@@ -43,9 +42,7 @@ def upstream_of(stage: str) -> tuple[str, ...]:
 def invalid_share(verdicts: Receipt) -> float:
     """An h5 file that cannot be opened counts as one invalid episode, since it held at least one."""
     counts = verdicts.counts
-    return (counts["invalid"] + counts["unreadable_files"]) / max(
-        1, counts["episodes"] + counts["unreadable_files"]
-    )
+    return (counts["invalid"] + counts["unreadable_files"]) / max(1, counts["episodes"] + counts["unreadable_files"])
 
 
 def is_blocked(job: Job, verdicts: Receipt | None) -> bool:
@@ -64,9 +61,7 @@ class ShardPlan:
     @property
     def pending(self) -> list[str]:
         return [
-            stage
-            for stage in self.steps
-            if stage not in self.done or (self.blocked and stage == "validation_mask")
+            stage for stage in self.steps if stage not in self.done or (self.blocked and stage == "validation_mask")
         ]
 
 
@@ -74,9 +69,7 @@ def plan_shard(job: Job, shard: Shard, *, check_files: bool = True) -> ShardPlan
     steps = shard_steps(job, shard)
     receipts = {stage: step.receipt() for stage, step in steps.items()}
     done = {
-        stage: found
-        for stage, found in receipts.items()
-        if found and (not check_files or steps[stage].is_intact())
+        stage: found for stage, found in receipts.items() if found and (not check_files or steps[stage].is_intact())
     }
     if "downloaded" not in done:
         done.pop("trajectory_index", None)  # An h5 file that is fetched again comes without our mask.

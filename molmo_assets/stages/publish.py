@@ -88,7 +88,8 @@ class _Publication:
         kinds: dict[str, dict[Kind, None]] = defaultdict(dict)
         stats: dict[str, Summaries] = defaultdict(Summaries)
         counts: Counter[str] = Counter(episodes=0, succeeded=0, samples=0, steps=0)
-        files, skipped = {}, []
+        files: dict[str, dict[str, Any]] = {}
+        skipped = []
         for result in self.results():
             for name, group in result["groups"].items():
                 kinds[name].update(dict.fromkeys(map(Kind.from_stored, group["kinds"])))
@@ -112,16 +113,10 @@ class _Publication:
         if not counts["episodes"]:
             warnings.append("It is empty: no episode is valid.")
         if skipped:
-            warnings.append(
-                f"{len(skipped)} valid episodes could not be converted; {EXPORT_FILE} names them."
-            )
+            warnings.append(f"{len(skipped)} valid episodes could not be converted; {EXPORT_FILE} names them.")
         if self.missing:
-            warnings.append(
-                f"It is incomplete: {len(self.missing)} shards are not ready; {EXPORT_FILE} names them."
-            )
-        counts.update(
-            skipped=len(skipped), files=len(files), bytes=sum(file["bytes"] for file in files.values())
-        )
+            warnings.append(f"It is incomplete: {len(self.missing)} shards are not ready; {EXPORT_FILE} names them.")
+        counts.update(skipped=len(skipped), files=len(files), bytes=sum(file["bytes"] for file in files.values()))
         source = self.job.recipe.source
         document = {
             "format": self.export.format,
@@ -145,9 +140,7 @@ class _Publication:
         write_document(self.folder / EXPORT_FILE, document, indent=True)
         return document
 
-    def finish_group(
-        self, name: str, kinds: list[Kind], stats: Summaries, warnings: list[str]
-    ) -> dict[str, Any]:
+    def finish_group(self, name: str, kinds: list[Kind], stats: Summaries, warnings: list[str]) -> dict[str, Any]:
         first = kinds[0]
         kind = {
             "robot": first.robot,

@@ -84,9 +84,7 @@ class Step:
         prefix = f"{self.home}{os.sep}"
         files = {str(path).removeprefix(prefix): stamp for path, stamp in outcome.outputs.items()}
         write_document(self.file("outputs.json"), {"files": files})
-        receipt = Receipt(
-            self.fingerprint, outcome.counts, outcome.notes, outcome.warnings, round(seconds, 3), False
-        )
+        receipt = Receipt(self.fingerprint, outcome.counts, outcome.notes, outcome.warnings, round(seconds, 3), False)
         write_document(self.file("receipt.json"), {k: v for k, v in vars(receipt).items() if k != "reused"})
         return receipt
 

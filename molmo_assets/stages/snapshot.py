@@ -17,18 +17,16 @@ from molmo_assets.files import FORMAT_VERSION, fingerprint
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import Hub, HubFile
-from molmo_assets.source.layout import find_batch_files
+from molmo_assets.source.layout import Package, find_batch_files, shard_path
 from molmo_assets.source.manifest import (
     MANIFEST_SCHEMA,
     NotOffered,
-    Package,
     Release,
     by_shard,
     choose_splits,
     in_parts,
     packages_of,
     require_parts,
-    shard_path,
 )
 from molmo_assets.stages.job import Job, Shard, manifest_file
 from molmo_assets.stages.receipts import Receipt
@@ -58,9 +56,7 @@ def take_snapshot(home: Home, recipe: Recipe, hub: Hub | None) -> tuple[Job, Rec
     }
     notes = {"source": job.store.origin} | ({"commit": job.commit} if job.commit else {})
     content = fingerprint([(shard.key, shard.content, shard.rows) for shard in job.shards])
-    return job, Receipt(
-        content, counts, notes, [], round(time.perf_counter() - began, 3), reused=job == earlier
-    )
+    return job, Receipt(content, counts, notes, [], round(time.perf_counter() - began, 3), reused=job == earlier)
 
 
 def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None) -> Job:
@@ -69,11 +65,7 @@ def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None) -> Job:
         commit = hub.commit(source.revision)
     except UsageError as error:
         raise NotOffered("revision", str(error)) from None
-    if (
-        earlier
-        and earlier.commit == commit
-        and all(earlier.manifest_file(s).exists() for s in earlier.shards)
-    ):
+    if earlier and earlier.commit == commit and all(earlier.manifest_file(s).exists() for s in earlier.shards):
         shards = earlier.shards
     else:
         release = Release(hub, commit)
@@ -102,9 +94,7 @@ def _of_folder(home: Home, recipe: Recipe) -> Job:
     manifests = {}
     for pair in wanted:
         buckets = store.buckets["/".join(pair)]
-        placed = [
-            replace(house, shard_id=int(fingerprint(house.path), 16) % buckets) for house in houses[pair]
-        ]
+        placed = [replace(house, shard_id=int(fingerprint(house.path), 16) % buckets) for house in houses[pair]]
         rows = [{name: getattr(house, name) for name in MANIFEST_SCHEMA.names} for house in placed]
         manifests[pair] = name = fingerprint(rows)
         if not manifest_file(home, name).exists():
@@ -120,9 +110,7 @@ def _of_folder(home: Home, recipe: Recipe) -> Job:
 def _houses_in(folder: Path) -> tuple[dict[tuple[str, str], list[Package]], dict[str, str]]:
     """Each house as a package, by config and split; and a fingerprint of each one's files, by path."""
     if not folder.is_dir():
-        raise NotOffered(
-            "folder", f"{folder} is not a folder. Give a folder that holds houses with h5 files."
-        )
+        raise NotOffered("folder", f"{folder} is not a folder. Give a folder that holds houses with h5 files.")
     houses: dict[tuple[str, str], list[Package]] = defaultdict(list)
     stamps: dict[str, str] = {}
     places: dict[tuple[str, str, int, str], Path] = {}
@@ -130,19 +118,13 @@ def _houses_in(folder: Path) -> tuple[dict[tuple[str, str], list[Package]], dict
         file = next(batches)
         other = places.setdefault((file.config, file.split, file.part, file.house), house)
         if other != house:
-            raise NotOffered(
-                "folder", f"{other} and {house} are the same house. Choose a folder with one of them."
-            )
+            raise NotOffered("folder", f"{other} and {house} are the same house. Choose a folder with one of them.")
         if (path := house.relative_to(folder).as_posix()) not in stamps:
             with os.scandir(house) as entries:
-                found = [
-                    (e.name, e.stat()) for e in entries if e.name.endswith((".h5", ".mp4")) and e.is_file()
-                ]
+                found = [(e.name, e.stat()) for e in entries if e.name.endswith((".h5", ".mp4")) and e.is_file()]
             listing = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in found if name[0] != ".")
             stamps[path], size = fingerprint(listing), sum(size for _, size, _ in listing)
-            houses[file.config, file.split].append(
-                Package(file.config, file.split, path, 0, 0, size, size, file.part)
-            )
+            houses[file.config, file.split].append(Package(file.config, file.split, path, 0, 0, size, size, file.part))
     if not houses:
         raise NotOffered("folder", f"{folder} holds no traj*.h5 files. Give a folder that holds houses.")
     return houses, stamps

@@ -34,9 +34,7 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         "state": "up to date" if is_done else "failed" if failures else "incomplete",
         "commit": job.commit,
         "shards": len(shards),
-        "stages": {
-            stage: sum(stage in each.done for each in shards) for stage in (shards[0].steps if shards else ())
-        },
+        "stages": {stage: sum(stage in each.done for each in shards) for stage in (shards[0].steps if shards else ())},
         **episodes,
         "reasons": dict(reasons.most_common()),
         "failures": failures,
@@ -51,9 +49,7 @@ def _exports(job: Job, shards: list[ShardPlan]) -> list[dict[str, Any]]:
     exports = []
     for export in job.recipe.exports:
         receipt = publish_step(job, export, shards).receipt()
-        folders = (
-            [str(job.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
-        )
+        folders = [str(job.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
         is_complete = receipt is not None and not receipt.counts["shards_missing"]
         facts = {"name": export.name, "format": export.format, "complete": is_complete, "folders": folders}
         exports.append(facts | (receipt.counts if receipt else {}))

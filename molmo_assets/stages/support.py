@@ -18,9 +18,7 @@ def require_support(recipe: Recipe) -> None:
         "compute.address": recipe.compute.address is not None,
         "compute.decoder": recipe.compute.decoder == "nvdec",
     }
-    problems = [
-        f"{key}: this version cannot do that yet. Remove the key." for key, given in asked.items() if given
-    ]
+    problems = [f"{key}: this version cannot do that yet. Remove the key." for key, given in asked.items() if given]
     for index, export in enumerate(recipe.exports):
         try:
             load_format(export)

@@ -23,9 +23,7 @@ WARN_ABOVE_INVALID = 0.25
 
 def rules_of(recipe: Recipe) -> Rules:
     wanted = recipe.validation
-    return Rules(
-        wanted.min_steps, wanted.visibility, recipe.cameras, wanted.video, decoder=recipe.compute.decoder
-    )
+    return Rules(wanted.min_steps, wanted.visibility, recipe.cameras, wanted.video, decoder=recipe.compute.decoder)
 
 
 def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
@@ -39,9 +37,7 @@ def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progres
         for each, verdicts in zip(held, judge_described(described, rules, executor, progress), strict=True):
             tally.add(verdicts)
             h5 = each.file.path.relative_to(job.store.raw).as_posix()
-            rows += episode_rows(
-                verdicts, shard_id=shard.id, source=job.store.origin, package=each.package.path, h5=h5
-            )
+            rows += episode_rows(verdicts, shard_id=shard.id, source=job.store.origin, package=each.package.path, h5=h5)
             if verdicts.error:
                 unreadable[each.package.name].append(verdicts.error)
         write_rows(step.file("parquet"), rows, EPISODES)
@@ -50,9 +46,7 @@ def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progres
         if tally.reasons.total() > WARN_ABOVE_INVALID * tally.episodes:
             warnings.append(f"{shard.key}: {tally.reasons.total()} of {tally.episodes} episodes are invalid.")
         notes = {"reasons": dict(tally.reasons.most_common()), "unreadable_files": dict(unreadable)}
-        return Outcome(
-            tally.counts() | {"bytes": shard.bytes}, by_size(step.file("parquet")), notes, warnings
-        )
+        return Outcome(tally.counts() | {"bytes": shard.bytes}, by_size(step.file("parquet")), notes, warnings)
 
     return run_stage(job, shard, "validation_mask", work)
 
@@ -78,9 +72,7 @@ def _refuse_unknown_cameras(job: Job, shard: Shard, described: list[FileVerdicts
 
 def judged_episodes(job: Job, shard: Shard) -> list[dict[str, Any]]:
     """The shard's catalog rows, once it is validated."""
-    rows: list[dict[str, Any]] = read_table(
-        shard_steps(job, shard)["validation_mask"].file("parquet")
-    ).to_pylist()
+    rows: list[dict[str, Any]] = read_table(shard_steps(job, shard)["validation_mask"].file("parquet")).to_pylist()
     return rows
 
 

@@ -40,7 +40,7 @@ def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputCon
 def probe(clip: Clip) -> VideoInfo:
     """Counts the frames, and checks that each one's bytes lie inside the file."""
     with open_video(clip, to_decode=False) as (container, stream):
-        frames, file_size = 0, container.size
+        frames, file_size = 0, container.size or 0
         for entry in stream.index_entries:
             if entry.size <= 0 or entry.pos < 0 or entry.pos + entry.size > file_size:
                 raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")

@@ -57,6 +57,4 @@ class PyAVDecoder:
                     _undamaged(frame, clip, index_at.get(frame.pts or 0, 0))
                     needed.discard(frame.pts or 0)
         if needed:
-            raise BadEpisode(
-                Reason.VIDEO_DAMAGED, f"{clip.label} gives no picture for frame {index_at[min(needed)]}."
-            )
+            raise BadEpisode(Reason.VIDEO_DAMAGED, f"{clip.label} gives no picture for frame {index_at[min(needed)]}.")

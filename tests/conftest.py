@@ -1,0 +1,79 @@
+import os
+import shutil
+import socket
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Before any library reads them. Port 9 is closed, so a test that forgets its hub reaches nothing.
+os.environ.update(
+    HF_ENDPOINT="http://127.0.0.1:9",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_TOKEN_PATH=os.path.join(tempfile.gettempdir(), "no-such-token"),  # noqa: PTH118
+    DAGSTER_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_PROXY="127.0.0.1,localhost",
+)
+for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MOLMO_ASSETS_HOME", "DAGSTER_HOME"):
+    os.environ.pop(name, None)
+
+from molmo_assets.compute.local import LocalExecutor  # noqa: E402
+from molmo_assets.demo.packing import pack_repo  # noqa: E402
+from molmo_assets.demo.sample import SAMPLE, write_houses  # noqa: E402
+from molmo_assets.progress import Progress  # noqa: E402
+from tests.support.commands import Project  # noqa: E402
+from tests.support.hubs import REPO, FaultyHub  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    connect = socket.socket.connect
+
+    def guarded(self, address):
+        assert self.family == socket.AF_UNIX or address[0] in ("127.0.0.1", "::1", "localhost"), address
+        return connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", guarded)
+
+
+@pytest.fixture(scope="session")
+def executor():
+    with LocalExecutor(2) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def sample_houses(tmp_path_factory, executor):
+    """The demo's sample in the official layout, with small pictures. Do not change it: use `houses`."""
+    root = tmp_path_factory.mktemp("houses")
+    write_houses(root, [batch.scaled(0.3) for batch in SAMPLE], executor, Progress())
+    return root
+
+
+@pytest.fixture(scope="session")
+def sample_repo(tmp_path_factory, sample_houses):
+    repo = tmp_path_factory.mktemp("repo")
+    pack_repo(sample_houses, repo)
+    return repo
+
+
+@pytest.fixture
+def houses(sample_houses, tmp_path):
+    return shutil.copytree(sample_houses, tmp_path / "houses")
+
+
+@pytest.fixture
+def hub(sample_repo, monkeypatch):
+    with FaultyHub(REPO, sample_repo) as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.endpoint)
+        yield running
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -1,0 +1,76 @@
+"""Runs the command line as a user would, and keeps a home and recipes for it."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from unittest import mock
+
+import pyarrow.parquet as pq
+import yaml
+
+from molmo_assets.cli import main
+from molmo_assets.demo.sample import FRANKA
+from tests.support.hubs import REPO
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def cli(*arguments, status=0, answer=""):
+    """In this process, which saves importing Dagster each time."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["molmo-assets", *map(str, arguments)]),
+        mock.patch.object(sys, "stdin", io.StringIO(answer)),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            result = Result(ending.code or 0, out.getvalue(), err.getvalue())
+    assert result.status == status, result.err + result.out
+    assert "Traceback" not in result.err
+    return result
+
+
+def start_cli(*arguments, **options):
+    command = [sys.executable, "-m", "molmo_assets", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        self.home = folder / "home"
+
+    def recipe(self, name="mugs", source=None, **keys):
+        """By default: Franka's two training shards, as one Cosmos export."""
+        origin = {} if source and "folder" in source else {"repo": REPO}
+        recipe = {"name": name, "source": origin | {"configs": [FRANKA]} | (source or {})}
+        path = self.folder / f"{name}.yaml"
+        path.write_text(yaml.safe_dump(recipe | {"exports": [{"format": "cosmos"}]} | keys))
+        return path
+
+    def run(self, *arguments, status=0, **keys):
+        return cli("run", self.recipe(*arguments, **keys), "--home", self.home, "--json", status=status).json
+
+    def export(self, name="cosmos", recipe="mugs", split="train"):
+        return self.home / "exports" / recipe / name / split
+
+    def document(self, *arguments, **keys):
+        return json.loads((self.export(*arguments, **keys) / "export.json").read_text())
+
+    def catalog(self, table="episodes"):
+        return pq.read_table(self.home / "catalog" / f"{table}.parquet").to_pylist()

@@ -1,0 +1,40 @@
+import subprocess
+import sys
+
+import pytest
+
+from molmo_assets.errors import FatalError
+from molmo_assets.files import read_document, replacing, write_bytes, write_document
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    write_bytes(tmp_path / "a", b"old")
+    with pytest.raises(RuntimeError), replacing(tmp_path / "a") as partial:
+        partial.write_bytes(b"ne")
+        raise RuntimeError
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"old")]
+
+
+def test_what_a_killed_writer_left_is_removed_by_the_next(tmp_path):
+    code = (
+        "import os, sys, pathlib; from molmo_assets.files import replacing\n"
+        "with replacing(pathlib.Path(sys.argv[1])) as p: p.write_text('ha'); os._exit(9)"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a"], check=False)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
+    write_bytes(tmp_path / "a", b"whole")
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def test_documents_carry_a_version_and_a_newer_one_is_refused(tmp_path):
+    write_document(tmp_path / "a.json", {"x": 1})
+    assert read_document(tmp_path / "a.json") == {"x": 1}
+    (tmp_path / "a.json").write_text('{"format_version": 99}')
+    with pytest.raises(FatalError, match=r"a\.json has format version 99.*Upgrade"):
+        read_document(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("content", ["", "{", "[]", "{}"])
+def test_a_damaged_document_counts_as_absent(tmp_path, content):
+    (tmp_path / "a.json").write_text(content)
+    assert read_document(tmp_path / "a.json") is None

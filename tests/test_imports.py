@@ -1,0 +1,68 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import molmo_assets
+
+PACKAGE = Path(molmo_assets.__file__).parent
+LAYERS = [
+    "source",
+    "video",
+    "quality",
+    "catalog",
+    "formats",
+    "loaders",
+    "compute",
+    "stages",
+    "report",
+    "defs",
+    "demo",
+    "cli",
+]
+ENTRY_POINTS = {"__init__.py", "__main__.py"}
+
+
+def layer(name):
+    """Everything outside the layers is vocabulary, which they all may import."""
+    return LAYERS.index(name) if name in LAYERS else -1
+
+
+def imports():
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                yield from ((path.relative_to(PACKAGE), f"{node.module}.{alias.name}") for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from ((path.relative_to(PACKAGE), alias.name) for alias in node.names)
+
+
+def test_every_folder_has_a_place_in_the_order():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= {*LAYERS, "recipe"}
+
+
+def test_imports_point_upward_only():
+    ours = [
+        (path, name) for path, name in imports() if name.startswith("molmo_assets.") and str(path) not in ENTRY_POINTS
+    ]
+    assert len(ours) > 100
+    assert [(str(path), name) for path, name in ours if layer(name.split(".")[1]) > layer(path.parts[0])] == []
+
+
+def test_only_defs_imports_dagster():
+    assert {path.parts[0] for path, name in imports() if name.startswith("dagster")} == {"defs"}
+
+
+def test_formats_know_nothing_of_hdf5():
+    assert [path for path, name in imports() if path.parts[0] == "formats" and "h5" in name] == []
+
+
+def test_starting_the_command_imports_no_heavy_library():
+    code = "import sys, molmo_assets.cli, molmo_assets.stages.status; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {"dagster", "h5py", "av", "pyarrow", "torch", "pandas"}.isdisjoint(loaded)
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(molmo_assets, name)) for name in molmo_assets.__all__)
