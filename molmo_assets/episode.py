@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.errors import BadEpisode, Reason, suggest
 from molmo_assets.files import fingerprint
 
 Floats = NDArray[np.float64]
@@ -130,6 +130,5 @@ class Episode:
         """The named cameras in the order given; all of them for None."""
         for name in names or ():
             if name not in self.cameras:
-                has = ", ".join(self.cameras) or "none"
-                raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera {name} (it has {has}).")
+                raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, self.cameras)}")
         return [self.cameras[name] for name in (self.cameras if names is None else names)]

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     """Why an episode is rejected. The values are stored in catalogs, so they never change."""
 
     SHIPPED_MASK = "shipped_mask"
+    EXISTING_MASK = "existing_mask"
     H5_UNREADABLE = "h5_unreadable"
     TRAJECTORY_NUMBERING = "trajectory_numbering"
     ACTIONS_MISSING = "actions_missing"
@@ -37,6 +38,7 @@ class Reason(StrEnum):
     NOT_FINITE = "not_finite"
     EMPTY_ACTION = "empty_action"
     NOT_VISIBLE = "not_visible"
+    VISIBILITY_UNRECORDED = "visibility_unrecorded"
     CAMERA_MISSING = "camera_missing"
     CAMERA_INVALID = "camera_invalid"
     VIDEO_MISSING = "video_missing"
@@ -45,6 +47,11 @@ class Reason(StrEnum):
     FRAME_COUNT = "frame_count"
     DECODER_CRASHED = "decoder_crashed"
     DECODER_HUNG = "decoder_hung"
+    WORKER_KILLED = "worker_killed"
+
+
+MISFITS = (Reason.CAMERA_MISSING, Reason.VISIBILITY_UNRECORDED, Reason.ACTIONS_MISSING)
+"""When no episode passes and these are among the reasons, the settings are the likely fault."""
 
 
 class BadEpisode(MolmoAssetsError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,6 @@ from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.robots import in_vector_order, is_gripper
 
 _RELATIVE_KEYS = {"joint_pos_rel", "ee_twist"}
-_JOINT_TARGET_KEYS = {"joint_pos", "commanded_action"}
 _POSE_AXES = ("x", "y", "z", "qw", "qx", "qy", "qz")
 _AXES = {"ee_pose": _POSE_AXES, "ee_twist": ("vx", "vy", "vz", "wx", "wy", "wz")}
 _END_FLAG = "done"  # A policy's own signal, which it logs beside the move groups.
@@ -72,8 +72,7 @@ def action_vectors(episode: Episode, key: str) -> Vectors:
         if key in _RELATIVE_KEYS and name not in borrowed:
             columns[name] = _with_no_motion(found, len(rows))
         else:
-            measured = episode.qpos[0].get(name) if key in _JOINT_TARGET_KEYS else None
-            columns[name] = _with_held_target(found, len(rows), measured)
+            columns[name] = _with_held_target(found, len(rows), _starts(episode, key, name))
     ordered = {name: columns[name] for name in in_vector_order(episode.robot, columns)}
     return _flatten(ordered, _AXES.get(key, ()), int(filled.sum()))
 
@@ -82,8 +81,7 @@ def state_vectors(episode: Episode, kind: str) -> Vectors:
     """(T - 2, D): the states that have an action, as `joints` or as `end_effector` poses and grippers."""
     groups = by_group(episode.qpos, "obs/agent/qpos")
     joints = {
-        name: _with_held_target(groups[name], episode.steps, None)[:-2]
-        for name in in_vector_order(episode.robot, groups)
+        name: _with_held_target(groups[name], episode.steps, [])[:-2] for name in in_vector_order(episode.robot, groups)
     }
     if not joints:
         raise BadEpisode(Reason.STATE_MISSING, "obs/agent/qpos holds no numbers.")
@@ -101,12 +99,20 @@ def _with_no_motion(found: GroupValues, length: int) -> Floats:
     return values
 
 
-def _with_held_target(found: GroupValues, length: int, measured: Sequence[float] | None) -> Floats:
+def _starts(episode: Episode, key: str, group: str) -> list[Any]:
+    """Where a group stood before its first command, from the best source to the least."""
+    # Row 0 of an action log is no action, but holds the targets that the controllers began with.
+    stored = episode.stored_actions
+    logs = [stored[key]] if key == "ee_pose" else [stored.get("joint_pos", [{}]), episode.qpos]
+    return [log[0][group] for log in logs if group in log[0]]
+
+
+def _with_held_target(found: GroupValues, length: int, starts: Sequence[Any]) -> Floats:
     """A group without a command stays where it is: at its last target, or else where it started."""
     latest = np.searchsorted(found.rows, np.arange(length), side="right") - 1
     values: Floats = found.values[np.maximum(latest, 0)]
-    if measured is not None and np.size(measured) == values.shape[1]:
-        values[latest < 0] = measured
+    if latest[0] < 0:
+        values[latest < 0] = next((start for start in starts if np.size(start) == values.shape[1]), values[0])
     return values
 
 

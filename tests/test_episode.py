@@ -110,3 +110,10 @@ def test_relative_actions_borrow_the_gripper_and_stand_still_where_they_lack_a_g
 def test_end_effector_state_is_the_pose_and_the_gripper():
     names = state_vectors(episode(joint_pos=[{}] * 3), "end_effector").names
     assert names == (*(f"tcp_{axis}" for axis in ("x", "y", "z", "qw", "qx", "qy", "qz")), "gripper_0", "gripper_1")
+
+
+def test_a_gripper_is_not_given_its_first_command_before_its_time():
+    commanded = [{}, {"arm": [1, 1]}, {"arm": [2, 2], "gripper": [255]}, {}]
+    targets = [{"arm": [0, 0], "gripper": [0]}] * 3 + [{}]
+    vectors = action_vectors(episode(commanded_action=commanded, joint_pos=targets), "commanded_action")
+    assert vectors.values[:, 2].tolist() == [0, 255]

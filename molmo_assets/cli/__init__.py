@@ -5,7 +5,8 @@ import sys
 
 import typer
 
-from molmo_assets.cli import recipes
+from molmo_assets.cli import folders, hub, recipes
+from molmo_assets.cli.options import repeat_flags
 from molmo_assets.cli.output import fail
 from molmo_assets.errors import MolmoAssetsError, explain_os_error
 
@@ -18,6 +19,11 @@ app = typer.Typer(
 )
 for command in (recipes.demo, recipes.run, recipes.status, recipes.ui):
     app.command()(command)
+app.command("list")(hub.list_hub)
+app.command()(hub.download)
+app.command()(folders.validate)
+app.command()(folders.repair)
+app.command()(folders.stats)
 
 
 def main() -> None:
@@ -25,7 +31,7 @@ def main() -> None:
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     try:
-        app(prog_name="molmo-assets")
+        app(repeat_flags(sys.argv[1:]), prog_name="molmo-assets")
     except (MolmoAssetsError, OSError) as error:
         explained = explain_os_error(error, "molmo-assets") if isinstance(error, OSError) else error
         fail(explained, as_json="--json" in sys.argv)

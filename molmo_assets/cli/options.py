@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,3 +13,23 @@ HomeOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
 PortOption = Annotated[int, typer.Option("--port", min=1, max=65535, metavar="N", help="The UI's port.")]
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A folder with houses somewhere below it.")]
+WorkersOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="[default: one for each usable core]")]
+CamerasOption = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these cameras.")]
+DecoderOption = Annotated[Literal["auto", "pyav", "decord"], typer.Option(help="auto is pyav.")]
+
+_MOST_VALUES = {"--cameras": math.inf, "--keys": math.inf, "--group-by": math.inf, "--check-visibility": 2}
+
+
+def repeat_flags(arguments: Sequence[str]) -> list[str]:
+    """`--keys a b`, as the official scripts take it, becomes `--keys a --keys b`, as typer does."""
+    expanded: list[str] = []
+    flag, values = "", 0
+    for argument in arguments:
+        if argument.startswith("-"):
+            flag, values = argument, 0
+        else:
+            expanded += [flag] * (0 < values < _MOST_VALUES.get(flag, 0))
+            values += 1
+        expanded.append(argument)
+    return expanded

@@ -14,6 +14,8 @@ class Lost:
 
     hung: bool
     cause: str
+    killed: bool = False
+    """Whether it was ended from outside, as when memory runs out. That says little about the task."""
 
 
 class Executor(Protocol):

@@ -63,12 +63,15 @@ class _Worker:
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers.
             )
 
-    def end(self) -> str:
-        """Ends the process, and says how it went."""
+    def end(self) -> int:
         self._process.kill()
-        status = self._process.wait()
         self.connection.close()
-        return f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+        return self._process.wait()
+
+
+def _lost_to(status: int) -> Lost:
+    cause = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+    return Lost(False, cause, killed=-status in (signal.SIGKILL, signal.SIGTERM))
 
 
 class LocalExecutor:
@@ -105,11 +108,11 @@ class LocalExecutor:
                 return  # It died while idle, which the next wait reports.
 
         def lose(worker: _Worker, hung: bool) -> None:
-            attempt, ending = busy.pop(worker), worker.end()
+            attempt, status = busy.pop(worker), worker.end()
             if attempt.number < _TRIES:
                 start(attempt.position, attempt.task, attempt.number + 1)
             else:
-                results[attempt.position] = Lost(hung, f"no result in {timeout_s:g} s" if hung else ending)
+                results[attempt.position] = Lost(True, f"no result in {timeout_s:g} s") if hung else _lost_to(status)
 
         def collect(worker: _Worker) -> None:
             try:

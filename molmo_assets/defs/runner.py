@@ -18,11 +18,11 @@ from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import SHARD_STAGES, Recipe
-from molmo_assets.stages.catalog import catalog_step
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import plan, publish_step
+from molmo_assets.stages.plan import catalog_step, plan, publish_step
 from molmo_assets.stages.support import require_support
 
+_MISFITS_BEFORE_STOPPING = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -90,18 +90,23 @@ class _Run:
             for each in planned
         }
         due = {key: wanted for key, wanted in due.items() if wanted}
-        has_succeeded = len(due) < len(planned)
         self.progress.begin_shards(len(due))
+        has_succeeded, misfits = len(due) < len(planned), {}
         for key, wanted in due.items():
             # Dagster orders steps only through the assets that it is given, so leave no gap in the chain.
             first = min(stages.index(wanted[0]), len(SHARD_STAGES))
-            failures = self.materialize(list(dict.fromkeys([*SHARD_STAGES[first:], *wanted])), key)
-            self.progress.end_shard(key, succeeded=not failures)
-            # A recipe that does not fit the first shard would most likely fit none.
-            stopping = (FatalError,) if has_succeeded else (FatalError, UsageError)
-            if any(isinstance(failure.error, stopping) for failure in failures):
+            chain = list(dict.fromkeys([*SHARD_STAGES[first:], *wanted]))
+            errors = [failure.error for failure in self.materialize(chain, key)]
+            self.progress.end_shard(key, succeeded=not errors)
+            has_succeeded |= not errors
+            if not has_succeeded and any(isinstance(error, UsageError) for error in errors):
+                misfits[key] = chain
+            if any(isinstance(error, FatalError) for error in errors) or len(misfits) == _MISFITS_BEFORE_STOPPING:
                 return
-            has_succeeded |= not failures
+        # Now that the recipe is known to fit other shards, these may simply lack a camera.
+        for key, chain in misfits.items() if has_succeeded else ():
+            self.report.failures = [failure for failure in self.report.failures if failure.shard != key]
+            self.materialize(chain, key)
 
     def fan_ins(self, job: Job) -> None:
         planned = plan(job, check_files=False)

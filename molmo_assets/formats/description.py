@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from molmo_assets.catalog.tables import EPISODES, described
-from molmo_assets.source.hub import RELEASE
+from molmo_assets.source.layout import RELEASE
 
 EXPORT_FILE = "export.json"
 EPISODES_FILE = "episodes.parquet"

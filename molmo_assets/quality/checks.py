@@ -5,12 +5,11 @@ What makes an episode unreadable (missing groups, unequal lengths, cut JSON) is 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from molmo_assets.episode import Episode
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.errors import BadEpisode, Reason, suggest
 from molmo_assets.recipe.settings import Cameras, VideoCheck, cameras_for
 from molmo_assets.vectors import by_group
 from molmo_assets.video.bitstream import check_bitstream
@@ -28,6 +27,12 @@ class Rules:
     frames_to_check: int = 0
     decoder: str = "auto"
     ignore_shipped_mask: bool = False
+
+
+def check_rows(episode: Episode, min_steps: int) -> None:
+    check_length(episode, min_steps)
+    check_numbers(episode)
+    check_no_empty_action(episode)
 
 
 def check_length(episode: Episode, min_steps: int) -> None:
@@ -51,13 +56,22 @@ def check_no_empty_action(episode: Episode) -> None:
             raise BadEpisode(Reason.EMPTY_ACTION, f"actions/{key} is empty at row {rows.index({}) + 1}.")
 
 
+def check_cameras(episode: Episode, chosen: Sequence[str] | None) -> None:
+    for camera in (camera for camera in episode.cameras.values() if chosen is None or camera.name in chosen):
+        if camera.stored_intrinsics is not None:
+            camera.intrinsics(width=1, height=1)
+        if camera.world_from_camera is not None:
+            camera.camera_from_world()
+
+
 def check_visibility(
     first_points: Mapping[str, Mapping[str, Sequence[object]]], pairs: Sequence[tuple[str, str]]
 ) -> None:
     for camera, thing in pairs:
         seen = first_points.get(thing, {}).get(camera)
         if seen is None:
-            raise BadEpisode(Reason.NOT_VISIBLE, f"it does not record whether {camera} sees {thing}.")
+            hint = suggest(camera, first_points[thing]) if thing in first_points else suggest(thing, first_points)
+            raise BadEpisode(Reason.VISIBILITY_UNRECORDED, f"it does not record whether {camera} sees {thing}. {hint}")
         if not seen:
             raise BadEpisode(Reason.NOT_VISIBLE, f"{camera} does not see {thing} in the first frame.")
 
@@ -66,7 +80,7 @@ def check_videos(episode: Episode, rules: Rules) -> None:
     cameras = episode.choose_cameras(cameras_for(rules.cameras, episode.robot))
     if not cameras:
         raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
-    videos = [video for camera in cameras for video in camera.videos]
+    videos = [Clip(video) for camera in cameras for video in camera.videos]
     for video in videos:
         check_frame_count(video, episode)
     if rules.video == "structure" and not rules.frames_to_check:
@@ -74,12 +88,11 @@ def check_videos(episode: Episode, rules: Rules) -> None:
     decoder = load_decoder(rules.decoder)
     spaced = np.linspace(0, episode.steps - 1, rules.frames_to_check).round().astype(int).tolist()
     for video in videos:
-        check_bitstream(Clip(video))
-        decoder.scan(Clip(video), every_frame=rules.video == "full", also=spaced)
+        check_bitstream(video)
+        decoder.scan(video, every_frame=rules.video == "full", also=spaced)
 
 
-def check_frame_count(video: Path, episode: Episode, content: bytes | None = None) -> None:
-    clip = Clip(video, content)
+def check_frame_count(clip: Clip, episode: Episode) -> None:
     if (frames := probe(clip).frames) != episode.steps:
         raise BadEpisode(
             Reason.FRAME_COUNT,

@@ -63,29 +63,34 @@ class Editor:
             h5[MASK] = np.array(mask, dtype=bool)
 
     def fill_video_names(
-        self, traj: int, cameras: Collection[str] | None = None, *, only_if_empty: bool = False
-    ) -> tuple[list[str], list[str]]:
-        """Names the videos that exist. Returns the names written, and the colour videos that are absent."""
+        self, traj: int, cameras: Collection[str] | None, *, only_if_empty: bool = False
+    ) -> list[Path]:
+        """Returns the videos that it named. A colour video is named even if absent, so that no check misses that."""
         trajectory = self.batch.trajectory(traj)
-        named, written, absent = trajectory.stored_video_names, [], []
+        named, videos = trajectory.stored_video_names, []
         for camera in trajectory.camera_names:
             if (only_if_empty and named) or (cameras is not None and camera not in cameras):
                 continue
-            for stream in (stream for stream in (camera, camera + DEPTH_SUFFIX) if not named.get(stream)):
+            for stream in (camera, camera + DEPTH_SUFFIX):
                 video = trajectory.video_path(stream)
-                if video.is_file():
+                if not named.get(stream) and (stream == camera or video.is_file()):
                     with self._changing():
                         names = trajectory.group.require_group("obs/sensor_data")
                         names.pop(stream, None)
                         names[stream] = np.frombuffer(video.name.encode().ljust(_NAME_BYTES, b"\0"), np.uint8)
-                    written.append(video.name)
-                elif stream == camera:
-                    absent.append(video.name)
-        return written, absent
+                    videos.append(video)
+        return videos
+
+    def drop_video_names(self, traj: int, *, keep: Collection[str]) -> None:
+        trajectory = self.batch.trajectory(traj)
+        for stream in trajectory.stored_video_names:
+            if stream.removesuffix(DEPTH_SUFFIX) not in keep:
+                with self._changing():
+                    del trajectory.group["obs/sensor_data"][stream]
 
     def set_stats(self, stats: Mapping[int, TrajectoryStats]) -> None:
         h5 = self.batch.h5
-        covered = fingerprint([(traj, [*each.of_rows, *each.of_arrays]) for traj, each in stats.items()])
+        covered = fingerprint([(traj, each.moments()) for traj, each in stats.items()])
         if STATS_GROUP in h5 and h5[STATS_GROUP].attrs.get(_STATS_OF) == covered:
             return
         with self._changing():

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import h5py
 import numpy as np
@@ -23,12 +24,16 @@ class TrajectoryStats:
     """For each dataset of JSON rows, by move group."""
     of_arrays: dict[str, Summary] = field(default_factory=dict)
 
+    def moments(self) -> dict[str, dict[str, Any]]:
+        of_rows = {path: {name: s.moments() for name, s in groups.items()} for path, groups in self.of_rows.items()}
+        return of_rows | {path: summary.moments() for path, summary in self.of_arrays.items()}
+
     def write(self, group: h5py.Group) -> None:
-        for path, summaries in self.of_rows.items():
-            group[path] = json.dumps({name: summary.moments() for name, summary in summaries.items()})
-        for path, summary in self.of_arrays.items():
-            for name, value in summary.moments().items():
-                group[f"{path}/{name}"] = value
+        for path, moments in self.moments().items():
+            if path in self.of_rows:
+                group[path] = json.dumps(moments)
+            else:
+                group.create_group(path).update(moments)
 
     def add_to(self, total: Summaries) -> None:
         """Hands the summaries over, so call it after `write`."""

@@ -1,10 +1,11 @@
 """Makes one h5 file ready for the MolmoBot trainer: its mask, its video names and its stats."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from molmo_assets.errors import explaining_os_errors
+from molmo_assets.errors import BadEpisode, explaining_os_errors
 from molmo_assets.files import temporary_name
 from molmo_assets.quality.editing import editing
 from molmo_assets.quality.index import Lengths
@@ -35,12 +36,18 @@ def prepare_for_trainer(task: Preparation) -> Prepared:
     lengths, stats, videos = {}, {}, []
     with editing(task.file, None if in_place else task.target) as editor:
         editor.set_mask(task.mask)
-        for traj in (traj for traj, is_valid in enumerate(task.mask) if is_valid):
+        for traj, is_valid in enumerate(task.mask):
+            if not is_valid:
+                with suppress(BadEpisode):
+                    editor.fill_video_names(traj, cameras_for(task.cameras, editor.batch.trajectory(traj).robot))
+                continue
             trajectory = editor.batch.trajectory(traj)
             cameras = cameras_for(task.cameras, trajectory.robot)
             editor.fill_video_names(traj, cameras)
             lengths[f"traj_{traj}"] = trajectory.steps
             stats[traj] = trajectory_stats(trajectory, DEFAULT_KEYS)
+            if not in_place and cameras is not None:
+                editor.drop_video_names(traj, keep=cameras)
             if not in_place:
                 videos += [video for camera in trajectory.episode().choose_cameras(cameras) for video in camera.videos]
         editor.set_stats(stats)

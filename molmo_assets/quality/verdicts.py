@@ -1,14 +1,15 @@
 """Runs the checks on an h5 file's episodes, and describes each whether it passes or not."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 from molmo_assets.episode import EpisodeKey, Scene
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.quality import checks
 from molmo_assets.quality.checks import Rules
+from molmo_assets.recipe.settings import cameras_for
 from molmo_assets.source.h5 import Batch, Trajectory, open_batch
 from molmo_assets.source.layout import BatchFile
 
@@ -44,6 +45,8 @@ class FileVerdicts:
     episodes: tuple[Verdict, ...] = ()
     error: str | None = None
     """Why the file as a whole cannot be read."""
+    is_machine_fault: bool = False
+    """Whether that is a matter of permissions or the like, which says nothing about the data."""
 
     @property
     def mask(self) -> list[bool]:
@@ -54,12 +57,19 @@ def describe_file(file: BatchFile, rules: Rules) -> FileVerdicts:
     """Lists the episodes, and rejects those that the file itself speaks against."""
     try:
         with open_batch(file) as batch:
-            return FileVerdicts(file, describe_batch(batch, rules))
-    except BadEpisode as error:
+            return FileVerdicts(file, _describe_batch(batch, rules))
+    except (BadEpisode, OSError) as error:
+        return unreadable(file, error)
+
+
+def unreadable(file: BatchFile, error: BadEpisode | OSError) -> FileVerdicts:
+    if isinstance(error, BadEpisode):
         return FileVerdicts(file, error=error.sentence)
+    cause = f"{file.label} cannot be opened ({os.strerror(error.errno or 0)}). Check its permissions."
+    return FileVerdicts(file, error=cause, is_machine_fault=True)
 
 
-def describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
+def _describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
     numbers = batch.trajectories()
     shipped = None if rules.ignore_shipped_mask else batch.shipped_mask()
     verdicts = []
@@ -83,22 +93,16 @@ def describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
 def judge_episode(file: BatchFile, verdict: Verdict, rules: Rules) -> Verdict:
     try:
         with open_batch(file) as batch:
-            return judge_trajectory(batch.trajectory(verdict.key.traj), verdict, rules)
+            return _judge(batch.trajectory(verdict.key.traj), verdict, rules)
     except BadEpisode as why:
         return verdict.rejected(file, why)
 
 
-def judge_trajectory(
-    trajectory: Trajectory,
-    verdict: Verdict,
-    rules: Rules,
-    video_exists: Callable[[Path], bool] = Path.is_file,
-) -> Verdict:
+def _judge(trajectory: Trajectory, verdict: Verdict, rules: Rules) -> Verdict:
     try:
-        episode = trajectory.episode(video_exists)
-        checks.check_length(episode, rules.min_steps)
-        checks.check_numbers(episode)
-        checks.check_no_empty_action(episode)
+        episode = trajectory.episode()
+        checks.check_rows(episode, rules.min_steps)
+        checks.check_cameras(episode, cameras_for(rules.cameras, episode.robot))
         if rules.visibility:
             if (points := trajectory.image_points(0)) is None:
                 verdict = replace(verdict, lacks_image_points=True)

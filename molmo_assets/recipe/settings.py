@@ -21,6 +21,7 @@ from molmo_assets.episode import ActionKey
 from molmo_assets.errors import suggest
 from molmo_assets.robots import MOVE_GROUPS
 
+REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
 SHARD_STAGES = ("manifest", "downloaded", "validation_mask", "trajectory_index")
 _ASSET_NAMES = ("hub_snapshot", "scouted", "selection", *SHARD_STAGES, "catalog")
 
@@ -46,7 +47,7 @@ def _usable_name(name: str) -> str:
 
 
 def _repo_id(repo: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+    if not re.fullmatch(REPO_ID, repo):
         raise ValueError(f"'{repo}' is not a repo id. Write owner/name, as in allenai/molmobot-data.")
     return repo
 

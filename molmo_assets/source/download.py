@@ -20,7 +20,9 @@ from molmo_assets.source.ranges import RemoteFile
 CONNECTIONS = 8
 MAX_GAP_BYTES = 16 << 10
 """Packages this close share a request. Neighbours in a shard are a tar header apart."""
+MIN_SPAN_BYTES = 1 << 20
 MAX_SPAN_BYTES = 128 << 20
+_LEAST_H5_SHARE = 0.06
 
 
 @dataclass
@@ -48,8 +50,8 @@ def merge_ranges(packages: Iterable[Package], span_bytes: int) -> list[list[Pack
 
 
 def require_free_disk(root: Path, packages: Iterable[Package], cameras: Collection[str] | None) -> None:
-    """The manifest does not say how much of a package is one camera's, so only a full download is refused."""
-    needed = sum(package.inflated_size for package in packages) if cameras is None else 0
+    """The manifest does not say how much of a package is one camera's, so then only the h5 files count."""
+    needed = int(sum(package.inflated_size for package in packages) * (1 if cameras is None else _LEAST_H5_SHARE))
     free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
     if needed > free:
         raise FatalError(
@@ -74,7 +76,8 @@ def download(shards: Iterable[ShardDownload], progress: Progress, connections: i
         for shard in shards:
             fetcher = _Fetcher(shard, progress, stop)
             # Several spans for each connection, so that all finish at about the same time.
-            span_bytes = min(MAX_SPAN_BYTES, sum(package.size for package in shard.packages) // (2 * connections))
+            share = sum(package.size for package in shard.packages) // (2 * connections)
+            span_bytes = min(max(share, MIN_SPAN_BYTES), MAX_SPAN_BYTES)
             for span in merge_ranges(shard.packages, span_bytes):
                 wait_until_at_most(connections - 1)
                 running.add(pool.submit(fetcher.fetch, span))

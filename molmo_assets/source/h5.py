@@ -85,6 +85,7 @@ class Trajectory:
     def episode(self, video_exists: Callable[[Path], bool] = Path.is_file) -> Episode:
         with reading(f"traj_{self.key.traj}"):
             actions = {key: self.rows(f"actions/{key}") for key in self._action_keys}
+            qpos, qvel = self._agent["qpos"], self._agent["qvel"]
             return Episode(
                 key=self.key,
                 robot=self.robot,
@@ -92,8 +93,8 @@ class Trajectory:
                 scene=self.scene,
                 success=self.success,
                 cameras={name: self._camera(name, video_exists) for name in self.camera_names},
-                qpos=self._agent["qpos"],
-                qvel=self._agent["qvel"],
+                qpos=qpos,
+                qvel=qvel,
                 stored_actions=actions,
                 end_effectors=self._end_effectors(),
             )

@@ -5,6 +5,7 @@ for the token. `huggingface_hub` sets no time limit on file lists, so it only fi
 """
 
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,9 +17,10 @@ import requests
 
 from molmo_assets import __version__
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError
+from molmo_assets.recipe.settings import REPO_ID
+from molmo_assets.source.layout import RELEASE
 from molmo_assets.source.retries import Patience, RequestBudget, Transient, requested_wait_s
 
-RELEASE = "allenai/molmobot-data"
 TOKEN_VARIABLE = "HF_TOKEN"
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 5
@@ -63,6 +65,10 @@ class Hub:
     patience: Patience = field(default_factory=Patience)
     _threads: threading.local = field(default_factory=threading.local, repr=False)
     _has_answered: bool = field(default=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(REPO_ID, self.repo):
+            raise UsageError(f"'{self.repo}' is not a repo id. Write owner/name, as in {RELEASE}.")
 
     def commit(self, revision: str) -> str:
         url = f"{self.endpoint}/api/datasets/{self.repo}/revision/{quote(revision, safe='')}"
@@ -156,7 +162,7 @@ class Hub:
         return MolmoAssetsError(f"{what}: the server answered {status}. Check HF_ENDPOINT and any proxy.")
 
     def _ask(self, method: str, url: str, bucket: _Bucket, what: str) -> requests.Response:
-        """Follows redirects within the hub, as for a renamed repo, and stops at one that leaves it."""
+        """Follows redirects, as for a renamed repo or from a mirror, and stops at a download link."""
         for _ in range(MAX_REDIRECTS):
             with self.request(method, url, bucket=bucket) as response:
                 try:
@@ -167,7 +173,8 @@ class Hub:
                 return response
             if response.status_code not in REDIRECTS:
                 raise self.refusal(response, what)
-            if not self.is_hub(url := _location(response)):
+            url = _location(response)
+            if not self.is_hub(url) and f"/{self.repo}/resolve/" not in urlsplit(url).path and bucket == "resolve":
                 return response
         raise MolmoAssetsError(f"{what}: the hub redirects without end. Check HF_ENDPOINT and any proxy.")
 

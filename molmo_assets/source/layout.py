@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from molmo_assets.episode import EpisodeKey
 from molmo_assets.errors import UsageError
 
+RELEASE = "allenai/molmobot-data"
 INDEX_FILE = "valid_trajectory_index.json"
 STATS_FILE = "aggregated_stats.json"
 DEPTH_SUFFIX = "_depth"
@@ -106,7 +107,7 @@ def find_batch_files(root: Path) -> Iterator[BatchFile]:
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Give a folder that holds houses with h5 files.")
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a linked house keeps the place of its link)
-    return (_placed(path, root) for path in _walk(root, frozenset()))
+    return (placed(path, root) for path in _walk(root, frozenset()))
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -122,7 +123,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield folder / name
 
 
-def _placed(path: Path, root: Path) -> BatchFile:
+def placed(path: Path, root: Path) -> BatchFile:
     """Reads config, part and split from the path. Outside the official layout, folders stand in for them."""
     house = path.parent
     split = house.parent

@@ -1,7 +1,7 @@
 """The record of which files each package of a shard holds, and so of what is still to fetch."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -55,7 +55,11 @@ class Ledger:
     def lacks(self, package: Package, path: str, size: int) -> bool:
         return not is_present(self.root / package.folder / path, size_to_expect(path, size))
 
-    def is_whole(self, package: Package, cameras: Collection[str] | None) -> bool:
+    def missing(self, packages: Sequence[Package], cameras: Collection[str] | None) -> list[Package]:
+        is_begun = self.folder.exists()
+        return [package for package in packages if not (is_begun and self._is_whole(package, cameras))]
+
+    def _is_whole(self, package: Package, cameras: Collection[str] | None) -> bool:
         contents = self.contents(package)
         return contents is not None and not any(
             is_wanted(path, cameras) and self.lacks(package, path, size) for path, size in contents.items()

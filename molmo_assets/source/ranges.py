@@ -37,6 +37,8 @@ class RemoteFile:
 
     def chunks(self, start: int, end: int) -> Generator[bytes, None, None]:
         """The bytes from `start` up to, but not including, `end`."""
+        if start < end > self.file.size:
+            raise MolmoAssetsError(f"{self.file.path} is shorter than its manifest says. Pin an earlier revision.")
         position, failures = start, 0
         while position < end:
             began_at = position

@@ -9,38 +9,14 @@ import pyarrow.compute as pc
 
 from molmo_assets.catalog.tables import EPISODES, PACKAGES, read_table, write_tables
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
-from molmo_assets.files import fingerprint, read_document, write_json
+from molmo_assets.files import read_document, write_json
 from molmo_assets.quality.index import IndexWriter
 from molmo_assets.quality.summary import Summaries
-from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE
 from molmo_assets.source.manifest import by_shard, in_parts, packages_of
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import STAGE_VERSIONS, ShardPlan, plan
-from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size_and_time
-
-_Planned = list[tuple[Job, list[ShardPlan]]]
-
-
-def catalog_step(job: Job) -> tuple[Step, _Planned]:
-    """Recipes share the catalog, so it covers them all. Where their verdicts differ, `raw`'s owner speaks."""
-    others = [recipe for recipe in registered_recipes(job.home).recipes if recipe.name != job.recipe.name]
-    jobs = [job, *filter(None, (Job.find(job.home, recipe) for recipe in others))]
-    jobs.sort(key=lambda each: (each.trainer_folder != each.store.raw, each.recipe.name))
-    planned = [(each, plan(each, check_files=False)) for each in jobs]
-    wanted = fingerprint(
-        STAGE_VERSIONS["catalog"],
-        [
-            (
-                each.recipe.name,
-                shard.steps["trajectory_index"].fingerprint,
-                sorted(shard.done.keys() & STAGE_VERSIONS),
-            )
-            for each, shards in planned
-            for shard in shards
-        ],
-    )
-    return Step(wanted, job.home.state / "catalog", job.home.root), planned
+from molmo_assets.stages.plan import PlannedHome, ShardPlan, catalog_step
+from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
 
 
 def build_catalog(job: Job) -> Receipt:
@@ -49,7 +25,7 @@ def build_catalog(job: Job) -> Receipt:
         return step.bring_up_to_date(lambda: _merge(job, planned))
 
 
-def _merge(job: Job, planned: _Planned) -> Outcome:
+def _merge(job: Job, planned: PlannedHome) -> Outcome:
     episodes, packages = job.home.catalog / "episodes.parquet", job.home.catalog / "packages.parquet"
     counts: Counter[str] = Counter(episodes=0, valid=0, packages=0)
     write_tables(episodes, _episode_tables(planned, counts), EPISODES)
@@ -62,7 +38,7 @@ def _merge(job: Job, planned: _Planned) -> Outcome:
     return Outcome(dict(counts), by_size_and_time(*written), warnings=warnings)
 
 
-def _episode_tables(planned: _Planned, counts: Counter[str]) -> Iterator[pa.Table]:
+def _episode_tables(planned: PlannedHome, counts: Counter[str]) -> Iterator[pa.Table]:
     verdict_files: dict[tuple[str, str, str], dict[Path, int]] = defaultdict(dict)
     for job, shards in planned:
         for each in (each for each in shards if "validation_mask" in each.done):
@@ -85,7 +61,7 @@ def _episode_tables(planned: _Planned, counts: Counter[str]) -> Iterator[pa.Tabl
             yield table
 
 
-def _package_tables(planned: _Planned, counts: Counter[str]) -> Iterator[pa.Table]:
+def _package_tables(planned: PlannedHome, counts: Counter[str]) -> Iterator[pa.Table]:
     listed: dict[tuple[str, str, str], list[tuple[Job, list[ShardPlan]]]] = defaultdict(list)
     for job, shards in planned:
         for config, split in dict.fromkeys((each.shard.config, each.shard.split) for each in shards):
@@ -112,7 +88,7 @@ def _package_tables(planned: _Planned, counts: Counter[str]) -> Iterator[pa.Tabl
         yield pa.Table.from_pylist(list(rows.values()), PACKAGES)
 
 
-def _shares_by_folder(job: Job, planned: _Planned) -> dict[Path, dict[int, tuple[Path, str]]]:
+def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tuple[Path, str]]]:
     """For each trainer folder, by shard: the file that holds the shard's share, and its name in there."""
     # A folder that has lost all its shards must not keep listing them.
     indexed = job.trainer_folder.glob(f"*/part*/*/{INDEX_FILE}")

@@ -87,7 +87,7 @@ def _fetch_what_is_missing(
         remote.resolve()  # Keep the old files unless the new ones are there to be had.
         others = read_table(job.manifest_file(shard)).filter(pc.field("shard_id") != shard.id)
         ledger.retire_earlier_uploads({package.name for package in packages_of(others, shard.config, shard.split)})
-    missing = [package for package in packages if not ledger.is_whole(package, job.fetched_cameras)]
+    missing = ledger.missing(packages, job.fetched_cameras)
     require_free_disk(ledger.root, missing, job.fetched_cameras)
     fetch = ShardDownload(remote, ledger, missing, job.fetched_cameras)
     progress.begin("download", sum(package.size for package in missing), "bytes")

@@ -5,28 +5,33 @@ aggregated stats is kept for `catalog`, which merges the shares.
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from molmo_assets.compute.executor import Executor, Lost
-from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
+from molmo_assets.errors import MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.files import write_document
 from molmo_assets.progress import Progress
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.quality.trainer import Preparation, prepare_for_trainer
 from molmo_assets.source.layout import split_folder
 from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.plan import shard_steps
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size, by_size_and_time
-from molmo_assets.stages.running import run_stage
+from molmo_assets.stages.running import require_usable_verdicts, run_stage
 from molmo_assets.stages.validate import batch_file_of, judged_episodes
 
 
 def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
-    if not job.is_folder:
-        with explaining_os_errors(job.home.root):
+    verdicts = shard_steps(job, shard)["validation_mask"].receipt()
+    if verdicts and not job.is_folder and job.store.owner() is None:
+        # Settings that are refused below must not come to own `raw`.
+        with suppress(UsageError), explaining_os_errors(job.home.root):
+            require_usable_verdicts(job, shard, verdicts)
             job.store.claim(job.validation_settings)
-        job = Job.load(job.home, job.recipe)  # Another recipe may just have claimed `raw`.
+    job = Job.load(job.home, job.recipe)  # Another recipe may just have claimed `raw`.
 
     def work(step: Step) -> Outcome:
         tasks = [

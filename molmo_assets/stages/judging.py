@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 
 from molmo_assets.compute.executor import Executor, Lost
 from molmo_assets.errors import BadEpisode, Reason
@@ -15,14 +14,13 @@ from molmo_assets.source.layout import BatchFile
 
 EPISODE_TIMEOUT_S = 120.0
 """About a hundred times what the longest released episode takes."""
-_FILES_AT_ONCE = 256
 
 
 def describe_files(files: Iterable[BatchFile], rules: Rules, executor: Executor) -> list[FileVerdicts]:
     files = list(files)
     results = executor.map(partial(describe_file, rules=rules), files, timeout_s=EPISODE_TIMEOUT_S)
     return [
-        FileVerdicts(file, error=f"{file.label} cannot be read ({result.cause}).")
+        FileVerdicts(file, error=f"{file.label} cannot be read ({result.cause}).", is_machine_fault=result.killed)
         if isinstance(result, Lost)
         else result
         for file, result in zip(files, results, strict=True)
@@ -44,14 +42,9 @@ def judge_described(
         yield replace(each, episodes=tuple(judged))
 
 
-def judge_files(files: Iterable[BatchFile], rules: Rules, executor: Executor) -> Iterator[FileVerdicts]:
-    """For any number of files, a few hundred at a time."""
-    remaining = iter(files)
-    while described := describe_files(islice(remaining, _FILES_AT_ONCE), rules, executor):
-        yield from judge_described(described, rules, executor, Progress())
-
-
 def lost_episode(lost: Lost) -> BadEpisode:
+    if lost.killed:
+        return BadEpisode(Reason.WORKER_KILLED, "its worker was killed twice. If memory is short, use fewer workers.")
     if lost.hung:
         return BadEpisode(Reason.DECODER_HUNG, f"decoding it hung twice ({lost.cause}).")
     return BadEpisode(Reason.DECODER_CRASHED, f"decoding it crashed twice ({lost.cause}).")

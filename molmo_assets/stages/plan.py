@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from molmo_assets.files import fingerprint
+from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import SHARD_STAGES, Export
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.receipts import Receipt, Step
@@ -58,6 +59,10 @@ class ShardPlan:
     blocked: bool
     """Whether it has more invalid episodes than the recipe allows."""
 
+    def state_of(self, stage: str) -> tuple[str, str | None]:
+        """All that a fan-in needs to tell whether this shard has changed."""
+        return self.steps[stage].fingerprint, self.done[stage].result if stage in self.done else None
+
     @property
     def pending(self) -> list[str]:
         return [
@@ -85,6 +90,24 @@ def plan(job: Job, *, check_files: bool = True) -> list[ShardPlan]:
 
 def publish_step(job: Job, export: Export, shards: list[ShardPlan]) -> Step:
     stage = export.shards_asset
-    ready = [(each.steps[stage].fingerprint, stage in each.done) for each in shards]
+    ready = [each.state_of(stage) for each in shards]
     # Some formats state their own absolute path, so a home that has moved is published again.
     return Step(fingerprint(str(job.home.root), ready), job.state / export.name, job.home.root)
+
+
+PlannedHome = list[tuple[Job, list[ShardPlan]]]
+
+
+def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
+    """Recipes share the catalog, so it covers them all. Where their verdicts differ, `raw`'s owner speaks."""
+    others = [recipe for recipe in registered_recipes(job.home).recipes if recipe.name != job.recipe.name]
+    jobs = [job, *filter(None, (Job.find(job.home, recipe) for recipe in others))]
+    jobs.sort(key=lambda each: (each.trainer_folder != each.store.raw, each.recipe.name))
+    planned = [(each, plan(each, check_files=False)) for each in jobs]
+    states = []
+    for each, shards in planned:
+        for shard in shards:
+            if len(jobs) > 1 and each.store.ledger(shard.shard.key, shard.shard.content).earlier_uploads():
+                shard.done.clear()  # Another recipe has put another upload of the shard in its place.
+            states.append([each.recipe.name, *map(shard.state_of, SHARD_STAGES[1:])])
+    return Step(fingerprint(STAGE_VERSIONS["catalog"], states), job.home.state / "catalog", job.home.root), planned

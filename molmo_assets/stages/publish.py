@@ -40,7 +40,11 @@ def publish_export(job: Job, export: Export) -> Receipt:
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
         receipt = publish_step(job, export, shards).bring_up_to_date(lambda: _publish(job, export, shards))
-        for split in receipt.notes["splits"]:
+        for split in (folder.name for folder in placed_files_record(job, export, "").glob("*/")):
+            if split not in receipt.notes["splits"]:
+                # It would go on passing for a match to the other splits, with older settings.
+                for name in (EXPORT_FILE, EPISODES_FILE):
+                    (job.export_folder(export, split) / name).unlink(missing_ok=True)
             _remove_unlisted(job, export, split)
         return receipt
 
@@ -178,8 +182,7 @@ class _Publication:
 def _remove_unlisted(job: Job, export: Export, split: str) -> None:
     """Removes the files that we placed earlier, and that neither export.json nor a receipt lists now."""
     folder, shards = job.export_folder(export, split), {shard.key: shard for shard in job.shards}
-    if (document := read_document(folder / EXPORT_FILE)) is None:
-        return
+    document = read_document(folder / EXPORT_FILE) or {"files": {}}
     for record in sorted(placed_files_record(job, export, split).glob("*.json")):
         placed = read_document(record)
         if placed is None or document["files"].keys() >= set(placed["files"]):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from molmo_assets.errors import explaining_os_errors
-from molmo_assets.files import read_document, write_document
+from molmo_assets.files import fingerprint, read_document, write_document
 
 Stamp = tuple[int | None, int | None]
 """A file's size and modification time. None accepts any."""
@@ -38,6 +38,8 @@ class Receipt:
     notes: dict[str, Any]
     warnings: list[str]
     seconds: float
+    result: str = ""
+    """A fingerprint of what came out. Work that is redone for the same wish can end differently."""
     reused: bool = True
     """False when this call did the work."""
 
@@ -84,7 +86,9 @@ class Step:
         prefix = f"{self.home}{os.sep}"
         files = {str(path).removeprefix(prefix): stamp for path, stamp in outcome.outputs.items()}
         write_document(self.file("outputs.json"), {"files": files})
-        receipt = Receipt(self.fingerprint, outcome.counts, outcome.notes, outcome.warnings, round(seconds, 3), False)
+        result = fingerprint(files, outcome.notes)
+        facts = outcome.counts, outcome.notes, outcome.warnings
+        receipt = Receipt(self.fingerprint, *facts, round(seconds, 3), result, reused=False)
         write_document(self.file("receipt.json"), {k: v for k, v in vars(receipt).items() if k != "reused"})
         return receipt
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
+from molmo_assets.errors import MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.files import read_document, write_document
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import invalid_share, is_blocked, shard_steps, upstream_of
@@ -29,7 +29,7 @@ def run_stage(
 
         try:
             if "validation_mask" in upstream:
-                _refuse_if_blocked(job, shard, steps["validation_mask"].receipt())
+                require_usable_verdicts(job, shard, steps["validation_mask"].receipt())
             receipt = steps[stage].bring_up_to_date(checked_work)
             if stage == "validation_mask":
                 _refuse_if_blocked(job, shard, receipt)
@@ -38,6 +38,21 @@ def run_stage(
             raise
         _failure_file(job, shard, stage).unlink(missing_ok=True)
         return receipt
+
+
+def require_usable_verdicts(job: Job, shard: Shard, verdicts: Receipt | None) -> None:
+    _refuse_if_blocked(job, shard, verdicts)
+    if verdicts and verdicts.notes["misfit"] and not fits_some_shard(job, "validation_mask", "valid"):
+        raise UsageError(
+            f"{job.recipe.label} fits no episode of {shard.key}. {verdicts.notes['misfit']} Check `cameras` and "
+            "`validate.visibility`; for several robots, write `cameras: {franka: [...], rby1: [...]}`."
+        )
+
+
+def fits_some_shard(job: Job, stage: str, count: str) -> bool:
+    """Camera sets vary, so one shard that a recipe does not fit is a mistake only while no other fits."""
+    receipts = (shard_steps(job, shard)[stage].receipt() for shard in job.shards)
+    return any(receipt and receipt.counts[count] for receipt in receipts)
 
 
 def last_failure(job: Job, shard: Shard, stage: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import ShardPlan, plan, publish_step
+from molmo_assets.stages.plan import ShardPlan, catalog_step, publish_step
 from molmo_assets.stages.running import last_failure
 
 
@@ -14,7 +14,8 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
     head = {"recipe": recipe.name, "source": recipe.source.repo or str(recipe.source.folder)}
     if (job := Job.find(home, recipe)) is None:
         return head | {"state": "not run", "shards": None}
-    shards = plan(job, check_files=False)
+    catalog, planned = catalog_step(job)
+    shards, is_merged = next(shards for each, shards in planned if each is job), catalog.is_done()
     verdicts = [each.done["validation_mask"] for each in shards if "validation_mask" in each.done]
     episodes: Counter[str] = Counter(episodes=0, valid=0, invalid=0, unreadable_files=0)
     reasons: Counter[str] = Counter()
@@ -28,8 +29,8 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         if (error := last_failure(job, each.shard, stage))
     ]
     exports = _exports(job, shards)
-    is_done = not any(each.pending for each in shards) and all(export["complete"] for export in exports)
-    indexes = [each.done["trajectory_index"] for each in shards if "trajectory_index" in each.done]
+    is_done = is_merged and not any(each.pending for each in shards) and all(export["complete"] for export in exports)
+    indexes = [each.done["trajectory_index"] for each in shards if is_merged and "trajectory_index" in each.done]
     return head | {
         "state": "up to date" if is_done else "failed" if failures else "incomplete",
         "commit": job.commit,
@@ -48,7 +49,8 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
 def _exports(job: Job, shards: list[ShardPlan]) -> list[dict[str, Any]]:
     exports = []
     for export in job.recipe.exports:
-        receipt = publish_step(job, export, shards).receipt()
+        step = publish_step(job, export, shards)
+        receipt = step.receipt() if step.is_intact() else None
         folders = [str(job.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
         is_complete = receipt is not None and not receipt.counts["shards_missing"]
         facts = {"name": export.name, "format": export.format, "complete": is_complete, "folders": folders}

@@ -5,11 +5,10 @@ from typing import Any
 
 from molmo_assets.catalog.tables import EPISODES, episode_rows, read_table, write_rows
 from molmo_assets.compute.executor import Executor
-from molmo_assets.errors import UsageError, suggest
+from molmo_assets.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.progress import Progress
 from molmo_assets.quality.checks import Rules
-from molmo_assets.quality.verdicts import FileVerdicts
-from molmo_assets.recipe.settings import Recipe, cameras_for
+from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.layout import BatchFile
 from molmo_assets.stages.fetch import batch_files
 from molmo_assets.stages.job import Job, Shard
@@ -30,7 +29,8 @@ def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progres
     def work(step: Step) -> Outcome:
         held, rules = batch_files(job, shard), rules_of(job.recipe)
         described = describe_files((each.file for each in held), rules, executor)
-        _refuse_unknown_cameras(job, shard, described)
+        for denied in (each for each in described if each.is_machine_fault):
+            raise MolmoAssetsError(f"{shard.key}: {denied.error}")
         progress.begin("validate", sum(len(each.episodes) for each in described), "episodes")
         tally, unreadable = Tally(), defaultdict(list)
         rows: list[dict[str, Any]] = []
@@ -40,34 +40,23 @@ def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progres
             rows += episode_rows(verdicts, shard_id=shard.id, source=job.store.origin, package=each.package.path, h5=h5)
             if verdicts.error:
                 unreadable[each.package.name].append(verdicts.error)
+        for killed in (row for row in rows if row["reason"] == Reason.WORKER_KILLED):
+            raise MolmoAssetsError(f"{shard.key}: {killed['detail']}")
         write_rows(step.file("parquet"), rows, EPISODES)
 
         warnings = [f"{shard.key}: {warning}" for warning in (*tally.unreadable_files, *tally.warnings())]
         if tally.reasons.total() > WARN_ABOVE_INVALID * tally.episodes:
             warnings.append(f"{shard.key}: {tally.reasons.total()} of {tally.episodes} episodes are invalid.")
-        notes = {"reasons": dict(tally.reasons.most_common()), "unreadable_files": dict(unreadable)}
+        misfits = [row["detail"] for row in rows if row["reason"] in MISFITS and not tally.counts()["valid"]]
+        warnings += misfits[:1]
+        notes = {
+            "reasons": dict(tally.reasons.most_common()),
+            "unreadable_files": dict(unreadable),
+            "misfit": next(iter(misfits), None),
+        }
         return Outcome(tally.counts() | {"bytes": shard.bytes}, by_size(step.file("parquet")), notes, warnings)
 
     return run_stage(job, shard, "validation_mask", work)
-
-
-def _refuse_unknown_cameras(job: Job, shard: Shard, described: list[FileVerdicts]) -> None:
-    """An episode that lacks a camera is invalid. When all of a shard's do, the recipe is what is wrong."""
-    offered: dict[str, set[str]] = defaultdict(set)
-    for verdict in (verdict for each in described for verdict in each.episodes):
-        if verdict.robot and verdict.cameras:
-            offered[verdict.robot].update(verdict.cameras)
-    chosen = {"cameras": job.recipe.cameras} | {
-        f"exports[{i}].cameras": e.cameras for i, e in enumerate(job.recipe.exports)
-    }
-    for robot, names in offered.items():
-        for key, cameras in chosen.items():
-            for name in cameras_for(cameras, robot) or ():
-                if name not in names:
-                    raise UsageError(
-                        f"{job.recipe.label}: {key}: no {robot} episode of {shard.key} has a camera '{name}'. "
-                        f"{suggest(name, names)} For several robots, write `cameras: {{franka: [...], rby1: [...]}}`."
-                    )
 
 
 def judged_episodes(job: Job, shard: Shard) -> list[dict[str, Any]]:

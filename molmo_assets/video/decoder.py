@@ -1,6 +1,6 @@
 """What every decoder offers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -37,7 +37,7 @@ class VideoInfo:
 class Decoder(Protocol):
     """Each method raises BadEpisode for a video that is missing, unreadable or damaged."""
 
-    def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Iterator[Picture]:
+    def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
         """The frames at `indices`, which ascend and may repeat; every frame for None."""
 
     def scan(self, clip: Clip, *, every_frame: bool, also: Sequence[int] = ()) -> None:

@@ -1,7 +1,7 @@
 """Decoding with decord, as the official scripts and many trainers do."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 import decord
 
@@ -11,7 +11,7 @@ from molmo_assets.video.decoder import Clip, Picture
 
 
 class DecordDecoder:
-    def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Iterator[Picture]:
+    def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
         count = probe(clip).frames
         wanted = range(count) if indices is None else indices
         if wanted and wanted[-1] >= count:

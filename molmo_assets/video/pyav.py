@@ -1,7 +1,7 @@
 """The default decoder. It is the one that can see damage which H.264 conceals."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import av
 import numpy as np
@@ -26,7 +26,7 @@ def _undamaged(frame: av.VideoFrame, clip: Clip, index: int) -> av.VideoFrame:
 
 
 class PyAVDecoder:
-    def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Iterator[Picture]:
+    def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
         # With one keyframe in 250, seeking saves little, and decoding in order cannot miscount.
         wanted = None if indices is None else Counter(indices)
         if wanted is not None and not wanted:

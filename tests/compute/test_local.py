@@ -31,7 +31,7 @@ def test_a_crash_or_a_hang_costs_one_task():
     with LocalExecutor(2) as executor:
         first, crashed, hung, last = executor.map(act, [1, "crash", "hang", 2], timeout_s=2)
     assert (first, last) == (1, 2)
-    assert crashed == Lost(False, signal.strsignal(signal.SIGKILL))
+    assert crashed == Lost(False, signal.strsignal(signal.SIGSEGV))
     assert hung == Lost(True, "no result in 2 s")
 
 

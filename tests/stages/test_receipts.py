@@ -10,7 +10,7 @@ import pytest
 
 from molmo_assets.demo.packing import house_package, pack_repo, write_split
 from molmo_assets.demo.sample import FRANKA, RBY1
-from tests.support import truth
+from tests.support import tasks, truth
 from tests.support.commands import Project, cli, start_cli
 from tests.support.editing import edit, edit_scene
 from tests.support.truth import SHOULDER, STORED, WRIST
@@ -287,10 +287,61 @@ def test_a_recipe_that_does_not_fit_is_refused_before_any_shard_is_read(hub, pro
     assert hub.traffic["shard_bytes"] == 0
 
 
-def test_a_misspelt_camera_stops_at_the_first_shard(hub, project):
-    (failure,) = project.run(cameras=["wrist_camera_zed"], status=2)["failures"]
+@pytest.mark.parametrize(
+    "keys", [{"cameras": ["wrist_camera_zed"]}, {"validate": {"visibility": [["wrist_camera_zed", "pickup_obj"]]}}]
+)
+def test_a_misspelt_camera_is_an_error_and_does_not_come_to_own_raw(hub, project, keys):
+    (failure,) = project.run(source=ONE_SHARD, status=2, **keys)["failures"]
     assert f"Did you mean '{WRIST}'?" in failure["error"]
-    assert project.run(cameras=[WRIST])["trainer_folders"][0].startswith(str(project.home / "raw"))
+    assert project.run(source=ONE_SHARD, cameras=[WRIST])["trainer_folders"][0].startswith(str(project.home / "raw"))
+
+
+def test_a_first_shard_that_lacks_a_camera_is_no_error_if_another_has_it(hub, project):
+    report = project.run(source={"configs": [FRANKA, RBY1], "max_shards": 1}, cameras=["head_camera"])
+    assert (report["state"], report["reasons"]["camera_missing"]) == ("up to date", 5)
+    assert truth.serials_in_cosmos(project.export()) == truth.RBY1_TRAIN
+
+
+def test_a_recipe_that_was_not_run_again_does_not_speak_for_a_replaced_shard(hub, project, houses):
+    for name in ("a", "b"):
+        project.run(name, source=ONE_SHARD, exports=[])
+    STORED[3].h5(houses).unlink()
+    publish(hub, houses, "second")
+    (folder,) = project.run("b", source=ONE_SHARD, exports=[])["trainer_folders"]
+    assert {truth.serial_of(row) for row in project.catalog()} == {1, 2, 4, 5}
+    assert "2_of_2" not in (project.home / folder / "valid_trajectory_index.json").read_text()
+
+
+@pytest.mark.parametrize("task", ["judging._judge", "export.convert_episode"])
+def test_workers_killed_for_want_of_memory_cost_no_episode(hub, project, task):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(f"molmo_assets.stages.{task}", tasks.be_killed)
+        assert "use fewer workers" in project.run(source={"parts": [1]}, status=1)["failures"][0]["error"]
+    project.run(source={"parts": [1]})
+    assert truth.serials_in_cosmos(project.export()) == {6}
+
+
+def test_a_shard_that_is_redone_with_another_result_is_published_again(hub, project):
+    project.run(source={"parts": [1]})
+    edit(STORED[6], project.home / "raw", lambda group: edit_scene(group, task_description="Edited by hand"))
+    next(project.export().rglob("*.tar")).unlink()
+    project.run(source={"parts": [1]})
+    assert all(b"Edited by hand" in sample["metas"] for sample in truth.read_cosmos(project.export()))
+
+
+def test_a_dropped_split_does_not_stay_published_and_status_notices_deletions(hub, project):
+    project.run(source=ONE_SHARD | {"splits": ["train", "val"]})
+    project.run(source=ONE_SHARD)
+    assert truth.checksums(project.export(split="val"), leave_out=()) == {}
+    shutil.rmtree(project.home / "catalog")
+    assert cli("status", "--home", project.home, "--json").json["recipes"][0]["state"] == "incomplete"
+
+
+def test_a_narrower_recipes_trainer_folder_names_only_the_videos_that_it_has(hub, project):
+    project.run("all", source={"parts": [1]}, exports=[])
+    project.run("one", source={"parts": [1]}, exports=[], cameras=[SHOULDER])
+    with h5py.File(STORED[6].h5(project.home / "trainer/one")) as file:
+        assert list(file["traj_0/obs/sensor_data"]) == [SHOULDER]
 
 
 def test_robots_are_never_mixed_in_silence(hub, project):

@@ -1,6 +1,7 @@
 """Functions for workers to run."""
 
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -13,9 +14,10 @@ def act(order):
         if order.exists():
             return "survived"
         order.touch()
-        order = "crash"
-    if order == "crash":
-        os.kill(os.getpid(), signal.SIGKILL)
+        order = "kill"
+    if order in ("crash", "kill"):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.kill(os.getpid(), signal.SIGSEGV if order == "crash" else signal.SIGKILL)
     if order == "hang":
         time.sleep(600)
     if order == "raise":
@@ -27,3 +29,7 @@ def judge_but_crash_or_hang(task):
     """Stands for a decoder that crashes on every traj_0 and hangs on every traj_1."""
     verdict = task[1]
     return act({0: "crash", 1: "hang"}.get(verdict.key.traj, verdict))
+
+
+def be_killed(_):
+    act("kill")

@@ -1,0 +1,1 @@
+"""Ratios against the usual methods, measured in one run: `make bench`."""

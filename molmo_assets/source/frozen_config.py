@@ -1,0 +1,115 @@
+"""Reads `frozen_config`, a base64 pickle, without running or importing anything that it names.
+
+Not even numpy's own constructors are handed out: given an object dtype, they read pointers from the
+file. Arrays are rebuilt here from checked parts, and every name off the list becomes an inert Config.
+"""
+
+import base64
+import io
+import pickle
+import pickletools
+import re
+from collections.abc import Callable
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+MAX_CONFIG_BYTES = 16 << 20
+
+
+class Config:
+    """Stands for an object of any class, and holds its fields as attributes."""
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Config":
+        config = super().__new__(cls)
+        if arguments:
+            vars(config)["args"] = arguments
+        return config
+
+    def __setstate__(self, state: Any) -> None:
+        # pydantic nests the fields, and a class with slots gives two dicts.
+        for part in state if isinstance(state, tuple) else (state,):
+            if isinstance(part, dict):
+                fields = part.get("__dict__", part)
+                vars(self).update({k: v for k, v in fields.items() if isinstance(k, str) and not k.startswith("__")})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        vars(self).setdefault("items", {})[key] = value
+
+    def extend(self, values: list[Any]) -> None:
+        vars(self).setdefault("items", []).extend(values)
+
+    def __repr__(self) -> str:
+        return f"Config({vars(self)})"
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: Any) -> None:
+        self.code, self.order = code, "="
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.order = state[1]
+
+    def plain(self) -> np.dtype[Any] | None:
+        """None unless it is one of numbers or text."""
+        name = f"{self.order}{self.code}"
+        return np.dtype(name) if re.fullmatch(r"[<>=|][biufcSU][1-9]\d{0,5}", name) else None
+
+
+class _Array(np.ndarray[Any, Any]):
+    def __setstate__(self, state: Any) -> None:
+        _, shape, kind, is_fortran, content = state
+        if (dtype := _Dtype.plain(kind)) is not None:
+            np.frombuffer(content, dtype).reshape(shape)  # Proves that the shape asks for no more than is there.
+            super().__setstate__((1, shape, dtype, is_fortran, content))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _from_buffer(content: bytes, kind: _Dtype, shape: Any = (), order: Any = "C", *_: Any) -> Any:
+    dtype = _Dtype.plain(kind)
+    return None if dtype is None else np.frombuffer(content, dtype).reshape(shape, order=order)[()]
+
+
+_NUMPY: dict[str, Callable[..., Any]] = {
+    "multiarray._reconstruct": lambda *_: _Array(0),
+    "multiarray.scalar": lambda kind, content: _from_buffer(content, kind),
+    "numeric._frombuffer": _from_buffer,
+}
+_PATHS = {
+    "Path": PurePosixPath,
+    "PosixPath": PurePosixPath,
+    "PurePosixPath": PurePosixPath,
+    "WindowsPath": PureWindowsPath,
+}
+_ALLOWED: dict[str, Callable[..., Any]] = {
+    "numpy.dtype": _Dtype,
+    **{f"numpy.{core}.{name}": build for core in ("core", "_core") for name, build in _NUMPY.items()},
+    **{f"{module}.{name}": build for module in ("pathlib", "pathlib._local") for name, build in _PATHS.items()},
+    "collections.OrderedDict": dict,
+    "_codecs.encode": lambda *given: str.encode(given[0], "latin-1"),
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if build := _ALLOWED.get(f"{module}.{name}"):
+            return lambda *arguments: build(*arguments)  # A fresh wrapper, since a pickle can set attributes.
+        return Config
+
+
+def load_frozen_config(encoded: object) -> Any:
+    """None if it is absent or cannot be read."""
+    if not isinstance(encoded, str) or len(encoded) > MAX_CONFIG_BYTES:
+        return None
+    try:
+        content = base64.b64decode(encoded)
+        for opcode, argument, _ in pickletools.genops(content):
+            # The unpickler makes room for any slot number that it is given.
+            if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
+                return None
+        return _Unpickler(io.BytesIO(content)).load()
+    except Exception:  # A damaged pickle can raise nearly anything.
+        return None

@@ -1,0 +1,136 @@
+"""`list` and `download`: the hub's packages into any folder, with no home and no Dagster."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow.compute as pc
+from filelock import FileLock, Timeout
+
+from molmo_assets.errors import UsageError, explaining_os_errors, suggest
+from molmo_assets.files import read_document, write_document
+from molmo_assets.progress import Progress
+from molmo_assets.source.download import ShardDownload, download
+from molmo_assets.source.layout import Package, camera_of_video, shard_key, shard_path
+from molmo_assets.source.ledger import Ledger
+from molmo_assets.source.manifest import Release, by_shard, in_parts, packages_of, require_parts, shard_is_absent
+
+RECEIPTS_FOLDER = ".molmo-assets"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    configs: Sequence[str] | None = None
+    splits: Sequence[str] | None = None
+    part: int | None = None
+    max_part_shards: int | None = None
+
+
+def wanted_packages(release: Release, wanted: Wanted) -> dict[tuple[str, str], list[Package]]:
+    """By config and split."""
+    parts, offered, chosen = None if wanted.part is None else [wanted.part], set(), {}
+    for pair in release.choose(wanted.configs, wanted.splits):
+        rows = release.manifest(*pair)
+        offered.update(pc.unique(rows["part"]).to_pylist())
+        packages = packages_of(in_parts(rows, parts), *pair)
+        if wanted.max_part_shards:
+            shards: dict[int, set[int]] = defaultdict(set)
+            for package in packages:
+                if len(shards[package.part]) < wanted.max_part_shards:
+                    shards[package.part].add(package.shard_id)
+            packages = [package for package in packages if package.shard_id in shards[package.part]]
+        if packages:
+            chosen[pair] = packages
+    require_parts(parts, offered)
+    return chosen
+
+
+def summarize(chosen: dict[tuple[str, str], list[Package]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "config": config,
+            "split": split,
+            "packages": len(packages),
+            "parts": len({package.part for package in packages}),
+            "shards": len({package.shard_id for package in packages}),
+            "bytes": sum(package.size for package in packages),
+            "inflated_bytes": sum(package.inflated_size for package in packages),
+            "largest_package_bytes": max(package.size for package in packages),
+        }
+        for (config, split), packages in chosen.items()
+    ]
+
+
+class BulkDownload:
+    """Making one only plans: nothing is written before `run`."""
+
+    def __init__(
+        self,
+        release: Release,
+        chosen: dict[tuple[str, str], list[Package]],
+        folder: Path,
+        cameras: Collection[str] | None,
+    ) -> None:
+        self.release, self.folder, self.cameras = release, folder, cameras
+        self.receipts = folder / RECEIPTS_FOLDER
+        self.shards: list[ShardDownload] = []
+        self.absent: list[str] = []
+        self.missing: list[Package] = []
+        self._chosen = chosen
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder} is a file. Give a folder to download into.")
+        origin = (read_document(self.receipts / "source.json") or {}).get("repo", release.hub.repo)
+        if origin.lower() != release.hub.repo.lower():
+            raise UsageError(f"{folder} holds a download of {origin}, and two repos must not mix. Give another folder.")
+        for place, packages in self._by_shard():
+            if shard_path(*place) not in release.files:
+                self.absent.append(str(shard_is_absent(shard_path(*place))))
+                self.missing += packages
+            elif missing := self._ledger(place).missing(packages, cameras):
+                self.shards.append(ShardDownload(release.shard(*place), self._ledger(place), missing, cameras))
+                self.missing += missing
+
+    def run(self, progress: Progress) -> list[str]:
+        """Returns a sentence for each thing that is still missing."""
+        with explaining_os_errors(self.folder):
+            write_document(self.receipts / "source.json", {"repo": self.release.hub.repo})
+            try:
+                with FileLock(self.receipts / "lock", blocking=False):
+                    self._retire_changed_shards()
+                    progress.begin("download", sum(package.size for package in self.missing), "bytes")
+                    download(self.shards, progress)
+            except Timeout:
+                raise UsageError(f"Another download into {self.folder} is running. Wait for it to end.") from None
+        return self.absent + [error for shard in self.shards for error in sorted(shard.errors)]
+
+    def require_cameras_to_exist(self) -> None:
+        """Only packages tell which cameras there are, so this can be asked only afterwards."""
+        seen: set[str] = set()
+        for place, packages in self._by_shard():
+            for package in packages:
+                if seen.issuperset(self.cameras or ()):
+                    return
+                names = (PurePosixPath(path).name for path in self._ledger(place).contents(package) or ())
+                seen.update(filter(None, map(camera_of_video, names)))
+        for name in sorted(set(self.cameras or ()) - seen):
+            raise UsageError(f"--cameras: no package has a camera '{name}'. {suggest(name, seen)}")
+
+    def _retire_changed_shards(self) -> None:
+        listed: dict[tuple[str, str], list[Package]] = {}
+        for shard in (shard for shard in self.shards if shard.ledger.earlier_uploads()):
+            first = shard.packages[0]
+            if (pair := (first.config, first.split)) not in listed:
+                listed[pair] = packages_of(self.release.manifest(*pair), *pair)
+            shard.remote.resolve()  # Keep the old files unless the new ones are there to be had.
+            shard.ledger.retire_earlier_uploads({each.name for each in listed[pair] if each.shard_id != first.shard_id})
+
+    def _by_shard(self) -> Iterator[tuple[tuple[str, str, int], list[Package]]]:
+        for (config, split), packages in self._chosen.items():
+            for shard_id, held in by_shard(packages).items():
+                yield (config, split, shard_id), held
+
+    def _ledger(self, place: tuple[str, str, int]) -> Ledger:
+        content = self.release.files[shard_path(*place)].content
+        return Ledger(self.folder, self.receipts / "packages" / shard_key(*place), content)
