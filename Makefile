@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+LEROBOT_ENV ?= .venv-lerobot
+FETCH_T5 := import huggingface_hub as h; print(h.snapshot_download("google-t5/t5-small", allow_patterns=["*.json", "*.model", "model.safetensors"]))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-latents conformance bench
 
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)
@@ -15,6 +17,29 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# These three are too heavy for CI, and the first two get an environment of their own.
+test-latents: .venv-latents/.installed
+	TEST_TEXT_ENCODER="$$(HF_HUB_DISABLE_TELEMETRY=1 .venv-latents/bin/python -c '$(FETCH_T5)')" \
+		.venv-latents/bin/pytest tests/latents $(ARGS)
+
+conformance: $(VENV)/.installed-dev $(LEROBOT_ENV)/.installed
+	$(BIN)/python -m tests.conformance.run $(LEROBOT_ENV)/bin/python
+
+bench: $(VENV)/.installed-dev
+	$(INSTALL) 'imageio[ffmpeg]'
+	$(BIN)/python -m benchmarks --lerobot-python $(LEROBOT_ENV)/bin/python $(ARGS)
+
+.venv-latents/.installed: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv .venv-latents
+	.venv-latents/bin/python -m pip install --quiet --editable '.[dev,latents]' torch==2.13.0
+	touch $@
+
+$(LEROBOT_ENV)/.installed:
+	micromamba create --yes --quiet --prefix $(abspath $(LEROBOT_ENV)) --channel conda-forge \
+		python=3.12 pytorch-cpu=2.10 torchvision=0.25 torchcodec=0.10 pip
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet 'lerobot[dataset]==0.7.1'
+	touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

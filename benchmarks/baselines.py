@@ -98,3 +98,52 @@ def _all_frames(video: bytes) -> list[Any]:
         copy.flush()
         with imageio.get_reader(copy.name, format="ffmpeg") as reader:
             return list(reader.iter_data())
+
+
+def _clips(house: Path, cameras: Sequence[str]) -> Iterator[tuple[h5py.Group, dict[str, Any]]]:
+    """Each episode, with every frame of each camera decoded by decord."""
+    import decord
+
+    for path in sorted(house.glob("*.h5")):
+        with h5py.File(path) as file:
+            for episode in (file[name] for name in file if name.startswith("traj_")):
+                names = {
+                    name: episode[f"obs/sensor_data/{name}"][:].tobytes().decode().rstrip("\0") for name in cameras
+                }
+                readers = {name: decord.VideoReader(str(house / video)) for name, video in names.items()}
+                yield (
+                    episode,
+                    {name: reader.get_batch(range(len(reader))).asnumpy() for name, reader in readers.items()},
+                )
+
+
+def windows_with_pil(house: Path, cameras: Sequence[str], out: Path) -> None:
+    """The reference window writer on 40s20: a JPEG by PIL for each frame of each window. It writes nothing else."""
+    from PIL import Image
+
+    with tarfile.open(out, "w") as tar:
+        for episode, clips in _clips(house, cameras):
+            usable = len(episode["success"]) - 2
+            for start in range(0, usable - 21, 20):
+                for name, frames in clips.items():
+                    for step in range(start, min(start + 41, usable)):
+                        buffer = io.BytesIO()
+                        Image.fromarray(frames[step]).save(buffer, "JPEG", quality=90)
+                        header = tarfile.TarInfo(f"{start}.{name}.{step}.jpg")
+                        header.size = buffer.tell()
+                        buffer.seek(0)
+                        tar.addfile(header, buffer)
+
+
+def decode_and_encode(house: Path, cameras: Sequence[str], out: Path) -> None:
+    """Every frame to RGB, and back through x264 at its default settings."""
+    import av
+
+    for _, clips in _clips(house, cameras):
+        for frames in clips.values():
+            with av.open(str(out), "w", format="mp4") as container:
+                stream = container.add_stream("libx264", 15)
+                stream.height, stream.width = frames.shape[1:3]
+                for frame in frames:
+                    container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+                container.mux(stream.encode(None))

@@ -1,7 +1,7 @@
 """One episode, as checks, formats and loaders see it. It knows nothing of HDF5."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -15,6 +15,8 @@ from molmo_assets.files import fingerprint
 Floats = NDArray[np.float64]
 Row = dict[str, Any]
 """One step's values by move group."""
+ImagePoints = dict[str, dict[str, list[list[float]]]]
+"""Where each object shows in each camera: x and y, as fractions of the picture."""
 ActionKey = Literal["joint_pos", "joint_pos_rel", "commanded_action", "ee_pose", "ee_twist"]
 
 _T = TypeVar("_T")
@@ -75,6 +77,10 @@ class Camera:
     """(T, 3, 3), for a picture of another size: use `intrinsics`."""
     world_from_camera: Floats | None
     """(T, 4, 4) with OpenCV axes: x right, y down, z forward."""
+    masks: Callable[[int], NDArray[np.uint8]] | None = None
+    """A frame's (H, W) labels, from a source that has them. MolmoBot has none, and no flow."""
+    flow: Callable[[int], NDArray[np.float32]] | None = None
+    """A frame's (H, W, 2) motion in pixels, back to the frame before."""
 
     @property
     def videos(self) -> tuple[Path, ...]:
@@ -119,6 +125,8 @@ class Episode:
     """T rows for each action key, as logged: use `actions`."""
     end_effectors: Mapping[str, Floats]
     """(T, 7) by name: xyz and a wxyz quaternion, in the robot's base frame."""
+    image_points: Sequence[ImagePoints] | None = None
+    """For each step. They are costly to read, so only a format that asks gets them."""
 
     def actions(self, key: str) -> Sequence[Row]:
         """T - 2 rows; row t is the action taken from frame t."""

@@ -41,6 +41,8 @@ class Reason(StrEnum):
     VISIBILITY_UNRECORDED = "visibility_unrecorded"
     CAMERA_MISSING = "camera_missing"
     CAMERA_INVALID = "camera_invalid"
+    DEPTH_MISSING = "depth_missing"
+    RESOLUTION = "resolution"
     VIDEO_MISSING = "video_missing"
     VIDEO_UNREADABLE = "video_unreadable"
     VIDEO_DAMAGED = "video_damaged"
@@ -50,7 +52,13 @@ class Reason(StrEnum):
     WORKER_KILLED = "worker_killed"
 
 
-MISFITS = (Reason.CAMERA_MISSING, Reason.VISIBILITY_UNRECORDED, Reason.ACTIONS_MISSING)
+MISFITS = (
+    Reason.CAMERA_MISSING,
+    Reason.VISIBILITY_UNRECORDED,
+    Reason.ACTIONS_MISSING,
+    Reason.DEPTH_MISSING,
+    Reason.RESOLUTION,
+)
 """When no episode passes and these are among the reasons, the settings are the likely fault."""
 
 

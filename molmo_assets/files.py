@@ -4,10 +4,11 @@ import filecmp
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
@@ -90,3 +91,21 @@ def fingerprint(*ingredients: Any) -> str:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksum_of(path: Path) -> dict[str, Any]:
+    return {"bytes": path.stat().st_size, "sha256": sha256_of(path)}
+
+
+def link(source: Path, target: Path, *, or_else: Literal["copy", "symlink"]) -> None:
+    """A hard link, which takes no room and survives a mount or a move; `or_else` is for disks without them."""
+    if target.exists() and target.samefile(source):
+        return
+    partial = temporary_name(target)
+    try:
+        os.link(source.resolve(), partial)
+    except OSError:
+        with replacing(target) as stand_in:
+            shutil.copyfile(source, stand_in) if or_else == "copy" else stand_in.symlink_to(source.absolute())
+    else:
+        partial.replace(target)

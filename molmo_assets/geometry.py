@@ -20,3 +20,15 @@ def quaternions_xyzw(rotations: Floats) -> Floats:
     best = scaled[np.arange(len(scaled)), scaled.diagonal(axis1=1, axis2=2).argmax(axis=1)]
     unit: Floats = best / np.linalg.norm(best, axis=1, keepdims=True)
     return np.where(unit[:, 3:] < 0, -unit, unit)
+
+
+def rotations_from_wxyz(quaternions: Floats) -> Floats:
+    """(N, 4) to (N, 3, 3)."""
+    with np.errstate(invalid="ignore"):
+        w, x, y, z = (quaternions / np.linalg.norm(quaternions, axis=1, keepdims=True)).T
+    rows = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
+        [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
+        [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
+    ]
+    return np.array(rows).transpose(2, 0, 1)

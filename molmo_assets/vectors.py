@@ -11,7 +11,7 @@ from molmo_assets.episode import Episode, Floats, Row
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.robots import in_vector_order, is_gripper
 
-_RELATIVE_KEYS = {"joint_pos_rel", "ee_twist"}
+RELATIVE_KEYS = {"joint_pos_rel", "ee_twist"}
 _POSE_AXES = ("x", "y", "z", "qw", "qx", "qy", "qz")
 _AXES = {"ee_pose": _POSE_AXES, "ee_twist": ("vx", "vy", "vz", "wx", "wy", "wz")}
 _END_FLAG = "done"  # A policy's own signal, which it logs beside the move groups.
@@ -69,7 +69,7 @@ def action_vectors(episode: Episode, key: str) -> Vectors:
     columns, filled = {}, np.zeros(len(rows), dtype=bool)
     for name, found in (groups | borrowed).items():
         filled |= ~np.isin(np.arange(len(rows)), found.rows)
-        if key in _RELATIVE_KEYS and name not in borrowed:
+        if key in RELATIVE_KEYS and name not in borrowed:
             columns[name] = _with_no_motion(found, len(rows))
         else:
             columns[name] = _with_held_target(found, len(rows), _starts(episode, key, name))

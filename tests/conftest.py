@@ -25,6 +25,7 @@ from molmo_assets.demo.sample import SAMPLE, write_houses  # noqa: E402
 from molmo_assets.progress import Progress  # noqa: E402
 from tests.support.commands import Project  # noqa: E402
 from tests.support.hubs import REPO, FaultyHub  # noqa: E402
+from tests.support.truth import STORED  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -65,6 +66,14 @@ def sample_repo(tmp_path_factory, sample_houses):
 @pytest.fixture
 def houses(sample_houses, tmp_path):
     return shutil.copytree(sample_houses, tmp_path / "houses")
+
+
+@pytest.fixture(scope="session")
+def house(sample_houses, tmp_path_factory):
+    """A folder with one small house: serial 5, which is valid, and serial 4, which is not."""
+    root = tmp_path_factory.mktemp("house")
+    shutil.copytree(STORED[5].h5(sample_houses).parent, STORED[5].h5(root).parent)
+    return root
 
 
 @pytest.fixture

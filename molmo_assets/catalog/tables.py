@@ -15,9 +15,12 @@ from molmo_assets.quality.verdicts import FileVerdicts
 _ROWS_PER_GROUP = 65_536
 
 
+def versioned(schema: pa.Schema) -> pa.Schema:
+    return schema.with_metadata({"format_version": str(FORMAT_VERSION)})
+
+
 def described(*columns: tuple[str, pa.DataType, str]) -> pa.Schema:
-    fields = [pa.field(name, kind, metadata={"description": about}) for name, kind, about in columns]
-    return pa.schema(fields, metadata={"format_version": str(FORMAT_VERSION)})
+    return versioned(pa.schema(pa.field(name, kind, metadata={"description": about}) for name, kind, about in columns))
 
 
 EPISODES = described(

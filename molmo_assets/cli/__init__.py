@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from molmo_assets.cli import folders, hub, recipes
+from molmo_assets.cli import exports, folders, hub, recipes
 from molmo_assets.cli.options import repeat_flags
 from molmo_assets.cli.output import fail
 from molmo_assets.errors import MolmoAssetsError, explain_os_error
@@ -24,6 +24,8 @@ app.command()(hub.download)
 app.command()(folders.validate)
 app.command()(folders.repair)
 app.command()(folders.stats)
+app.command()(exports.convert)
+app.command()(exports.verify)
 
 
 def main() -> None:

@@ -1,12 +1,11 @@
 """The commands that prepare a folder for the MolmoBot trainer: validate, repair and stats."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption
+from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption, absolute
 from molmo_assets.cli.output import counted, note, show, show_json, show_table, warn
 from molmo_assets.errors import UsageError
 
@@ -62,7 +61,7 @@ def validate(
     )
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         report = validate_folder(
-            _root(folder), rules, executor, bars, overwrite=not no_overwrite, dry_run=dry_run, index_only=index_only
+            absolute(folder), rules, executor, bars, overwrite=not no_overwrite, dry_run=dry_run, index_only=index_only
         )
     _show_validation(folder, report, as_json)
     _end(report.failures)
@@ -83,7 +82,7 @@ def repair(
 
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         report = repair_folder(
-            _root(folder), cameras or None, executor, bars, overwrite=not no_overwrite, dry_run=dry_run
+            absolute(folder), cameras or None, executor, bars, overwrite=not no_overwrite, dry_run=dry_run
         )
     warn(report.notes)
     if as_json:
@@ -118,7 +117,7 @@ def stats(
     chosen = _read_keys(keys_file) if keys_file else keys or DEFAULT_KEYS
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         report, aggregated = stats_of_folder(
-            _root(folder), chosen, executor, bars, write_h5=not (dry_run or aggregate_only), write_total=not dry_run
+            absolute(folder), chosen, executor, bars, write_h5=not (dry_run or aggregate_only), write_total=not dry_run
         )
     warn(report.notes)
     if as_json:
@@ -129,10 +128,6 @@ def stats(
         ending = "nothing was written" if dry_run else f"wrote {folder / STATS_FILE}"
         show(f"Summed up {counted(report.episodes, 'episode')}; {ending}.")
     _end(report.failures)
-
-
-def _root(folder: Path) -> Path:
-    return Path(os.path.abspath(folder.expanduser()))  # noqa: PTH100 (links keep their place)
 
 
 def _read_keys(path: Path) -> list[str]:

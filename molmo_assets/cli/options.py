@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -33,3 +34,7 @@ def repeat_flags(arguments: Sequence[str]) -> list[str]:
             values += 1
         expanded.append(argument)
     return expanded
+
+
+def absolute(folder: Path) -> Path:
+    return Path(os.path.abspath(folder.expanduser()))  # noqa: PTH100 (links keep their place)

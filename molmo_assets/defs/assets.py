@@ -5,14 +5,16 @@ from typing import Any
 
 import dagster as dg
 
+from molmo_assets.defs.checks import verify_check
 from molmo_assets.defs.metadata import report
 from molmo_assets.defs.resources import DecodeExecutor, HubResource
+from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export, Recipe, identifier
 from molmo_assets.stages import catalog, export, fetch, index, publish, snapshot, validate
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.plan import FORMAT_VERSIONS, STAGE_VERSIONS
+from molmo_assets.stages.plan import STAGE_VERSIONS
 from molmo_assets.stages.receipts import Receipt
 
 Context = dg.AssetExecutionContext
@@ -36,6 +38,7 @@ class RecipeAssets:
     def __init__(self, home: Home, recipe: Recipe, progress: Progress) -> None:
         self.home, self.recipe, self.progress = home, recipe, progress
         self.partitions = dg.DynamicPartitionsDefinition(name=partitions_name(recipe))
+        self._in_company = "", export.Company()
 
     def build(self) -> list[dg.AssetsDefinition]:
         exports = [asset for settings in self.recipe.exports for asset in self._export(settings)]
@@ -98,14 +101,26 @@ class RecipeAssets:
         def shards(context: Context, executor: DecodeExecutor) -> Result:
             """The shard's valid episodes, converted."""
             workers = executor.for_recipe(self.recipe.compute)
-            return report(context, lambda: export.export_shard(*self._shard(context), settings, workers, self.progress))
+            company = self._company(context)
+            return report(
+                context, lambda: export.export_shard(*self._shard(context), settings, workers, self.progress, company)
+            )
 
         @self._asset(settings.name, after=settings.shards_asset, **about)
         def published(context: Context) -> Result:
             """The converted shards as one data set for each split, with export.json and episodes.parquet."""
             return report(context, lambda: publish.publish_export(Job.load(self.home, self.recipe), settings))
 
-        return [shards, published]
+        return [shards, published, verify_check(self.home, self.recipe, settings, self.progress)]
+
+    def _company(self, context: Context) -> export.Company:
+        """The exports of this run. They can share a decode only if they also share this process."""
+        if self._in_company[0] != context.run.run_id:
+            chosen = context.job_def.asset_layer.selected_asset_keys
+            exports = [e for e in self.recipe.exports if dg.AssetKey([self.recipe.name, e.shards_asset]) in chosen]
+            in_process = "in_process" in context.job_def.executor_def.name
+            self._in_company = context.run.run_id, export.Company(exports if in_process else ())
+        return self._in_company[1]
 
     def _shard(self, context: Context) -> tuple[Job, Shard]:
         job = Job.load(self.home, self.recipe)

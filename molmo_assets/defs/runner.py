@@ -146,11 +146,15 @@ class _Run:
                 self.report.work[stage] += 1
                 self.report.bytes_fetched += values.get("bytes_fetched", 0)
                 self.report.warnings += values.get("warnings", [])
-        stage_of = {asset.node_def.name: asset.key.path[-1] for asset in self.assets}
+        stage_of = {asset.node_def.name: next(iter(asset.keys), self.key("verify")).path[-1] for asset in self.assets}
         failures = [
             Failure(stage_of[event.step_key or ""], shard, _error_of(event, result.run_id))
             for event in result.get_step_failure_events()
         ]
+        for check in (check for check in result.get_asset_check_evaluations() if not check.passed):
+            problems: Any = check.metadata["problems"].value
+            error = MolmoAssetsError("\n".join([*problems, "Delete those files and run again."]))
+            failures.append(Failure(f"verify {check.asset_key.path[-1]}", None, error))
         if not result.success and not failures:
             raise KeyboardInterrupt  # Dagster takes the signal itself, and ends the run between steps.
         self.report.failures += failures

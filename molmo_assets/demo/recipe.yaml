@@ -5,3 +5,6 @@ source:
   splits: [train, val]
 exports:
   - {format: cosmos, group_by: [robot]}
+  - {format: webdataset, buffer: 24s12, group_by: [robot]}
+  - {format: radym, group_by: [robot]}
+  - {format: lerobot, group_by: [robot, fps]}

@@ -1,4 +1,4 @@
-"""The interface of a format: convert an episode, pack samples into files, finish the folder."""
+"""The interface of a format: convert an episode, pack samples into files, finish the folder, check it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from molmo_assets.episode import Camera, Episode
+from molmo_assets.errors import BadEpisode, Reason, UsageError
 from molmo_assets.formats.scratch import Blob, Scratch
+from molmo_assets.formats.take import Footage, Take, View
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.recipe.settings import Export
-from molmo_assets.vectors import Vectors
+from molmo_assets.vectors import RELATIVE_KEYS, action_vectors, state_vectors
+from molmo_assets.video.container import probe
+from molmo_assets.video.decoder import Clip
+from molmo_assets.video.framing import Framing
 
+PRIVATE_FOLDER = ".shards"
+"""For files that only `finish` gives their public names. export.json leaves it out."""
 
-@dataclass(frozen=True)
-class Take:
-    """An episode as one export sees it."""
-
-    episode: Episode
-    cameras: Sequence[Camera]
-    fps: float
-    action: Vectors
-    state: Vectors
+Checksum = dict[str, Any]
+"""`bytes` and `sha256`."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,8 @@ class Sample:
     """From `Scratch.put_members`."""
     bucket: str = ""
     """Samples share a file only with others of their bucket."""
-    camera: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
-    """Small JSON values that `finish` will need."""
+    """Small JSON values that `pack` or `finish` will need."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,12 @@ class Pack:
 
 @dataclass(frozen=True)
 class Packed:
-    """A pack and its samples, as `finish` meets them again."""
+    """A pack as `finish` meets it again."""
 
     bucket: str
     facts: dict[str, Any]
     samples: list[dict[str, Any]]
-    """Each sample's `facts`, with its `key`, `episode_id`, `instruction` and `steps`."""
+    """Each sample's `facts`, with its `key` and `episode_id`."""
 
 
 @dataclass(frozen=True)
@@ -64,30 +63,85 @@ class Group:
     """Episodes of one robot, action layout and camera set, which share a folder."""
 
     folder: Path
+    title: str
+    split: str
     kind: Mapping[str, Any]
     """`robot`, `cameras`, `action_names`, `state_names` and `fps` (a list)."""
+    attribution: Mapping[str, str]
     stats: Summaries
     packs: Callable[[], Iterator[Packed]]
+    checksum_of: Callable[[str], Checksum]
+    """Of a file that `pack` wrote."""
 
 
 @dataclass(frozen=True)
 class Finished:
-    files: list[str]
-    """What `finish` wrote, relative to the group's folder."""
+    files: dict[str, Checksum | None] = field(default_factory=dict)
+    """What `finish` wrote, relative to the group's folder; with its checksum, if that is known."""
     facts: dict[str, Any] = field(default_factory=dict)
     """For export.json."""
     warnings: list[str] = field(default_factory=list)
+    places: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """By sample key, where `finish` numbers the episodes: the public file and the episode's index."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A piece of `verify` that can run in a worker."""
+
+    files: Sequence[Path]
+    run: Callable[[], None]
+    """Reads those files as the trainer would, and raises Mismatch if they would mislead it."""
+
+
+class Mismatch(Exception):
+    pass
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise Mismatch(f"{what} is {str(found)[:120]}, but should be {str(wanted)[:120]}")
 
 
 class Format(ABC):
-    one_fps: ClassVar[bool] = False
-    """Whether all episodes in a folder must have the same frame rate."""
     keys: ClassVar[frozenset[str]]
     """The export keys that it takes, beyond those that every format does."""
     conventions: ClassVar[Mapping[str, str]]
+    one_fps: ClassVar[bool] = False
+    """Whether all episodes in a folder must have the same frame rate."""
+    needs_image_points: ClassVar[bool] = False
 
     def __init__(self, settings: Export) -> None:
+        """Raises UsageError, starting with the key at fault, for settings that it cannot follow."""
         self.settings = settings
+        if "video" in self.keys and settings.frame_stride > 1 and settings.action in RELATIVE_KEYS:
+            raise UsageError("frame_stride: it would drop steps of a relative action. Use an absolute `action`.")
+
+    @property
+    def decodes(self) -> bool:
+        """Whether converting decodes whole videos, and so gains from doing it beside another export."""
+        settings = self.settings
+        reshapes = settings.resize or settings.crop or settings.frame_stride > 1
+        return bool(reshapes or settings.video == "transcode" or settings.depth or settings.latents)
+
+    def take(self, episode: Episode, cameras: Sequence[str] | None, footage: Footage) -> Take:
+        """Decodes nothing, so it also serves to find settings that do not fit before any work."""
+        views = [
+            self.view(episode, camera, footage, self.settings.resize) for camera in episode.choose_cameras(cameras)
+        ]
+        if not views:
+            raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
+        if self.settings.depth and not any(view.camera.depth_video for view in views):
+            views[0].require_depth()
+        return Take(
+            episode, views, action_vectors(episode, self.settings.action), state_vectors(episode, self.settings.state)
+        )
+
+    def view(self, episode: Episode, camera: Camera, footage: Footage, resize: tuple[int, int] | None) -> View:
+        settings = self.settings
+        multiple = 8 if settings.latents else 2
+        framing = Framing.of(probe(Clip(camera.video)), settings.crop, resize, multiple)
+        return View(camera, framing, range(0, episode.steps, settings.frame_stride), footage)
 
     @abstractmethod
     def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
@@ -100,3 +154,7 @@ class Format(ABC):
     @abstractmethod
     def finish(self, group: Group) -> Finished:
         """Writes what lists the whole folder. It never opens a video."""
+
+    @abstractmethod
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
+        """`group` is the folder's entry in export.json, and `episodes` its rows in episodes.parquet."""

@@ -1,74 +1,87 @@
-"""NVIDIA Cosmos's wdinfo shards. A sample is one episode from one camera."""
+"""NVIDIA Cosmos's wdinfo shards, or its post-training folder. A sample is one episode from one camera."""
 
+import io
+import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import orjson
 
-from molmo_assets.episode import Camera
 from molmo_assets.files import write_document
-from molmo_assets.formats.base import Finished, Format, Group, Pack, Sample, Take
+from molmo_assets.formats import archives
+from molmo_assets.formats.base import Check, Finished, Format, Group, Mismatch, Pack, Sample, expect
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.formats.tars import npy_bytes, write_tar
+from molmo_assets.formats.take import Take, View
 from molmo_assets.geometry import quaternions_xyzw
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip, VideoInfo
+from molmo_assets.video.decoder import Clip
 
+_EXTENSIONS = {"video": "mp4", "metas": "json", "camera": "txt", "action": "npy", "depth": "npz"}
+_WITH_DEPTH = "-depth"
 _ASPECT_RATIOS = ((16, 9), (4, 3), (1, 1), (3, 4), (9, 16))
 _STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS, _STOCK_FPS = 121, 4, (10, 60)
+_POST_TRAINING_FRAMES = 93
 
 
 class Cosmos(Format):
-    keys = frozenset()
+    keys = frozenset({"depth", "video", "layout"})
     conventions: ClassVar = {
         "sample": "one episode from one camera; each key has its own tree of tars, paired by position",
         "camera": "a line per frame: fx fy cx cy qx qy qz qw tx ty tz, world to camera",
-        "action": "float32 (frames - 2, D)",
+        "action": "float32 (rows, D); row i is taken from frame i",
         "caption": "qwen2p5_7b_caption, the field that Cosmos reads, holds the task instruction",
     }
 
     def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
-        action = scratch.put(npy_bytes(take.action.values.astype(np.float32)))
-        samples = []
-        for camera in take.cameras:
-            video = probe(Clip(camera.video))
-            members = {
-                "video.mp4": Blob.of_file(camera.video),
-                "metas.json": scratch.put(_metas(take, camera, video)),
-                "camera.txt": scratch.put(_camera_lines(camera, video)),
-                "action.npy": action,
-            }
-            samples.append(
-                Sample(
-                    key=f"{take.episode.key.id}-{camera.name.replace('.', '_')}",
-                    members=scratch.put_members(members),
-                    bucket=_aspect_folder(video),
-                    camera=camera.name,
-                    facts={"dropped_for": _why_stock_loader_drops(take)},
-                )
-            )
-        return samples
+        action = scratch.put(archives.npy_bytes(take.at_frames(take.action)))
+        return [self._sample(take, view, action, scratch) for view in take.views]
+
+    def _sample(self, take: Take, view: View, action: Blob, scratch: Scratch) -> Sample:
+        key = f"{take.episode.key.id}-{view.camera.name.replace('.', '_')}"
+        camera = scratch.put(_camera_lines(view))
+        video = view.video(scratch.new_path(), take.fps, transcode=self.settings.video == "transcode")
+        members = {
+            "video": Blob.of_file(video),
+            "metas": scratch.put(_metas(take, view)),
+            "camera": camera,
+            "action": action,
+        }
+        bucket = _aspect_folder(*view.size)
+        if self.settings.depth and view.camera.depth_video:
+            # The reader pairs tars by position, so samples with depth cannot share any with samples without.
+            bucket += _WITH_DEPTH
+            shape = (take.frames, *view.size[::-1])
+            members["depth"] = archives.write_stacked_npz(scratch.new_path(), "depth", shape, view.depths())
+        if self.settings.layout == "folder":
+            members["metas"] = scratch.put(take.instruction.encode())
+            members = {_loose_path(name, key): blob for name, blob in members.items()}
+        return Sample(key, scratch.put_members(members), bucket, {"dropped_for": self._why_cosmos_drops(take)})
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
-        members = [sample.members.members() for sample in samples]
+        if self.settings.layout == "folder":
+            return archives.write_loose_files(samples, folder)
+        members = {sample.key: sample.members.members() for sample in samples}
         files = []
-        for name in members[0]:
-            tree, extension = name.split(".")
-            files.append(f"{samples[0].bucket}/{tree}/{stem}.tar")
-            named = ((f"{sample.key}.{extension}", held[name]) for sample, held in zip(samples, members, strict=True))
-            write_tar(folder / files[-1], named)
+        for name in members[samples[0].key]:
+            files.append(f"{samples[0].bucket}/{name}/{stem}.tar")
+            archives.write_tar(
+                folder / files[-1], ((f"{key}.{_EXTENSIONS[name]}", held[name]) for key, held in members.items())
+            )
         return Pack(files, [files[0]] * len(samples), {"tar": f"{stem}.tar"})
 
     def finish(self, group: Group) -> Finished:
         tars: dict[str, dict[str, int]] = defaultdict(dict)
         dropped: Counter[str | None] = Counter()
         for pack in group.packs():
-            tars[pack.bucket][pack.facts["tar"]] = len(pack.samples)
             dropped.update(sample["dropped_for"] for sample in pack.samples)
+            if "tar" in pack.facts:
+                tars[pack.bucket][pack.facts["tar"]] = len(pack.samples)
         for bucket, counts in tars.items():
             wdinfo = {
                 "root": str(group.folder / bucket),
@@ -82,54 +95,107 @@ class Cosmos(Format):
             for why, count in dropped.items()
             if why
         ]
-        wdinfos = [f"{bucket}/wdinfo.json" for bucket in tars]
-        return Finished(wdinfos, {"wdinfo": wdinfos}, warnings)
+        wdinfos = [f"{bucket}/wdinfo.json" for bucket in sorted(tars)]
+        return Finished(dict.fromkeys(wdinfos), {"wdinfo": wdinfos}, warnings)
+
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
+        expected = _Expected(len(group["action_names"]), self.settings.frame_stride)
+        held: dict[Path, dict[str, int]] = defaultdict(dict)
+        for episode in episodes:
+            for key, file in zip(episode["keys"], episode["files"], strict=True):
+                held[Path(file)][key] = episode["steps"]
+        if self.settings.layout == "folder":
+            for key, steps in (sample for samples in held.values() for sample in samples.items()):
+                paths = {name: folder / _loose_path(name, key) for name in _EXTENSIONS}
+                paths = {name: path for name, path in paths.items() if name != "depth" or path.exists()}
+                yield Check(list(paths.values()), partial(expected.check_files, paths, steps))
+            return
+        for wdinfo in map(folder.joinpath, group["wdinfo"]):
+            root = wdinfo.parent
+            own = {file.name: samples for file, samples in held.items() if file.parts[-3] == root.name}
+            yield Check([wdinfo], partial(_check_wdinfo, wdinfo, own))
+            names = [name for name in _EXTENSIONS if name != "depth" or root.name.endswith(_WITH_DEPTH)]
+            for tar, samples in own.items():
+                paths = {name: root / name / tar for name in names}
+                yield Check(list(paths.values()), partial(expected.check_tars, paths, samples))
+
+    def _why_cosmos_drops(self, take: Take) -> str | None:
+        if self.settings.layout == "folder":
+            is_short = take.frames <= _POST_TRAINING_FRAMES
+            return "they are too short, with no more than 93 frames (lower its num_frames)" if is_short else None
+        if not _STOCK_FPS[0] <= take.fps <= _STOCK_FPS[1]:
+            return "they are outside 10 to 60 fps (change its min_fps or max_fps)"
+        if take.frames < max(_STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS * take.fps):
+            return "they are too short, under 121 frames or 4 s (lower its num_video_frames and min_duration)"
+        return None if take.instruction else "their episodes have no instruction, so the caption is empty"
 
 
-def _aspect_folder(video: VideoInfo) -> str:
+def _loose_path(name: str, key: str) -> str:
+    return {"video": f"videos/{key}.mp4", "metas": f"metas/{key}.txt"}.get(name, f"{name}/{key}.{_EXTENSIONS[name]}")
+
+
+def _aspect_folder(width: int, height: int) -> str:
     """Cosmos reads the aspect ratio from the path of wdinfo.json, and knows only a few."""
-    shape = video.width / video.height
-    wide, high = min(_ASPECT_RATIOS, key=lambda ratio: abs(math.log(ratio[0] / ratio[1] / shape)))
+    wide, high = min(_ASPECT_RATIOS, key=lambda ratio: abs(math.log(ratio[0] / ratio[1] * height / width)))
     return f"aspect_ratio_{wide}_{high}"
 
 
-def _metas(take: Take, camera: Camera, video: VideoInfo) -> bytes:
-    episode = take.episode
+def _metas(take: Take, view: View) -> bytes:
     # Cosmos takes any other field of a window for a caption style, and fails on it.
-    window = {
-        "start_frame": 0,
-        "end_frame": video.frames,
-        "qwen2p5_7b_caption": episode.scene.instruction or "",
-    }
+    window = {"start_frame": 0, "end_frame": take.frames, "qwen2p5_7b_caption": take.instruction}
     return orjson.dumps(
         {
             "framerate": take.fps,
-            "nb_frames": video.frames,
-            "width": video.width,
-            "height": video.height,
+            "nb_frames": take.frames,
+            "width": view.size[0],
+            "height": view.size[1],
             "t2w_windows": [window],
-            "episode_id": episode.key.id,
-            "camera": camera.name,
-            "robot": episode.robot,
-            "success": episode.success,
+            "episode_id": take.episode.key.id,
+            "camera": view.camera.name,
+            "robot": take.episode.robot,
+            "success": take.episode.success,
         }
     )
 
 
-def _camera_lines(camera: Camera, video: VideoInfo) -> bytes:
-    pose = camera.camera_from_world()
-    numbers = np.hstack(
-        [camera.intrinsics(video.width, video.height), quaternions_xyzw(pose[:, :3, :3]), pose[:, :3, 3]]
-    )
+def _camera_lines(view: View) -> bytes:
+    pose = view.camera_from_world()
+    numbers = np.hstack([view.intrinsics(), quaternions_xyzw(pose[:, :3, :3]), pose[:, :3, 3]])
     line = " ".join(["%.9g"] * numbers.shape[1]) + "\n"
     return (line * len(numbers) % tuple(numbers.ravel().tolist())).encode()
 
 
-def _why_stock_loader_drops(take: Take) -> str | None:
-    if not _STOCK_FPS[0] <= take.fps <= _STOCK_FPS[1]:
-        return "they are outside 10 to 60 fps (change its min_fps or max_fps)"
-    if take.episode.steps < max(_STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS * take.fps):
-        return "they are too short, under 121 frames or 4 s (lower its num_video_frames and min_duration)"
-    if not take.episode.scene.instruction:
-        return "their episodes have no instruction, so the caption is empty"
-    return None
+def _check_wdinfo(path: Path, tars: Mapping[str, Mapping[str, int]]) -> None:
+    wdinfo = json.loads(path.read_bytes())
+    expect("data_list", sorted(wdinfo["data_list"]), sorted(tars))
+    expect("total_key_count", wdinfo["total_key_count"], sum(map(len, tars.values())))
+
+
+class _Expected:
+    def __init__(self, action_width: int, stride: int) -> None:
+        self.action_width, self.stride = action_width, stride
+
+    def check_tars(self, paths: Mapping[str, Path], samples: Mapping[str, int]) -> None:
+        trees: list[Iterable[Any]] = [samples, *map(archives.read_tar, paths.values())]
+        for position, (key, *members) in enumerate(zip_longest(*trees)):
+            for name, member in zip(paths, members, strict=True):
+                if (found := member and member[0]) != f"{key}.{_EXTENSIONS[name]}":
+                    raise Mismatch(f"{name}/{paths[name].name} has {found} at position {position}, where {key} belongs")
+            contents = {name: content for name, (_, content) in zip(paths, members, strict=True)}
+            metas = json.loads(contents["metas"])
+            frames = self.check_sample(key, contents, samples[key])
+            expect(f"{key}: nb_frames, height and width", (metas["nb_frames"], metas["height"], metas["width"]), frames)
+
+    def check_files(self, paths: Mapping[str, Path], steps: int) -> None:
+        self.check_sample(paths["video"].stem, {name: path.read_bytes() for name, path in paths.items()}, steps)
+
+    def check_sample(self, key: str, contents: Mapping[str, bytes], steps: int) -> tuple[int, int, int]:
+        video, frames = probe(Clip(Path(key), contents["video"])), len(range(0, steps, self.stride))
+        actions = (len(range(0, steps - 2, self.stride)), self.action_width)
+        expect(f"{key}: the number of frames", video.frames, frames)
+        expect(f"{key}: the camera's shape", np.loadtxt(io.BytesIO(contents["camera"]), ndmin=2).shape, (frames, 11))
+        expect(f"{key}: the action's shape", np.load(io.BytesIO(contents["action"])).shape, actions)
+        shape = frames, video.height, video.width
+        if "depth" in contents:
+            expect(f"{key}: the depth's shape", archives.first_array_shape(io.BytesIO(contents["depth"])), shape)
+        return shape

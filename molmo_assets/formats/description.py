@@ -19,6 +19,7 @@ CONVENTIONS = {
 _FROM_CATALOG = "episode_id config split part house batch traj shard_id robot instruction success steps fps"
 _OWN = described(
     ("filled_rows", pa.int64(), "how many actions lacked a move group"),
+    ("episode_index", pa.int64(), "its number, in a format that has them"),
     ("group", pa.string(), "the folder that group_by chose"),
     ("keys", pa.list_(pa.string()), "its samples' keys"),
     ("files", pa.list_(pa.string()), "the file that holds each of those samples"),

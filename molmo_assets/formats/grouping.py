@@ -6,7 +6,7 @@ from typing import Any
 
 from molmo_assets.errors import UsageError
 from molmo_assets.files import fingerprint
-from molmo_assets.formats.base import Take
+from molmo_assets.formats.take import Take
 from molmo_assets.robots import MOVE_GROUPS
 
 
@@ -24,7 +24,7 @@ class Kind:
     def of(cls, take: Take) -> "Kind":
         key = take.episode.key
         example = f"{key.config}/part{key.part}/{key.house} traj_{key.traj}"
-        cameras = tuple(camera.name for camera in take.cameras)
+        cameras = tuple(view.camera.name for view in take.views)
         return cls(take.episode.robot, take.action.names, take.state.names, cameras, take.fps, example)
 
     @classmethod
@@ -39,8 +39,7 @@ def group_folder(take: Take, group_by: Sequence[str]) -> str:
     kind, words = Kind.of(take), []
     if "robot" in group_by:
         words.append(kind.robot)
-        has_every_group = take.action.groups == MOVE_GROUPS.get(kind.robot)
-        if not (has_every_group and kind.robot == "franka"):
+        if kind.robot != "franka" or len(take.action.groups) < len(MOVE_GROUPS["franka"]):
             # The other robots' action layouts differ from task to task.
             words.append(f"{len(kind.action_names)}d_{fingerprint(kind.action_names, kind.state_names)[:4]}")
     if "fps" in group_by:

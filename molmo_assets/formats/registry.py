@@ -1,21 +1,40 @@
-"""The formats by name."""
+"""The formats by name. Each is imported only when it is used."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from molmo_assets.errors import UsageError
-from molmo_assets.formats.base import Format
 from molmo_assets.recipe.settings import Export
 
-FORMATS = {"cosmos": "molmo_assets.formats.cosmos:Cosmos"}
-COMMON_KEYS = {"format", "name", "cameras", "action", "state", "samples_per_file", "group_by"}
+if TYPE_CHECKING:
+    from molmo_assets.formats.base import Format
+
+# The class in the module of the same name, and the layout's version. Raise a version when the same
+# input gives other bytes, and every shard is converted again.
+_FORMATS = {"cosmos": ("Cosmos", 1), "webdataset": ("WebDataset", 1), "radym": ("Radym", 1), "lerobot": ("LeRobot", 1)}
+FORMAT_VERSIONS = {name: version for name, (_, version) in _FORMATS.items()}
+COMMON_KEYS = {
+    "format",
+    "name",
+    "cameras",
+    "action",
+    "state",
+    "samples_per_file",
+    "group_by",
+    "frame_stride",
+    "resize",
+    "crop",
+}
 
 
-def load_format(settings: Export) -> Format:
+def load_format(settings: Export) -> "Format":
     """Raises UsageError, starting with the key at fault, for settings that the format cannot follow."""
-    if settings.format not in FORMATS:
-        raise UsageError(f"format: this version cannot write {settings.format}. Choose from: {', '.join(FORMATS)}.")
-    module, _, name = FORMATS[settings.format].partition(":")
-    kind: type[Format] = getattr(import_module(module), name)
+    kind: type[Format] = getattr(import_module(f"molmo_assets.formats.{settings.format}"), _FORMATS[settings.format][0])
     for key in sorted(settings.changed().keys() - COMMON_KEYS - kind.keys):
-        raise UsageError(f"{key}: the {settings.format} format does not take this key. Remove it.")
+        cause = (
+            "this version cannot write to other places yet"
+            if key == "to"
+            else f"the {settings.format} format does not take this key"
+        )
+        raise UsageError(f"{key}: {cause}. Remove it.")
     return kind(settings)

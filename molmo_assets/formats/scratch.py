@@ -1,7 +1,7 @@
 """Where an episode's converted bytes wait until they are packed."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,25 +44,27 @@ class Blob(NamedTuple):
 
 
 class Scratch:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, cache: Path) -> None:
+        self.cache = cache
+        """A folder that outlives the episode, for results that many episodes share."""
         self._path = path
         self._file = path.open("wb")
+        self._other_files = 0
 
     def close(self) -> None:
         self._file.close()
 
     def put(self, content: bytes) -> Blob:
-        return self.put_chunks([content])
-
-    def put_chunks(self, chunks: Iterable[bytes]) -> Blob:
         start = self._file.tell()
-        self._file.writelines(chunks)
-        return Blob(str(self._path), start, self._file.tell() - start)
+        self._file.write(content)
+        self._file.flush()
+        return Blob(str(self._path), start, len(content))
 
     def put_members(self, members: Mapping[str, Blob]) -> Blob:
         """Stores a sample's list of members too, so that little travels between processes."""
         return self.put(orjson.dumps({name: tuple(blob) for name, blob in members.items()}))
 
-    def path_for(self, name: str) -> Path:
+    def new_path(self) -> Path:
         """For a library that must write a file of its own."""
-        return self._path.with_name(f"{self._path.name}-{name}")
+        self._other_files += 1
+        return self._path.with_name(f"{self._path.name}-{self._other_files}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from molmo_assets.episode import Episode
 from molmo_assets.errors import BadEpisode, Reason, suggest
-from molmo_assets.recipe.settings import Cameras, VideoCheck, cameras_for
+from molmo_assets.recipe.settings import Cameras, TrustedMasks, VideoCheck, cameras_for
 from molmo_assets.vectors import by_group
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe
@@ -27,6 +27,7 @@ class Rules:
     frames_to_check: int = 0
     decoder: str = "auto"
     ignore_shipped_mask: bool = False
+    trusted_masks: TrustedMasks = "shipped"
 
 
 def check_rows(episode: Episode, min_steps: int) -> None:

@@ -1,12 +1,11 @@
 """Makes one h5 file ready for the MolmoBot trainer: its mask, its video names and its stats."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from molmo_assets.errors import BadEpisode, explaining_os_errors
-from molmo_assets.files import temporary_name
+from molmo_assets.files import link
 from molmo_assets.quality.editing import editing
 from molmo_assets.quality.index import Lengths
 from molmo_assets.quality.stats import DEFAULT_KEYS, trajectory_stats
@@ -54,18 +53,8 @@ def prepare_for_trainer(task: Preparation) -> Prepared:
     total = Summaries()
     for each in stats.values():
         each.add_to(total)
-    return Prepared(lengths, total, [_link(video, task.target.with_name(video.name)) for video in videos])
-
-
-def _link(video: Path, link: Path) -> Path:
-    if link.exists() and link.samefile(video):
-        return link
-    with explaining_os_errors(link):
-        partial = temporary_name(link)
-        try:
-            # A hard link also works where only this folder is mounted.
-            os.link(video.resolve(), partial)
-        except OSError:
-            partial.symlink_to(video.absolute())
-        partial.replace(link)
-    return link
+    links = [task.target.with_name(video.name) for video in videos]
+    with explaining_os_errors(task.target.parent):
+        for video, target in zip(videos, links, strict=True):
+            link(video, target, or_else="symlink")
+    return Prepared(lengths, total, links)

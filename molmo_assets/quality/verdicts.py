@@ -71,7 +71,8 @@ def unreadable(file: BatchFile, error: BadEpisode | OSError) -> FileVerdicts:
 
 def _describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
     numbers = batch.trajectories()
-    shipped = None if rules.ignore_shipped_mask else batch.shipped_mask()
+    own = None if rules.trusted_masks == "shipped" else batch.own_mask()
+    shipped = None if rules.ignore_shipped_mask or own is not None else batch.shipped_mask()
     verdicts = []
     for traj in numbers:
         verdict = Verdict(batch.file.key(traj))
@@ -84,6 +85,8 @@ def _describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
                 raise BadEpisode(Reason.SHIPPED_MASK, f"the file's shipped mask has {sizes}.")
             if shipped is not None and not shipped[traj]:
                 raise BadEpisode(Reason.SHIPPED_MASK, "the mask that came with the file rejects it.")
+            if own is not None and not (traj < len(own) and own[traj]):
+                raise BadEpisode(Reason.EXISTING_MASK, "the file's existing mask rejects it.")
         except BadEpisode as why:
             verdict = verdict.rejected(batch.file, why)
         verdicts.append(verdict)
@@ -93,6 +96,8 @@ def _describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
 def judge_episode(file: BatchFile, verdict: Verdict, rules: Rules) -> Verdict:
     try:
         with open_batch(file) as batch:
+            if rules.trusted_masks == "all" and batch.own_mask() is not None:
+                rules = replace(rules, video="structure")
             return _judge(batch.trajectory(verdict.key.traj), verdict, rules)
     except BadEpisode as why:
         return verdict.rejected(file, why)
@@ -104,10 +109,10 @@ def _judge(trajectory: Trajectory, verdict: Verdict, rules: Rules) -> Verdict:
         checks.check_rows(episode, rules.min_steps)
         checks.check_cameras(episode, cameras_for(rules.cameras, episode.robot))
         if rules.visibility:
-            if (points := trajectory.image_points(0)) is None:
+            if (points := trajectory.image_points(1)) is None:
                 verdict = replace(verdict, lacks_image_points=True)
             else:
-                checks.check_visibility(points, rules.visibility)
+                checks.check_visibility(points[0], rules.visibility)
         if rules.video:
             checks.check_videos(episode, rules)
     except BadEpisode as why:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from molmo_assets.errors import UsageError, suggest
-from molmo_assets.recipe.settings import ANY_ROBOT, Recipe
+from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe
 
 MAX_RECIPE_BYTES = 1 << 20
 
@@ -58,6 +58,14 @@ def read_recipe(path: Path) -> Recipe:
         return recipe
     folder = (path.parent / recipe.source.folder.expanduser()).resolve()
     return recipe.model_copy(update={"source": recipe.source.model_copy(update={"folder": folder})})
+
+
+def export_from_flags(keys: dict[str, Any]) -> Export:
+    try:
+        return Export.model_validate(keys)
+    except ValidationError as error:
+        problems = (f"--{str(each['loc'][0]).replace('_', '-')}: {_explain(each)}" for each in error.errors())
+        raise UsageError("\n".join(problems)) from None
 
 
 def _read_content(path: Path) -> bytes:

@@ -26,6 +26,8 @@ SHARD_STAGES = ("manifest", "downloaded", "validation_mask", "trajectory_index")
 _ASSET_NAMES = ("hub_snapshot", "scouted", "selection", *SHARD_STAGES, "catalog")
 
 VideoCheck = Literal["structure", "sampled", "full"]
+TrustedMasks = Literal["shipped", "rejections", "all"]
+"""Whether a mask that `validate` wrote is ignored, rejects episodes, or also spares the rest a decode."""
 DecoderName = Literal["auto", "pyav", "decord", "nvdec"]
 FormatName = Literal["cosmos", "webdataset", "radym", "lerobot"]
 
@@ -52,12 +54,28 @@ def _repo_id(repo: str) -> str:
     return repo
 
 
-def _size(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not (match := re.fullmatch(r"(-1|[1-9]\d*)\s*x\s*(-1|[1-9]\d*)", value.strip().lower())):
-        raise ValueError(f"'{value}' is not a size. Write HEIGHTxWIDTH, as in 320x576.")
-    return int(match[1]), int(match[2])
+def _size(value: Any) -> tuple[int, int]:
+    text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"(-1|[1-9]\d{0,3})\s*x\s*(-1|[1-9]\d{0,3})", text.strip().lower())
+    sides = (int(match[1]), int(match[2])) if match else (-1, -1)
+    if sides == (-1, -1) or any(side % 2 for side in sides if side > 0):
+        raise ValueError(f"'{text[:40]}' is not a size. Write even HEIGHTxWIDTH, as in 320x576; one side may be -1.")
+    return sides
+
+
+def _borders(value: Any) -> list[int]:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if not re.fullmatch(r"\d{1,4}(, ?\d{1,4}){3}", text):
+        raise ValueError(f"'{text[:40]}' is not a crop. Write the pixels to cut from top, bottom, left and right.")
+    return [int(side) for side in text.split(",")]
+
+
+def _on_or_off(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+def _version(value: Any) -> Any:
+    return str(value).removeprefix("v") + ".0" * (str(value).removeprefix("v") == "3")
 
 
 def _pairs(value: Any) -> Any:
@@ -86,6 +104,8 @@ _T = TypeVar("_T")
 Some = Annotated[tuple[_T, ...], BeforeValidator(_as_list), AfterValidator(_some_and_distinct)]
 Name = Annotated[StrictStr, AfterValidator(_usable_name)]
 Count = Annotated[StrictInt, Field(ge=1)]
+Size = Annotated[tuple[int, int], BeforeValidator(_size)]
+"""Height and width."""
 Cameras = Annotated[dict[str, Some[StrictStr]], BeforeValidator(_cameras_by_robot)]
 """Camera names by robot; a plain list stands under `ANY_ROBOT`."""
 
@@ -149,6 +169,13 @@ class Compute(Settings):
     address: StrictStr | None = None
 
 
+class Latents(Settings):
+    vae: StrictStr = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+    text_encoder: StrictStr = "google/umt5-xxl"
+    only: StrictBool = False
+    batch: Count = 4
+
+
 class Export(Settings):
     format: FormatName
     name: Name
@@ -157,13 +184,22 @@ class Export(Settings):
     state: Literal["joints", "end_effector"] = "joints"
     samples_per_file: Count = 100
     group_by: Annotated[tuple[Literal["robot", "fps", "cameras"], ...], BeforeValidator(_as_list)] = ()
-    horizon: Count | None = None
     frame_stride: Count = 1
+    resize: Size | None = None
+    crop: Annotated[tuple[int, int, int, int], BeforeValidator(_borders)] | None = None
     depth: StrictBool = False
-    resize: Annotated[tuple[int, int], BeforeValidator(_size)] | None = None
     video: Literal["copy", "transcode"] = "copy"
-    buffer: Annotated[StrictStr, BeforeValidator(_as_text)] | None = None
     to: StrictStr | None = None
+    latents: Annotated[Latents | None, BeforeValidator(_on_or_off)] = None
+    buffer: Annotated[StrictStr, BeforeValidator(_as_text)] = "-1"
+    horizon: Annotated[Count, Field(le=10_000)] = 16
+    lowdim: StrictBool = False
+    quality: Annotated[Count, Field(le=100)] = 90
+    check_resolution: Size | None = None
+    seed: Annotated[StrictInt, Field(ge=0, lt=2**63)] = 0
+    layout: Literal["shards", "folder"] = "shards"
+    version: Annotated[Literal["3.0", "2.1"], BeforeValidator(_version)] | None = None
+    preset: Literal["groot"] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -73,6 +73,10 @@ def _from_buffer(content: bytes, kind: _Dtype, shape: Any = (), order: Any = "C"
     return None if dtype is None else np.frombuffer(content, dtype).reshape(shape, order=order)[()]
 
 
+def _latin_1(text: str, _: str) -> bytes:
+    return str.encode(text, "latin-1")
+
+
 _NUMPY: dict[str, Callable[..., Any]] = {
     "multiarray._reconstruct": lambda *_: _Array(0),
     "multiarray.scalar": lambda kind, content: _from_buffer(content, kind),
@@ -89,7 +93,7 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
     **{f"numpy.{core}.{name}": build for core in ("core", "_core") for name, build in _NUMPY.items()},
     **{f"{module}.{name}": build for module in ("pathlib", "pathlib._local") for name, build in _PATHS.items()},
     "collections.OrderedDict": dict,
-    "_codecs.encode": lambda *given: str.encode(given[0], "latin-1"),
+    "_codecs.encode": _latin_1,
 }
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from molmo_assets.episode import Camera, Episode, Floats, Row, Scene
+from molmo_assets.episode import Camera, Episode, Floats, ImagePoints, Row, Scene
 from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
 from molmo_assets.robots import robot_with
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
@@ -22,6 +22,8 @@ from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
 MASK = "valid_traj_mask"
 SHIPPED_MASK = "shipped_valid_traj_mask"
 """The mask as it was before our first write; empty if there was none."""
+
+OWN_MASK_MARK = "molmo_assets_format_version"
 
 _END_EFFECTORS = ("tcp_pose", "left_tcp_pose", "right_tcp_pose")
 _NO_INSTRUCTION = "NOT-SAMPLED"
@@ -59,6 +61,11 @@ class Batch:
 
     def mask(self) -> NDArray[np.bool_] | None:
         return self._mask(MASK)
+
+    def own_mask(self) -> NDArray[np.bool_] | None:
+        """The mask, if our validation wrote it."""
+        with reading(self.file.label):
+            return self.mask() if MASK in self.h5 and OWN_MASK_MARK in self.h5[MASK].attrs else None
 
     def shipped_mask(self) -> NDArray[np.bool_] | None:
         with reading(self.file.label):
@@ -178,23 +185,29 @@ class Trajectory:
             raise BadEpisode(Reason.VIDEO_MISSING, f"obs/sensor_data/{stream} is {name!r}, not a file name.")
         return self.file.path.parent / name
 
-    def image_points(self, step: int) -> dict[str, dict[str, list[list[float]]]] | None:
-        """Where each object shows in each camera, as fractions of the picture; None if not recorded."""
+    def image_points(self, steps: int | None = None) -> list[ImagePoints] | None:
+        """For the first `steps` steps, or all; None if they are not recorded."""
         path = "obs/extra/object_image_points"
         with reading(path):
-            if path not in self.group:
+            if (stored := self.group.get(path)) is None:
                 return None
-            stored = self.group[path]
+            count = steps or self.steps
             if isinstance(stored, h5py.Dataset):
-                row = _parse_rows(stored[step : step + 1], path, by_group=True, first_row=step)[0]
-                return {name: {camera: list(seen) for camera, seen in views.items()} for name, views in row.items()}
-            return {
-                name: {
-                    camera: seen["points"][step][: int(np.ravel(seen["num_points"][step])[0])].tolist()
-                    for camera, seen in views.items()
-                }
-                for name, views in stored.items()
-            }
+                rows = _parse_rows(stored[:count], path, by_group=True)
+                return [
+                    {
+                        name: {camera: _pairs(seen) for camera, seen in views.items()}
+                        for name, views in rows[step].items()
+                    }
+                    for step in range(count)
+                ]
+            points: list[ImagePoints] = [{name: {} for name in stored} for _ in range(count)]
+            for name, views in stored.items():
+                for camera, seen in views.items():
+                    counts = seen["num_points"][:count].reshape(count).astype(int).tolist()
+                    for row, padded, known in zip(points, seen["points"][:count].tolist(), counts, strict=True):
+                        row[name][camera] = padded[:known]
+            return points
 
     def rows(self, path: str, *, by_group: bool = True) -> list[Row]:
         with reading(path):
@@ -254,12 +267,16 @@ class Trajectory:
         return {name: pose for name, pose in poses.items() if name != "tcp" or "left_tcp" not in poses}
 
 
+def _pairs(points: Any) -> list[list[float]]:
+    return [[float(x), float(y)] for x, y in points]
+
+
 def _text(stored: Any) -> str:
     content = stored.tobytes() if isinstance(stored, np.ndarray) else stored
     return str(content.decode() if isinstance(content, bytes) else content).rstrip("\0")
 
 
-def _parse_rows(stored: NDArray[Any], path: str, *, by_group: bool, first_row: int = 0) -> list[Row]:
+def _parse_rows(stored: NDArray[Any], path: str, *, by_group: bool) -> list[Row]:
     if stored.ndim != 2 or stored.dtype.itemsize != 1:
         raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} is {stored.dtype} {stored.shape}, not rows of JSON.")
     # One view drops every row's padding. Rows are parsed apart, so that two values in one are caught.
@@ -267,16 +284,16 @@ def _parse_rows(stored: NDArray[Any], path: str, *, by_group: bool, first_row: i
     try:
         rows = list(map(orjson.loads, texts))
     except orjson.JSONDecodeError:
-        rows = _parse_slowly(texts, path, first_row)
+        rows = _parse_slowly(texts, path)
     if by_group and (index := next((i for i, row in enumerate(rows) if type(row) is not dict), None)) is not None:
-        raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {first_row + index} is not a JSON object.")
+        raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {index} is not a JSON object.")
     return rows
 
 
-def _parse_slowly(texts: Sequence[bytes], path: str, first_row: int) -> list[Row]:
+def _parse_slowly(texts: Sequence[bytes], path: str) -> list[Row]:
     """Finds the row at fault. Python's parser, which wrote them, also takes NaN and Infinity."""
     rows = []
-    for index, text in enumerate(texts, first_row):
+    for index, text in enumerate(texts):
 
         def finite(number: str, index: int = index) -> float:
             if not math.isfinite(value := float(number)):

@@ -2,26 +2,24 @@
 
 import shutil
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import orjson
 
 from molmo_assets.episode import Episode
-from molmo_assets.errors import BadEpisode, explaining_os_errors
-from molmo_assets.files import fingerprint, sha256_of
-from molmo_assets.formats.base import Pack, Sample, Take
+from molmo_assets.errors import BadEpisode, MolmoAssetsError, explaining_os_errors
+from molmo_assets.files import checksum_of, fingerprint
+from molmo_assets.formats.base import Checksum, Pack, Sample
 from molmo_assets.formats.grouping import Kind, group_folder
 from molmo_assets.formats.registry import load_format
 from molmo_assets.formats.scratch import Scratch
+from molmo_assets.formats.take import Footage, Take
 from molmo_assets.quality.summary import Summaries, Summary
 from molmo_assets.recipe.settings import Cameras, Export, cameras_for
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import BatchFile
-from molmo_assets.vectors import action_vectors, state_vectors
-from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
 
 _UNNAMED = "@content@"
 
@@ -30,10 +28,11 @@ _UNNAMED = "@content@"
 class Conversion:
     file: BatchFile
     traj: int
-    export: Export
+    exports: Sequence[tuple[Export, Path]]
+    """Each with its scratch folder."""
     cameras: Cameras | None
     """The recipe's own, for an export that names none."""
-    scratch: Path
+    cache: Path
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,41 @@ class Converted:
     filled_rows: int
 
 
-def convert_episode(task: Conversion) -> Converted | BadEpisode:
+def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
+    """A result for each export. One export's error is not another's."""
     try:
-        with explaining_os_errors(task.scratch):
-            with open_batch(task.file) as batch:
-                episode = batch.trajectory(task.traj).episode()
-            take = _take(episode, task.export, task.cameras)
-            with closing(Scratch(task.scratch / episode.key.id)) as scratch:
-                samples = load_format(task.export).convert(take, scratch)
-    except BadEpisode as why:
-        return why
-    stats = Summaries({"action": Summary.of(take.action.values), "state": Summary.of(take.state.values)})
-    return Converted(Kind.of(take), group_folder(take, task.export.group_by), samples, stats, take.action.filled_rows)
+        with explaining_os_errors(task.file.path), open_batch(task.file) as batch:
+            trajectory = batch.trajectory(task.traj)
+            episode = trajectory.episode()
+            if any(load_format(export).needs_image_points for export, _ in task.exports):
+                with suppress(BadEpisode):  # Rows that were cut off when stored cost the points, not the episode.
+                    episode = replace(episode, image_points=trajectory.image_points())
+    except MolmoAssetsError as error:
+        return [error] * len(task.exports)
+    footage = Footage(is_shared=len(task.exports) > 1)
+    return [_convert(episode, export, folder, task, footage) for export, folder in task.exports]
 
 
-def _take(episode: Episode, export: Export, fetched: Cameras | None) -> Take:
-    cameras = episode.choose_cameras(cameras_for(export.cameras, episode.robot) or cameras_for(fetched, episode.robot))
-    fps = episode.scene.fps or probe(Clip(cameras[0].video)).fps
-    return Take(episode, cameras, fps, action_vectors(episode, export.action), state_vectors(episode, export.state))
+def take_for(episode: Episode, export: Export, fetched: Cameras | None, footage: Footage) -> Take:
+    cameras = cameras_for(export.cameras, episode.robot) or cameras_for(fetched, episode.robot)
+    return load_format(export).take(episode, cameras, footage)
+
+
+def _convert(
+    episode: Episode, export: Export, folder: Path, task: Conversion, footage: Footage
+) -> Converted | MolmoAssetsError:
+    try:
+        with explaining_os_errors(folder), closing(Scratch(folder / episode.key.id, task.cache)) as scratch:
+            take = take_for(episode, export, task.cameras, footage)
+            samples = load_format(export).convert(take, scratch)
+    except MolmoAssetsError as error:
+        return error
+    own = {
+        name: Summary.of(vectors.values[:: take.stride])
+        for name, vectors in (("action", take.action), ("state", take.state))
+    }
+    stats = Summaries(own | take.more_stats.by_name)
+    return Converted(Kind.of(take), group_folder(take, export.group_by), samples, stats, take.action.filled_rows)
 
 
 @dataclass(frozen=True)
@@ -76,8 +92,8 @@ class Packing:
 @dataclass(frozen=True)
 class Staged:
     pack: Pack
-    files: dict[str, tuple[Path, int, str]]
-    """By final name: where the file waits, its size and its SHA-256."""
+    files: dict[str, tuple[Path, Checksum]]
+    """By final name: where the file waits."""
 
 
 def pack_samples(task: Packing) -> Staged:
@@ -85,9 +101,8 @@ def pack_samples(task: Packing) -> Staged:
     with explaining_os_errors(task.staging):
         shutil.rmtree(task.staging, ignore_errors=True)
         pack = load_format(task.export).pack(task.samples, task.staging, f"{task.stem}-{_UNNAMED}")
-        written = [(path, path.stat().st_size, sha256_of(path)) for path in map(task.staging.joinpath, pack.files)]
-    tag = fingerprint([checksum for _, _, checksum in written])[:8]
-    files, homes, facts = orjson.loads(
-        orjson.dumps([pack.files, pack.homes, pack.facts]).replace(_UNNAMED.encode(), tag.encode())
-    )
-    return Staged(replace(pack, files=files, homes=homes, facts=facts), dict(zip(files, written, strict=True)))
+        written = [(path, checksum_of(path)) for path in map(task.staging.joinpath, pack.files)]
+    tag = fingerprint([checksum for _, checksum in written])[:8]
+    named = orjson.dumps([pack.files, pack.homes, pack.facts]).replace(_UNNAMED.encode(), tag.encode())
+    pack = Pack(*orjson.loads(named))
+    return Staged(pack, dict(zip(pack.files, written, strict=True)))

@@ -2,14 +2,15 @@
 
 import shutil
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from molmo_assets.compute.executor import Executor, Lost
-from molmo_assets.errors import BadEpisode, MolmoAssetsError
-from molmo_assets.files import read_document, write_document
-from molmo_assets.formats.base import Sample
+from molmo_assets.errors import MISFITS, BadEpisode, MolmoAssetsError, Reason, UsageError
+from molmo_assets.files import fingerprint, write_document
+from molmo_assets.formats.base import Checksum, Sample
 from molmo_assets.formats.grouping import Kind, refuse_mixture
 from molmo_assets.formats.registry import load_format
 from molmo_assets.progress import Progress
@@ -18,12 +19,76 @@ from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.converting import Conversion, Converted, Packing, convert_episode, pack_samples
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.judging import lost_episode
+from molmo_assets.stages.placed import note_placed
+from molmo_assets.stages.plan import shard_steps
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size
-from molmo_assets.stages.running import run_stage
+from molmo_assets.stages.running import fits_some_shard, run_stage
 from molmo_assets.stages.validate import batch_file_of, judged_episodes
 
 CONVERSION_TIMEOUT_S = 1800.0
 _WARNINGS_SHOWN = 5
+
+
+@dataclass
+class Company:
+    """Other exports that will be asked for the same shard next. Those that decode share this one's pass."""
+
+    exports: Sequence[Export] = ()
+    converted: dict[Step, "_ShardExport"] = field(default_factory=dict)
+    """Keep it between the calls: it holds their episodes, converted but not yet packed."""
+
+
+def export_shard(
+    job: Job, shard: Shard, export: Export, executor: Executor, progress: Progress, company: Company | None = None
+) -> Receipt:
+    company = company or Company()
+
+    def work(step: Step) -> Outcome:
+        ahead = company.converted.pop(step, None)
+        own = ahead if ahead and ahead.scratch.exists() else _ShardExport(job, shard, export, step)
+        try:
+            if own is not ahead:
+                others = _sharing_a_decode(job, shard, export, company)
+                _convert([own, *others], executor, progress)
+                company.converted |= {other.step: other for other in others}
+            return own.pack(executor, progress)
+        finally:
+            own.clean_up()
+
+    return run_stage(job, shard, export.shards_asset, work, needs=("manifest", "downloaded", "validation_mask"))
+
+
+def _sharing_a_decode(job: Job, shard: Shard, export: Export, company: Company) -> list["_ShardExport"]:
+    steps = shard_steps(job, shard)
+    others = [other for other in company.exports if other != export and load_format(other).decodes]
+    due = [(other, steps[other.shards_asset]) for other in others if load_format(export).decodes]
+    return [
+        _ShardExport(job, shard, *each) for each in due if each[1] not in company.converted and not each[1].is_done()
+    ]
+
+
+def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Progress) -> None:
+    """An error of the first export ends the pass. The others keep theirs, for their own turn."""
+    first = exports[0]
+    job, targets = first.job, [(each.export, each.scratch) for each in exports]
+    for each in exports:
+        each.clean_up()
+        each.scratch.mkdir(parents=True)
+    rows = [row for row in judged_episodes(job, first.shard) if row["valid"]]
+    tasks = [
+        Conversion(batch_file_of(job, row), row["traj"], targets, job.recipe.cameras, job.home.state / "cache")
+        for row in rows
+    ]
+    progress.begin(f"convert {', '.join(each.export.name for each in exports)}", len(tasks), "episodes")
+    for row, results in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
+        for index, each in enumerate(exports):
+            try:
+                each.add(row, lost_episode(results) if isinstance(results, Lost) else results[index])
+            except MolmoAssetsError as error:
+                if each is first:
+                    raise
+                each.error = each.error or error
+        progress.advance()
 
 
 @dataclass
@@ -33,23 +98,6 @@ class _Group:
     buckets: dict[str, list[tuple[str, Sample]]] = field(default_factory=lambda: defaultdict(list))
     """Each sample with its episode's id."""
     packs: list[dict[str, Any]] = field(default_factory=list)
-
-
-def export_shard(job: Job, shard: Shard, export: Export, executor: Executor, progress: Progress) -> Receipt:
-    def work(step: Step) -> Outcome:
-        shard_export = _ShardExport(job, shard, export, step)
-        try:
-            shard_export.convert(executor, progress)
-            return shard_export.pack(executor, progress)
-        finally:
-            shard_export.clean_up()
-
-    return run_stage(job, shard, export.shards_asset, work, needs=("manifest", "downloaded", "validation_mask"))
-
-
-def placed_files_record(job: Job, export: Export, split: str) -> Path:
-    """A folder of lists of the files that we put into the export. No other file is ever removed from it."""
-    return job.state / "placed" / export.name / split
 
 
 class _ShardExport:
@@ -62,45 +110,34 @@ class _ShardExport:
         self.groups: dict[str, _Group] = defaultdict(_Group)
         self.episodes: dict[str, dict[str, Any]] = {}
         self.skipped: list[dict[str, str]] = []
+        self.error: MolmoAssetsError | None = None
 
     def clean_up(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def convert(self, executor: Executor, progress: Progress) -> None:
-        self.clean_up()
-        self.scratch.mkdir(parents=True)
-        rows = [row for row in judged_episodes(self.job, self.shard) if row["valid"]]
-        cameras = self.job.recipe.cameras
-        tasks = [
-            Conversion(batch_file_of(self.job, row), row["traj"], self.export, cameras, self.scratch) for row in rows
-        ]
-        progress.begin(f"convert {self.export.name}", len(tasks), "episodes")
-        for row, result in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
-            self.add(row, lost_episode(result) if isinstance(result, Lost) else result)
-            progress.advance()
-        if self.skipped and not self.episodes:
-            raise MolmoAssetsError(
-                f"Export '{self.export.name}' can take none of the {len(rows)} valid episodes of {self.shard.key}. "
-                f"{self.skipped[0]['detail']} Check the export's keys in {self.job.recipe.label}."
-            )
-
-    def add(self, row: dict[str, Any], result: Converted | BadEpisode) -> None:
+    def add(self, row: dict[str, Any], result: Converted | MolmoAssetsError) -> None:
         episode_id = row["episode_id"]
         if isinstance(result, BadEpisode):
             detail = batch_file_of(self.job, row).about(row["traj"], result.sentence)
+            if result.reason == Reason.WORKER_KILLED:
+                raise MolmoAssetsError(detail)
             self.skipped.append({"episode_id": episode_id, "reason": result.reason.value, "detail": detail})
             return
+        if isinstance(result, MolmoAssetsError):
+            raise result
         group = self.groups[result.group]
         if result.kind not in group.kinds:
             group.kinds[result.kind] = None
-            one_fps = load_format(self.export).one_fps
-            refuse_mixture(group.kinds, self.export.name, self.export.group_by, one_fps=one_fps)
+            refuse_mixture(
+                group.kinds, self.export.name, self.export.group_by, one_fps=load_format(self.export).one_fps
+            )
         group.stats.merge(result.stats)
         for sample in result.samples:
             group.buckets[sample.bucket].append((episode_id, sample))
         self.episodes[episode_id] = row | {"fps": result.kind.fps, "filled_rows": result.filled_rows}
 
     def pack(self, executor: Executor, progress: Progress) -> Outcome:
+        self._raise_any_error()
         size = self.export.samples_per_file
         batches = [
             (name, samples[start : start + size])
@@ -109,42 +146,45 @@ class _ShardExport:
             for start in range(0, len(samples), size)
         ]
         tasks = [
-            Packing(
-                self.export,
-                [sample for _, sample in batch],
-                f"{self.name}-{n:04d}",
-                self.scratch / f"pack-{n}",
-            )
+            Packing(self.export, [sample for _, sample in batch], f"{self.name}-{n:04d}", self.scratch / f"pack-{n}")
             for n, (_, batch) in enumerate(batches)
         ]
         progress.begin(f"pack {self.export.name}", len(tasks), "files")
-        staged: dict[str, tuple[Path, int, str]] = {}
+        staged: dict[str, tuple[Path, Checksum]] = {}
         for (name, batch), result in zip(batches, executor.map(pack_samples, tasks), strict=True):
             if isinstance(result, Lost):
                 raise MolmoAssetsError(f"{self.folder}: packing crashed twice ({result.cause}). Run again.")
             staged |= {str(PurePosixPath(name, path)): file for path, file in result.files.items()}
             samples = [
-                sample.facts | {"key": sample.key, "episode_id": episode_id, "camera": sample.camera, "file": home}
+                sample.facts | {"key": sample.key, "episode_id": episode_id, "file": home}
                 for (episode_id, sample), home in zip(batch, result.pack.homes, strict=True)
             ]
             self.groups[name].packs.append(
                 {"bucket": batch[0][1].bucket, "facts": result.pack.facts, "samples": samples}
             )
             progress.advance()
-        return self.place(staged)
+        return self._place(staged)
 
-    def place(self, staged: dict[str, tuple[Path, int, str]]) -> Outcome:
-        record = placed_files_record(self.job, self.export, self.shard.split) / f"{self.name}.json"
-        earlier = (read_document(record) or {}).get("files", [])
-        write_document(record, {"shard": self.shard.key, "files": sorted({*earlier, *staged})})
-        for name, (path, _, _) in staged.items():
+    def _raise_any_error(self) -> None:
+        if self.error:
+            raise self.error
+        misfits = [each["detail"] for each in self.skipped if each["reason"] in MISFITS]
+        if misfits and not self.episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
+            raise UsageError(
+                f"{self.job.recipe.label}: export '{self.export.name}' fits no episode of {self.shard.key}. "
+                f"{misfits[0]} Check its keys."
+            )
+
+    def _place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:
+        note_placed(self.job, self.export, self.shard.split, staged, self.shard)
+        for name, (path, _) in staged.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             path.replace(self.folder / name)
         groups = {
             name: {"kinds": list(group.kinds), "stats": group.stats.stored(), "packs": group.packs}
             for name, group in self.groups.items()
         }
-        files = {name: {"bytes": size, "sha256": checksum} for name, (_, size, checksum) in staged.items()}
+        files = {name: checksum for name, (_, checksum) in staged.items()}
         result = self.step.file("result.json")
         write_document(result, {"groups": groups, "episodes": self.episodes, "skipped": self.skipped, "files": files})
         counts = {
@@ -152,7 +192,8 @@ class _ShardExport:
             "samples": sum(len(pack["samples"]) for group in self.groups.values() for pack in group.packs),
             "skipped": len(self.skipped),
             "files": len(files),
-            "bytes": sum(size for _, size, _ in staged.values()),
+            "bytes": sum(checksum["bytes"] for checksum in files.values()),
         }
         warnings = [f"Export '{self.export.name}' left out {each['detail']}" for each in self.skipped[:_WARNINGS_SHOWN]]
-        return Outcome(counts, by_size(result, *map(self.folder.joinpath, files)), warnings=warnings)
+        outputs = by_size(result, *map(self.folder.joinpath, files))
+        return Outcome(counts, outputs, {"content": fingerprint(files)}, warnings)

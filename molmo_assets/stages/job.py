@@ -7,7 +7,7 @@ from pathlib import Path
 from molmo_assets.errors import MolmoAssetsError, suggest
 from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.home import Home
-from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe, cameras_for
+from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe, TrustedMasks, cameras_for
 from molmo_assets.robots import MOVE_GROUPS
 from molmo_assets.source.layout import shard_key
 from molmo_assets.stages.store import Store
@@ -42,6 +42,9 @@ class Job:
     store: Store
     commit: str | None
     shards: tuple[Shard, ...]
+    out: Path | None = None
+    """For `convert`: where the one export goes, in place of the home."""
+    trusted_masks: TrustedMasks = "shipped"
 
     @classmethod
     def find(cls, home: Home, recipe: Recipe) -> "Job | None":
@@ -88,6 +91,8 @@ class Job:
         return manifest_file(self.home, shard.manifest)
 
     def export_folder(self, export: Export, split: str) -> Path:
+        if self.out:
+            return self.out / split if len(self.recipe.source.splits) > 1 else self.out
         return self.home.export(self.recipe.name, export.name) / split
 
     @cached_property
@@ -107,7 +112,7 @@ class Job:
         cameras = {robot: sorted(names) for robot, names in (recipe.cameras or {}).items()}
         # Decoders give the same pictures, but not all of them can see damage.
         decoder = recipe.compute.decoder.replace("auto", "pyav") if recipe.validation.video != "structure" else None
-        return fingerprint(settings, sorted(recipe.validation.visibility), cameras, decoder)
+        return fingerprint(settings, sorted(recipe.validation.visibility), cameras, decoder, self.trusted_masks)
 
     @cached_property
     def trainer_folder(self) -> Path:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from molmo_assets.files import fingerprint
+from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import SHARD_STAGES, Export
 from molmo_assets.stages.job import Job, Shard
@@ -10,7 +11,6 @@ from molmo_assets.stages.receipts import Receipt, Step
 
 # Raise a version when the same input gives another result, and that stage and those after it are redone.
 STAGE_VERSIONS = {"manifest": 1, "downloaded": 1, "validation_mask": 1, "trajectory_index": 1, "catalog": 1}
-FORMAT_VERSIONS = {"cosmos": 1, "webdataset": 1, "radym": 1, "lerobot": 1}
 
 
 def shard_steps(job: Job, shard: Shard) -> dict[str, Step]:
@@ -27,13 +27,15 @@ def shard_steps(job: Job, shard: Shard) -> dict[str, Step]:
     validation = Step(judged, job.store.state / "verdicts" / shard.key / judged, job.home.root)
     index = step("trajectory_index", judged, job.trainer_folder == job.store.raw)
     exports = {
-        export.shards_asset: step(export.shards_asset, judged, export_settings(export)) for export in job.recipe.exports
+        export.shards_asset: step(export.shards_asset, judged, _export_settings(job, export))
+        for export in job.recipe.exports
     }
     return dict(zip(SHARD_STAGES, (manifest, downloaded, validation, index), strict=True)) | exports
 
 
-def export_settings(export: Export) -> str:
-    return fingerprint(FORMAT_VERSIONS[export.format], export.changed(leave_out=("name",)))
+def _export_settings(job: Job, export: Export) -> str:
+    # The order of the recipe's cameras changes no verdict, but it numbers an export's views.
+    return fingerprint(FORMAT_VERSIONS[export.format], export.changed(leave_out=("name",)), job.recipe.cameras)
 
 
 def upstream_of(stage: str) -> tuple[str, ...]:

@@ -2,17 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
-from filelock import Timeout
 
 from molmo_assets.catalog.tables import table_writer
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
-from molmo_assets.files import read_document, sha256_of, write_document
-from molmo_assets.formats.base import Group, Packed
+from molmo_assets.files import checksum_of, read_document, write_document
+from molmo_assets.formats.base import PRIVATE_FOLDER, Checksum, Group, Packed
 from molmo_assets.formats.description import (
     CONVENTIONS,
     EPISODES_FILE,
@@ -21,12 +19,12 @@ from molmo_assets.formats.description import (
     attribution,
 )
 from molmo_assets.formats.grouping import Kind, refuse_mixture
-from molmo_assets.formats.registry import load_format
+from molmo_assets.formats.registry import FORMAT_VERSIONS, load_format
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.recipe.settings import Export
-from molmo_assets.stages.export import placed_files_record
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import FORMAT_VERSIONS, ShardPlan, plan, publish_step, shard_steps
+from molmo_assets.stages.placed import note_placed, placed_splits, remove_unlisted
+from molmo_assets.stages.plan import ShardPlan, plan, publish_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
 
 
@@ -40,12 +38,12 @@ def publish_export(job: Job, export: Export) -> Receipt:
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
         receipt = publish_step(job, export, shards).bring_up_to_date(lambda: _publish(job, export, shards))
-        for split in (folder.name for folder in placed_files_record(job, export, "").glob("*/")):
+        for split in placed_splits(job, export):
             if split not in receipt.notes["splits"]:
                 # It would go on passing for a match to the other splits, with older settings.
                 for name in (EXPORT_FILE, EPISODES_FILE):
                     (job.export_folder(export, split) / name).unlink(missing_ok=True)
-            _remove_unlisted(job, export, split)
+            remove_unlisted(job, export, split)
         return receipt
 
 
@@ -73,7 +71,9 @@ class _Publication:
         self.folder = job.export_folder(export, split)
         self.ready = [each for each in shards if export.shards_asset in each.done]
         self.missing = [each.shard.key for each in shards if export.shards_asset not in each.done]
-        self.written: list[str] = []
+        self.packed: dict[str, Checksum] = {}
+        self.written: dict[str, Checksum | None] = {}
+        self.places: dict[str, tuple[str, int]] = {}
 
     def results(self) -> Iterator[dict[str, Any]]:
         for each in self.ready:
@@ -85,14 +85,12 @@ class _Publication:
     def packs(self, group: str) -> Iterator[Packed]:
         for result in self.results():
             for pack in result["groups"].get(group, {}).get("packs", ()):
-                samples = [result["episodes"][sample["episode_id"]] | sample for sample in pack["samples"]]
-                yield Packed(pack["bucket"], pack["facts"], samples)
+                yield Packed(pack["bucket"], pack["facts"], pack["samples"])
 
     def write(self) -> dict[str, Any]:
         kinds: dict[str, dict[Kind, None]] = defaultdict(dict)
         stats: dict[str, Summaries] = defaultdict(Summaries)
         counts: Counter[str] = Counter(episodes=0, succeeded=0, samples=0, steps=0)
-        files: dict[str, dict[str, Any]] = {}
         skipped = []
         for result in self.results():
             for name, group in result["groups"].items():
@@ -101,7 +99,7 @@ class _Publication:
                 counts["samples"] += sum(len(pack["samples"]) for pack in group["packs"])
             for episode in result["episodes"].values():
                 counts.update(episodes=1, succeeded=bool(episode["success"]), steps=episode["steps"])
-            files |= result["files"]
+            self.packed |= result["files"]
             skipped += result["skipped"]
         for found in kinds.values():
             refuse_mixture(found, self.export.name, self.export.group_by, one_fps=self.format.one_fps)
@@ -109,11 +107,8 @@ class _Publication:
         warnings: list[str] = []
         groups = [self.finish_group(name, list(kinds[name]), stats[name], warnings) for name in sorted(kinds)]
         self.write_episodes()
-        for name in self.written:
-            files[name] = {
-                "bytes": (self.folder / name).stat().st_size,
-                "sha256": sha256_of(self.folder / name),
-            }
+        files = {name: checksum for name, checksum in self.packed.items() if PRIVATE_FOLDER not in name.split("/")}
+        files |= {name: checksum or checksum_of(self.folder / name) for name, checksum in self.written.items()}
         if not counts["episodes"]:
             warnings.append("It is empty: no episode is valid.")
         if skipped:
@@ -136,6 +131,7 @@ class _Publication:
             **attribution(self.job.store.origin),
             "conventions": CONVENTIONS | dict(self.format.conventions),
             "counts": dict(counts),
+            "generation": sum(group.get("generation", 0) for group in groups),
             "groups": groups,
             "warnings": warnings,
             "skipped": skipped,
@@ -153,14 +149,25 @@ class _Publication:
             "action_names": first.action_names,
             "state_names": first.state_names,
         }
-        finished = self.format.finish(Group(self.folder / name, kind, stats, lambda: self.packs(name)))
-        written = [str(PurePosixPath(name, path)) for path in finished.files]
-        record = placed_files_record(self.job, self.export, self.split) / "published.json"
-        write_document(
-            record,
-            {"shard": None, "files": sorted({*(read_document(record) or {}).get("files", ()), *written})},
+
+        def within(path: str) -> str:
+            return str(PurePosixPath(name, path))
+
+        finished = self.format.finish(
+            Group(
+                folder=self.folder / name,
+                title=self.job.recipe.name if self.export.name == self.export.format else self.export.name,
+                split=self.split,
+                kind=kind,
+                attribution=attribution(self.job.store.origin),
+                stats=stats,
+                packs=lambda: self.packs(name),
+                checksum_of=lambda path: self.packed[within(path)],
+            )
         )
-        self.written += written
+        note_placed(self.job, self.export, self.split, map(within, finished.files))
+        self.written |= {within(path): checksum for path, checksum in finished.files.items()}
+        self.places |= finished.places
         warnings += [f"{name}: {warning}" if name else warning for warning in finished.warnings]
         return {"folder": name or ".", **kind, **finished.facts, "stats": stats.report()}
 
@@ -173,35 +180,8 @@ class _Publication:
                         place = places[sample["episode_id"]]
                         place["group"] = name or "."
                         place["keys"].append(sample["key"])
-                        place["files"].append(str(PurePosixPath(name, sample["file"])))
+                        file, place["episode_index"] = self.places.get(sample["key"], (sample["file"], None))
+                        place["files"].append(str(PurePosixPath(name, file)))
                 rows = [episode | places[episode_id] for episode_id, episode in result["episodes"].items()]
                 writer.add(pa.Table.from_pylist(rows, EXPORTED_EPISODES))
-        self.written.append(EPISODES_FILE)
-
-
-def _remove_unlisted(job: Job, export: Export, split: str) -> None:
-    """Removes the files that we placed earlier, and that neither export.json nor a receipt lists now."""
-    folder, shards = job.export_folder(export, split), {shard.key: shard for shard in job.shards}
-    document = read_document(folder / EXPORT_FILE) or {"files": {}}
-    for record in sorted(placed_files_record(job, export, split).glob("*.json")):
-        placed = read_document(record)
-        if placed is None or document["files"].keys() >= set(placed["files"]):
-            continue
-        # A shard that is being converted right now is left for the next time.
-        with suppress(Timeout), job.home.lock(f"{job.store.id}/{placed['shard']}").acquire(blocking=False):
-            kept = set(document["files"])
-            if (shard := shards.get(placed["shard"])) and (
-                step := shard_steps(job, shard)[export.shards_asset]
-            ).receipt():
-                kept.update((read_document(step.file("result.json")) or {}).get("files", ()))
-            names = set((read_document(record) or placed)["files"])
-            for name in names - kept:
-                _remove_with_empty_folders(folder, name)
-            write_document(record, placed | {"files": sorted(names & kept)})
-
-
-def _remove_with_empty_folders(folder: Path, name: str) -> None:
-    (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        for parent in PurePosixPath(name).parents[:-1]:
-            (folder / parent).rmdir()
+        self.written[EPISODES_FILE] = None

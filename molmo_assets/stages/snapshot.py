@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from molmo_assets.catalog.tables import read_table, write_tables
+from molmo_assets.catalog.tables import read_table, versioned, write_tables
 from molmo_assets.errors import UsageError, explaining_os_errors
-from molmo_assets.files import FORMAT_VERSION, fingerprint
+from molmo_assets.files import fingerprint
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import Hub, HubFile
@@ -134,7 +134,7 @@ def _store_manifest(home: Home, name: str, rows: pa.Table) -> None:
     write_tables(
         manifest_file(home, name),
         [rows],
-        MANIFEST_SCHEMA.with_metadata({"format_version": str(FORMAT_VERSION)}),
+        versioned(MANIFEST_SCHEMA),
     )
 
 

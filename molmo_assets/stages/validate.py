@@ -8,7 +8,6 @@ from molmo_assets.compute.executor import Executor
 from molmo_assets.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.progress import Progress
 from molmo_assets.quality.checks import Rules
-from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.layout import BatchFile
 from molmo_assets.stages.fetch import batch_files
 from molmo_assets.stages.job import Job, Shard
@@ -20,14 +19,21 @@ from molmo_assets.stages.running import run_stage
 WARN_ABOVE_INVALID = 0.25
 
 
-def rules_of(recipe: Recipe) -> Rules:
-    wanted = recipe.validation
-    return Rules(wanted.min_steps, wanted.visibility, recipe.cameras, wanted.video, decoder=recipe.compute.decoder)
+def _rules_of(job: Job) -> Rules:
+    recipe, wanted = job.recipe, job.recipe.validation
+    return Rules(
+        wanted.min_steps,
+        wanted.visibility,
+        recipe.cameras,
+        wanted.video,
+        decoder=recipe.compute.decoder,
+        trusted_masks=job.trusted_masks,
+    )
 
 
 def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
     def work(step: Step) -> Outcome:
-        held, rules = batch_files(job, shard), rules_of(job.recipe)
+        held, rules = batch_files(job, shard), _rules_of(job)
         described = describe_files((each.file for each in held), rules, executor)
         for denied in (each for each in described if each.is_machine_fault):
             raise MolmoAssetsError(f"{shard.key}: {denied.error}")

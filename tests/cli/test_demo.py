@@ -29,7 +29,7 @@ def test_the_demo_ends_in_a_ui_with_every_asset_materialized(tmp_path):
             demo.terminate()
     assert demo.returncode == 0
     nodes = answer["data"]["assetNodes"]
-    assert len(nodes) >= 8
+    assert len(nodes) == 14
     assert all(node["assetMaterializations"] for node in nodes)
     assert {node["partitionStats"]["numMaterialized"] for node in nodes if node["partitionStats"]} == {4}
     assert truth.serials_in_cosmos(tmp_path / "exports/demo/cosmos/train") == truth.FRANKA_TRAIN | truth.RBY1_TRAIN

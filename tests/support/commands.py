@@ -45,6 +45,14 @@ def cli(*arguments, status=0, answer=""):
     return result
 
 
+def convert(source, out, format, *flags, status=0):
+    """Returns the report. Any export that it makes must also pass `verify`."""
+    report = cli("convert", source, out, "--format", format, "--json", *flags, status=status).json
+    if not status:
+        assert cli("verify", out, "--json", "--num-workers", 1).json["ok"]
+    return report
+
+
 def start_cli(*arguments, **options):
     command = [sys.executable, "-m", "molmo_assets", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)

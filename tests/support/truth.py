@@ -19,6 +19,8 @@ RBY1_TRAIN = {10, 11}
 REJECTED = {4: "frame_count", 7: "row_unreadable", 9: "shipped_mask", 12: "video_damaged"}
 LANDMARK = np.array([0.5, 0.0, 0.025, 1.0])
 WRIST, SHOULDER = "wrist_camera_zed_mini", "droid_shoulder_light_randomization"
+WRIST_PLACE, SHOULDER_PLACE = 4, 0
+"""What their frames are marked with."""
 ACTION_GROUPS = {FRANKA: ["arm", "gripper"], RBY1: ["base", "left_arm", "right_arm", "left_gripper", "right_gripper"]}
 
 
@@ -89,13 +91,23 @@ def landmark_pixel(picture):
     if len(rows) < 12 or rows.min() <= len(picture) // 12 + 1 or rows.max() >= len(picture) - 1:
         return None
     high, wide = np.ptp(rows) + 1, np.ptp(columns) + 1
-    is_whole = columns.min() > 0 and columns.max() < picture.shape[1] - 1 and len(rows) > 0.68 * max(high, wide) ** 2
+    is_whole = columns.min() > 0 and columns.max() < picture.shape[1] - 1 and len(rows) > 0.72 * high * wide
     return np.array([columns.mean() + 0.5, rows.mean() + 0.5]) if is_whole else None
 
 
 def project(point, camera_from_world, fx, fy, cx, cy):
     x, y, z = (camera_from_world @ point)[:3]
     return np.array([fx * x / z + cx, fy * y / z + cy])
+
+
+def landmark_errors(frames, cameras_from_world, intrinsics):
+    """In pixels, for each frame in which the landmark shows whole. There must be some."""
+    seen = zip(map(landmark_pixel, frames), cameras_from_world, intrinsics, strict=True)
+    errors = [
+        np.linalg.norm(project(LANDMARK, pose, *numbers) - pixel) for pixel, pose, numbers in seen if pixel is not None
+    ]
+    assert len(errors) >= 3
+    return errors
 
 
 def pose_matrix(qx, qy, qz, qw, *translation):
@@ -132,3 +144,8 @@ def checksums(folder, leave_out=("export.json", "wdinfo.json", "wdinfo_depth.jso
     """Of every file below the folder, hidden ones too, but not those that state where they are."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in leave_out)
     return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def metres(stored):
+    level = stored[..., 0] * 256.0 + stored[..., 1]
+    return np.where(level == 0, 0, 0.05 + (level - 1) / 65534 * 0.5)

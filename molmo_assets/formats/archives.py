@@ -1,0 +1,97 @@
+"""Tar, zip and numpy files whose bytes depend on their content alone."""
+
+import io
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from molmo_assets.formats.base import Mismatch, Pack, Sample
+from molmo_assets.formats.scratch import Blob
+
+_BLOCK = tarfile.BLOCKSIZE
+
+
+def write_tar(target: Path, members: Iterable[tuple[str, Blob]]) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb", buffering=1 << 20) as tar:
+        for name, blob in members:
+            header = tarfile.TarInfo(name)
+            header.size = blob.size
+            tar.write(header.tobuf(tarfile.PAX_FORMAT))
+            tar.writelines(blob.chunks())
+            tar.write(bytes(-blob.size % _BLOCK))
+        tar.write(bytes(2 * _BLOCK))
+
+
+def read_tar(path: Path) -> Iterator[tuple[str, bytes]]:
+    with tarfile.open(path, "r:") as tar:
+        while entry := tar.next():
+            if (content := tar.extractfile(entry)) is None:
+                raise Mismatch(f"{entry.name} is not a file")
+            yield entry.name, content.read()
+
+
+def write_loose_files(samples: Iterable[Sample], folder: Path) -> Pack:
+    """For layouts without shards: each member's name is its path."""
+    files: list[str] = []
+    homes = []
+    for sample in samples:
+        members = sample.members.members()
+        for name, blob in members.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("wb") as file:
+                file.writelines(blob.chunks())
+        files += members
+        homes.append(next(iter(members)))
+    return Pack(files, homes)
+
+
+def write_zip(target: Path, members: Iterable[tuple[str, bytes]]) -> Blob:
+    with zipfile.ZipFile(target, "w") as archive:
+        for name, content in members:
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return Blob.of_file(target)
+
+
+def npy_bytes(array: NDArray[Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def npz_bytes(*, compress: bool = False, pickled: bool = False, **arrays: Any) -> bytes:
+    buffer = io.BytesIO()
+    with _npz(buffer, compress) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, array, allow_pickle=pickled)
+    return buffer.getvalue()
+
+
+def write_stacked_npz(target: Path, name: str, shape: tuple[int, ...], slices: Iterable[NDArray[np.float32]]) -> Blob:
+    """One float32 array, from its slices, so that it is never in memory whole."""
+    with (
+        target.open("wb") as file,
+        _npz(file, True) as archive,
+        archive.open(f"{name}.npy", "w", force_zip64=True) as member,
+    ):
+        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        for values in slices:
+            member.write(values.astype("<f4", copy=False).tobytes())
+    return Blob.of_file(target)
+
+
+def first_array_shape(npz: IO[bytes] | Path) -> tuple[int, ...]:
+    with zipfile.ZipFile(npz) as archive, archive.open(archive.namelist()[0]) as member:
+        np.lib.format.read_magic(member)
+        return tuple(np.lib.format.read_array_header_1_0(member)[0])
+
+
+def _npz(file: IO[bytes], compress: bool) -> zipfile.ZipFile:
+    # The quickest level gets most of the gain on depth, at a fraction of the time of numpy's default.
+    return zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED, compresslevel=1)

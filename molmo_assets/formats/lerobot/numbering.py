@@ -1,0 +1,163 @@
+"""Gives the shards' episodes their numbers and public files. A ledger keeps the order, so additions only append."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from molmo_assets.catalog.tables import read_table, write_tables
+from molmo_assets.errors import MolmoAssetsError, UsageError
+from molmo_assets.files import checksum_of, link, read_document, replacing, write_document
+from molmo_assets.formats.base import Checksum, Finished, Group
+from molmo_assets.formats.lerobot import metadata, schema
+from molmo_assets.formats.lerobot.shards import video_name
+
+LEDGER = "meta/molmo_assets_ledger.json"
+_V2_LISTS = ("meta/episodes.jsonl", "meta/episodes_stats.jsonl")
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    """An episode of a pack, with its place in the data set."""
+
+    facts: dict[str, Any]
+    index: int
+    task: int
+    first_row: int
+    row_in_pack: int
+    frame_in_video: int
+
+
+def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
+    packs = {pack.facts["home"]: pack.facts["videos"] for pack in group.packs()}
+    videos = _same_videos(packs)
+    ledger = read_document(group.folder / LEDGER) or {"generation": 0, "packs": [], "written": {}}
+    order = list(dict.fromkeys([*(home for home in ledger["packs"] if home in packs), *packs]))
+    if not set(ledger["packs"]) <= packs.keys() or ledger.get("version", version) != version:
+        # Stored first: from here on, files no longer hold what the old ledger says.
+        ledger = {"generation": ledger["generation"] + 1, "packs": order, "written": {}}
+        write_document(group.folder / LEDGER, ledger)
+
+    writer = _Writer(group, version, list(videos), ledger["written"])
+    with ExitStack() as stack:
+        paths = [stack.enter_context(replacing(group.folder / name)) for name in _V2_LISTS if version == "2.1"]
+        lists = [stack.enter_context(path.open("wb")) for path in paths]
+        for position, home in enumerate(order):
+            episodes = list(writer.number(home))
+            if version == "3.0":
+                writer.write_joined(home, position, episodes)
+            else:
+                writer.write_apart(home, episodes, *lists)
+    totals = metadata.Totals(writer.episodes, writer.rows, list(writer.tasks))
+    described = metadata.write(group, version, videos, totals, with_modality=with_modality)
+    fields = {"generation": ledger["generation"], "version": version, "packs": order, "written": writer.written}
+    write_document(group.folder / LEDGER, fields)
+    files = writer.links | writer.written | dict.fromkeys([*described, *_V2_LISTS[: len(paths)], LEDGER])
+    return Finished(files, {"generation": ledger["generation"], "version": version}, places=writer.places)
+
+
+def _same_videos(packs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    kinds = {", ".join(f"{key} {video['shape']}" for key, video in videos.items()) for videos in packs.values()}
+    if len(kinds) > 1:
+        raise UsageError(
+            f"A LeRobot data set has one set of videos, but these episodes have: {'; and '.join(sorted(kinds))}. "
+            "Give the export a `resize`, or remove `depth`."
+        )
+    return next(iter(packs.values()))
+
+
+class _Writer:
+    def __init__(self, group: Group, version: str, video_keys: list[str], earlier: dict[str, Checksum]) -> None:
+        self.group, self.video_keys, self.earlier = group, video_keys, earlier
+        self.paths, self.fps = schema.PATHS[version], schema.declared_fps(group.kind["fps"][0])
+        self.episodes = self.rows = 0
+        self.tasks: dict[str, int] = {}
+        self.written: dict[str, Checksum] = {}
+        self.links: dict[str, Checksum] = {}
+        self.places: dict[str, tuple[str, int]] = {}
+
+    def number(self, home: str) -> Iterator[_Numbered]:
+        path = self.group.folder / home / "episodes.json"
+        if (stored := read_document(path)) is None:
+            raise MolmoAssetsError(f"{path} is damaged. Delete it and run again.")
+        row = frame = 0
+        for facts in stored["episodes"]:
+            task = self.tasks.setdefault(facts["task"], len(self.tasks))
+            yield _Numbered(facts, self.episodes, task, self.rows, row, frame)
+            self.episodes, self.rows = self.episodes + 1, self.rows + facts["length"]
+            # The video also holds the frames that have no action, and later offsets must count them.
+            row, frame = row + facts["length"], frame + facts["video_frames"]
+
+    def write_joined(self, home: str, position: int, episodes: list[_Numbered]) -> None:
+        place = dict(zip(("chunk_index", "file_index"), divmod(position, schema.CHUNK), strict=True))
+        self._write_rows(home, self.paths["data_path"].format(**place), episodes)
+        for key in self.video_keys:
+            self._link(f"{home}/{video_name(key, 0)}", self.paths["video_path"].format(video_key=key, **place))
+        if not self._is_written(name := schema.EPISODES_PATH.format(**place)):
+            self._write(name, pa.Table.from_pylist([self._episode_row(each, place) for each in episodes]))
+
+    def write_apart(self, home: str, episodes: list[_Numbered], listing: IO[bytes], stats: IO[bytes]) -> None:
+        for number, episode in enumerate(episodes):
+            place = {"episode_chunk": episode.index // schema.CHUNK, "episode_index": episode.index}
+            self._write_rows(home, self.paths["data_path"].format(**place), [episode])
+            for key in self.video_keys:
+                self._link(f"{home}/{video_name(key, number)}", self.paths["video_path"].format(video_key=key, **place))
+            listing.write(orjson.dumps(_described(episode)) + b"\n")
+            stats.write(orjson.dumps({"episode_index": episode.index, "stats": episode.facts["stats"]}) + b"\n")
+
+    def _episode_row(self, episode: _Numbered, place: dict[str, int]) -> dict[str, Any]:
+        length = episode.facts["length"]
+        row = _described(episode) | {
+            "dataset_from_index": episode.first_row,
+            "dataset_to_index": episode.first_row + length,
+        }
+        for owner in ("data", "meta/episodes", *(f"videos/{key}" for key in self.video_keys)):
+            row |= {f"{owner}/{name}": number for name, number in place.items()}
+        for key in self.video_keys:
+            row[f"videos/{key}/from_timestamp"] = episode.frame_in_video / self.fps
+            row[f"videos/{key}/to_timestamp"] = (episode.frame_in_video + length) / self.fps
+        stats = episode.facts["stats"]
+        return row | {f"stats/{name}/{stat}": value for name in stats for stat, value in stats[name].items()}
+
+    def _write_rows(self, home: str, name: str, episodes: list[_Numbered]) -> None:
+        self.places |= {episode.facts["episode_id"]: (name, episode.index) for episode in episodes}
+        if self._is_written(name):
+            return
+        lengths = [episode.facts["length"] for episode in episodes]
+        table = read_table(self.group.folder / home / "rows.parquet").slice(episodes[0].row_in_pack, sum(lengths))
+        frames = np.concatenate([np.arange(length) for length in lengths])
+        columns = {
+            "timestamp": (frames / self.fps).astype(np.float32),
+            "frame_index": frames,
+            "episode_index": np.repeat([episode.index for episode in episodes], lengths),
+            "index": episodes[0].first_row + np.arange(len(frames)),
+            "task_index": np.repeat([episode.task for episode in episodes], lengths),
+        }
+        self._write(name, pa.table({column: table[column] for column in table.column_names} | columns))
+
+    def _is_written(self, name: str) -> bool:
+        """Within a generation a name keeps its content, so what the ledger lists need not be made again."""
+        known, path = self.earlier.get(name), self.group.folder / name
+        if known and path.is_file() and checksum_of(path) == known:
+            self.written[name] = known
+        return name in self.written
+
+    def _write(self, name: str, table: pa.Table) -> None:
+        schema_ = table.schema
+        if (index := schema_.get_field_index("success")) >= 0:
+            schema_ = schema_.set(index, pa.field("success", pa.bool_()))  # Even where no episode records it.
+        write_tables(self.group.folder / name, [table], schema_)
+        self.written[name] = checksum_of(self.group.folder / name)
+
+    def _link(self, private: str, public: str) -> None:
+        link(self.group.folder / private, self.group.folder / public, or_else="copy")
+        self.links[public] = self.group.checksum_of(private)
+
+
+def _described(episode: _Numbered) -> dict[str, Any]:
+    own = {name: episode.facts[name] for name in ("length", "episode_id", "success", "step_ms")}
+    return {"episode_index": episode.index, "tasks": [episode.facts["task"]], **own}

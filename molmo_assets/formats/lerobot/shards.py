@@ -1,0 +1,147 @@
+"""What a shard writes alone: joined videos, and rows and episode facts that have no numbers yet."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from molmo_assets.catalog.tables import versioned, write_tables
+from molmo_assets.files import fingerprint, write_document
+from molmo_assets.formats.archives import npz_bytes
+from molmo_assets.formats.base import PRIVATE_FOLDER, Pack, Sample
+from molmo_assets.formats.lerobot import schema
+from molmo_assets.formats.scratch import Blob, Scratch
+from molmo_assets.formats.take import Take, View
+from molmo_assets.quality.summary import Summary
+from molmo_assets.recipe.settings import Export
+from molmo_assets.video import remux
+from molmo_assets.video.container import open_video
+from molmo_assets.video.decoder import Clip
+from molmo_assets.video.depth import FARTHEST_M
+from molmo_assets.video.encode import LOSSLESS_12_BIT, write_video
+
+_DEPTH_LEVELS = 4095
+_DEPTH_INFO = {
+    "depth_unit": "m",
+    "video.depth_min": 0.0,
+    "video.depth_max": FARTHEST_M,
+    "video.shift": 0.0,
+    "video.use_log": False,
+}
+_KEYFRAME_EVERY = 8  # Policies read single frames at random.
+_SAMPLED_PIXELS = 4096
+
+
+def convert(take: Take, names: Sequence[str], settings: Export, scratch: Scratch) -> Sample:
+    fps = schema.declared_fps(take.fps)
+    videos: dict[str, tuple[Path, View, bool]] = {}
+    for name, view in zip(names, take.views, strict=True):
+        video = view.video(
+            scratch.new_path(), fps, transcode=settings.video == "transcode", keyframe_every=_KEYFRAME_EVERY
+        )
+        videos[schema.IMAGES + name] = video, view, False
+        if settings.depth and view.camera.depth_video:
+            videos[f"{schema.IMAGES}{name}_depth"] = _depth_video(view, scratch.new_path(), fps), view, True
+
+    state, action = take.at_frames(take.state), take.at_frames(take.action)
+    places = np.arange(len(action))[:, None]
+    more = {"timestamp": Summary.of(places / fps), "frame_index": Summary.of(places)}
+    more |= {key: _picture_summary(video, is_depth) for key, (video, _, is_depth) in videos.items()}
+    summaries = {schema.STATE: Summary.of(state), schema.ACTION: Summary.of(action), **more}
+    episode = {
+        "episode_id": take.episode.key.id,
+        "task": take.instruction,
+        "success": take.episode.success,
+        "step_ms": round(1000 / take.fps, 6),
+        "length": len(action),
+        "video_frames": take.frames,
+        "stats": {name: schema.stats_of(name, summary, len(action)) for name, summary in summaries.items()},
+    }
+    take.more_stats.by_name.update(more)
+
+    codings = {key: remux.coding_of(Clip(video)) for key, (video, _, _) in videos.items()}
+    features = {key: _feature(view, codings[key], fps, is_depth) for key, (_, view, is_depth) in videos.items()}
+    members = {
+        "rows": scratch.put(npz_bytes(state=state, action=action)),
+        "episode": scratch.put(orjson.dumps(episode)),
+        "videos": scratch.put(orjson.dumps({key: [features[key], codings[key].delay] for key in videos})),
+        **{key: Blob.of_file(video) for key, (video, _, _) in videos.items()},
+    }
+    bucket = fingerprint([(key, coding.setup) for key, coding in codings.items()])
+    return Sample(take.episode.key.id, scratch.put_members(members), bucket)
+
+
+def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool) -> Pack:
+    members = [sample.members.members() for sample in samples]
+    videos = [orjson.loads(held["videos"].read()) for held in members]
+    features = {key: feature for key, (feature, _) in videos[0].items()}
+    home = f"{PRIVATE_FOLDER}/{stem}"
+    files = [f"{home}/rows.parquet", f"{home}/episodes.json"]
+
+    tables = []
+    for held in members:
+        with np.load(io.BytesIO(held["rows"].read())) as rows:
+            columns = {schema.STATE: rows["state"], schema.ACTION: rows["action"]}
+        tables.append(pa.table({name: schema.vector_column(values) for name, values in columns.items()}))
+    write_tables(folder / files[0], tables, versioned(tables[0].schema))
+    write_document(folder / files[1], {"episodes": [orjson.loads(held["episode"].read()) for held in members]})
+
+    runs = [range(len(samples))] if joined else [range(index, index + 1) for index in range(len(samples))]
+    for key, feature in features.items():
+        for run in runs:
+            files.append(f"{home}/{video_name(key, run.start)}")
+            clips = [Clip(Path(members[index][key].path)) for index in run]
+            remux.join(folder / files[-1], clips, feature["info"]["video.fps"], max(videos[i][key][1] for i in run))
+    return Pack(files, [files[0]] * len(samples), {"home": home, "videos": features})
+
+
+def video_name(key: str, first_episode: int) -> str:
+    return f"{key}-{first_episode:04d}.mp4"
+
+
+def _depth_video(view: View, path: Path, fps: int) -> Path:
+    """Linear from 0, so that "no reading" stays exactly 0. A level is 0.13 mm."""
+    levels = (np.rint(depth * (_DEPTH_LEVELS / FARTHEST_M)).astype(np.uint16) for depth in view.depths())
+    frames = (av.VideoFrame.from_ndarray(np.ascontiguousarray(each), "gray12le") for each in levels)
+    write_video(path, frames, view.size, fps, LOSSLESS_12_BIT)
+    return path
+
+
+def _picture_summary(video: Path, is_depth: bool) -> Summary:
+    """Of keyframes alone, which decode without the rest: copying stays cheap."""
+    pixels = []
+    with open_video(Clip(video)) as (container, stream):
+        step = max(1, int((stream.width * stream.height / _SAMPLED_PIXELS) ** 0.5))
+        keyframes = [packet for packet in container.demux(stream) if packet.is_keyframe]
+        for packet in (*keyframes, None):
+            for frame in stream.codec_context.decode(packet):
+                picture = frame.to_ndarray(format="gray12le" if is_depth else "rgb24", threads=1)
+                pixels.append(picture[step // 2 :: step, step // 2 :: step].reshape(-1, 1 if is_depth else 3))
+    return Summary.of(np.vstack(pixels).astype(np.float64) * (FARTHEST_M / _DEPTH_LEVELS if is_depth else 1 / 255))
+
+
+def _feature(view: View, coding: remux.Coding, fps: int, is_depth: bool) -> dict[str, Any]:
+    (width, height), channels = view.size, 1 if is_depth else 3
+    info = {
+        "video.height": height,
+        "video.width": width,
+        "video.codec": coding.codec,
+        "video.pix_fmt": coding.pixel_format,
+        "video.fps": fps,
+        "video.channels": channels,
+        "video.is_depth_map": is_depth,
+        "is_depth_map": is_depth,
+        "has_audio": False,
+    }
+    names = ["height", "width", "channels"]
+    return {
+        "dtype": "video",
+        "shape": [height, width, channels],
+        "names": names,
+        "info": info | (_DEPTH_INFO if is_depth else {}),
+    }

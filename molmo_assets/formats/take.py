@@ -1,0 +1,142 @@
+"""An episode as one export sees it: its chosen cameras, cropped, resized and thinned, and its flat vectors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from molmo_assets.episode import Camera, Episode, Floats
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.quality.summary import Summaries
+from molmo_assets.vectors import Vectors
+from molmo_assets.video.container import probe
+from molmo_assets.video.decoder import Clip
+from molmo_assets.video.depth import decode_depth
+from molmo_assets.video.encode import h264, write_video
+from molmo_assets.video.framing import Framer, Framing
+from molmo_assets.video.pyav import decoded_frames
+
+SHARED_FRAME_BYTES = 320 << 20
+
+
+class Footage:
+    """Decodes one episode's videos. For several exports it keeps as many as fit, so that they share a decode."""
+
+    def __init__(self, *, is_shared: bool = False) -> None:
+        self._room = SHARED_FRAME_BYTES if is_shared else 0
+        self._kept: dict[Path, list[av.VideoFrame]] = {}
+
+    def frames(self, video: Path, steps: int) -> Iterator[av.VideoFrame]:
+        if video in self._kept:
+            yield from self._kept[video]
+            return
+        held, size, count = [], 0, 0
+        for count, frame in enumerate(decoded_frames(Clip(video)), 1):
+            size = size or steps * sum(plane.buffer_size for plane in frame.planes)
+            if count > steps:
+                break
+            if size <= self._room:
+                held.append(frame)
+            yield frame
+        if count != steps:
+            raise BadEpisode(Reason.FRAME_COUNT, f"{Clip(video).label} does not decode to {steps} frames.")
+        if held:
+            self._kept[video], self._room = held, self._room - size
+
+
+@dataclass(frozen=True)
+class View:
+    """One camera of a take. All that it gives is in exported pixels, for the frames in `times`."""
+
+    camera: Camera
+    framing: Framing
+    times: range
+    """The episode's own numbers of the frames that are exported."""
+    footage: Footage
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.framing.size
+
+    def intrinsics(self) -> Floats:
+        """(N, 4): fx, fy, cx, cy."""
+        return self.framing.intrinsics(self.camera.intrinsics(*self.framing.source))[:: self.times.step]
+
+    def camera_from_world(self) -> Floats:
+        return self.camera.camera_from_world()[:: self.times.step]
+
+    def source_frames(self) -> Iterator[av.VideoFrame]:
+        """As decoded, before any crop or resize."""
+        return self._frames(self.camera.video)
+
+    def pictures(self, pixel_format: str) -> Iterator[av.VideoFrame]:
+        return map(Framer(self.framing, pixel_format), self.source_frames())
+
+    def depths(self) -> Iterator[NDArray[np.float32]]:
+        """Metres. The stored video is RGB, and never passes through YUV."""
+        for frame in self._frames(self.require_depth()):
+            yield self.framing.nearest(
+                decode_depth(frame.to_ndarray(format="rgb24", threads=1).astype(np.uint8, copy=False))
+            )
+
+    def mask(self, time: int) -> NDArray[np.uint8] | None:
+        return self.framing.nearest(self.camera.masks(time)) if self.camera.masks else None
+
+    def flow(self, time: int) -> NDArray[Any] | None:
+        """(H, W, 2), from this frame back to the one before. Flow over skipped frames is not known."""
+        if self.camera.flow is None or self.times.step > 1:
+            return None
+        return np.asarray(self.framing.nearest(self.camera.flow(time)) * self.framing.scale, dtype=np.float32)
+
+    def require_depth(self) -> Path:
+        if self.camera.depth_video is None:
+            raise BadEpisode(
+                Reason.DEPTH_MISSING, f"its camera {self.camera.name} has no depth: only wrist cameras do."
+            )
+        return self.camera.depth_video
+
+    def video(self, spare_path: Path, fps: float, *, transcode: bool, keyframe_every: int = 32) -> Path:
+        """The source's own file, if it will do."""
+        if not transcode and self.framing.changes_nothing and self.times.step == 1:
+            return self.camera.video
+        write_video(spare_path, self.pictures("yuv420p"), self.size, fps, h264(keyframe_every))
+        return spare_path
+
+    def _frames(self, video: Path) -> Iterator[av.VideoFrame]:
+        every = self.footage.frames(video, self.times.stop)
+        return (frame for time, frame in enumerate(every) if time % self.times.step == 0)
+
+
+@dataclass(frozen=True)
+class Take:
+    episode: Episode
+    views: Sequence[View]
+    action: Vectors
+    """(T - 2, D), at the episode's own rate."""
+    state: Vectors
+    more_stats: Summaries = field(default_factory=Summaries)
+    """For a format to add to. They are merged over the export, beside those of `action` and `state`."""
+
+    @property
+    def stride(self) -> int:
+        return self.views[0].times.step
+
+    @property
+    def frames(self) -> int:
+        return len(self.views[0].times)
+
+    @property
+    def fps(self) -> float:
+        return (self.episode.scene.fps or probe(Clip(self.views[0].camera.video)).fps) / self.stride
+
+    @property
+    def instruction(self) -> str:
+        return self.episode.scene.instruction or ""
+
+    def at_frames(self, vectors: Vectors) -> NDArray[np.float32]:
+        """Row i belongs to exported frame i."""
+        return vectors.values[:: self.stride].astype(np.float32)

@@ -1,0 +1,124 @@
+"""Windows of several cameras as WebDataset tars, with members `<key>.<label>.(<t>,<cam>).<LEN>.<ext>`."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, ClassVar
+
+import simplejpeg
+
+from molmo_assets.episode import Episode
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.formats import archives, latents
+from molmo_assets.formats.base import Check, Finished, Format, Group, Mismatch, Pack, Sample, expect
+from molmo_assets.formats.buffers import Buffer
+from molmo_assets.formats.scratch import Scratch
+from molmo_assets.formats.take import Footage, Take
+from molmo_assets.formats.windows import Windows
+from molmo_assets.recipe.settings import Export
+
+_MEMBER = re.compile(r"[^.]+\.(?P<label>\w+)\.\(-?\d+,(?P<cam>\d+)\)(\.\(-?\d+,\d+\))?\.(?P<count>\d+)\.(jpg|png|npz)")
+_PER_FRAME = ("rgb", "depth", "mask", "language", "lowdim")
+
+
+class WebDataset(Format):
+    keys = frozenset({"buffer", "depth", "horizon", "lowdim", "latents", "quality", "check_resolution", "seed"})
+    conventions: ClassVar = {
+        "members": "<key>.<label>.(<t>,<cam>).<LEN>.<ext>: t is the episode's frame number, cam indexes `cameras`",
+        "pose": "4x4, world to camera",
+        "action": "(horizon, D) from frame t on, at the episode's own rate; past the end it holds the last real action",
+        "is_pad": "padded frames repeat the nearest real one, and t counts on past either end",
+    }
+
+    def __init__(self, settings: Export) -> None:
+        super().__init__(settings)
+        self.buffer = Buffer.parse(settings.buffer)
+        if settings.latents:
+            latents.require_extra()
+
+    @property
+    def decodes(self) -> bool:
+        return True
+
+    def take(self, episode: Episode, cameras: Sequence[str] | None, footage: Footage) -> Take:
+        take = super().take(episode, cameras, footage)
+        for view in take.views:
+            if self.settings.depth:
+                view.require_depth()  # The reader rejects a sample in which only some cameras have it.
+            size, wanted = view.size[::-1], self.settings.check_resolution
+            if wanted and any(side not in (-1, found) for side, found in zip(wanted, size, strict=True)):
+                raise BadEpisode(
+                    Reason.RESOLUTION, f"{view.camera.name} gives {size[0]}x{size[1]}, not {wanted[0]}x{wanted[1]}."
+                )
+        return take
+
+    def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
+        key, samples = take.episode.key.id, []
+        for number, members in enumerate(Windows(take, self.settings, self.buffer, scratch).members()):
+            counted = {f"{name[:-4]}.{len(members)}{name[-4:]}": blob for name, blob in members.items()}
+            samples.append(Sample(f"{key}-{number:04d}", scratch.put_members(counted)))
+        return samples
+
+    def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
+        members = ((f"{s.key}.{name}", blob) for s in samples for name, blob in s.members.members().items())
+        archives.write_tar(folder / f"{stem}.tar", members)
+        return Pack([f"{stem}.tar"], [f"{stem}.tar"] * len(samples), {"tar": f"{stem}.tar"})
+
+    def finish(self, group: Group) -> Finished:
+        tars = {pack.facts["tar"]: len(pack.samples) for pack in group.packs()}
+        return Finished(facts={"dataset_name": self._dataset_name(group), "tars": tars})
+
+    def _dataset_name(self, group: Group) -> str:
+        """It stays out of paths, since brackets are glob characters."""
+        settings, cameras = self.settings, group.kind["cameras"]
+
+        def listed(mark: str, values: Sequence[object] | None) -> str:
+            return f"{mark}[{','.join(map(str, values))}]" if values else ""
+
+        return "".join(
+            [
+                f"{group.title}_buf[{settings.buffer}]",
+                listed("-ctx", [0, self.buffer.length - 1] if self.buffer.length else "s"),
+                listed("_cam", cameras if len(cameras) == 1 else ["ALL"]),
+                listed("_resi", settings.resize),
+                listed("_cropb", settings.crop),
+                f"-{group.split}",
+                listed("_rc", settings.check_resolution),
+            ]
+        )
+
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
+        keys: dict[str, list[str]] = defaultdict(list)
+        for episode in episodes:
+            for key, file in zip(episode["keys"], episode["files"], strict=True):
+                keys[Path(file).name].append(key)
+        for tar, held in keys.items():
+            yield Check([folder / tar], partial(_check_tar, folder / tar, held, len(group["cameras"])))
+
+
+def _check_tar(path: Path, keys: list[str], cameras: int) -> None:
+    found = []
+    for key, members in groupby(archives.read_tar(path), key=lambda member: member[0].partition(".")[0]):
+        found.append(key)
+        stated: Counter[int] = Counter()
+        per_frame: dict[str, Counter[int]] = defaultdict(Counter)
+        for name, content in members:
+            if not (parts := _MEMBER.fullmatch(name)):
+                raise Mismatch(f"{name} is not a member's name")
+            stated[int(parts["count"])] += 1
+            if parts["label"] in _PER_FRAME:
+                per_frame[parts["label"]][int(parts["cam"])] += 1
+            if name.endswith(".jpg"):
+                simplejpeg.decode_jpeg_header(content)
+        expect(f"{key}: the member count in its names", list(stated), [stated.total()])
+        frames = max((count for by_camera in per_frame.values() for count in by_camera.values()), default=0)
+        for label, by_camera in per_frame.items():
+            expect(
+                f"{key}: the number of {label} members by camera",
+                dict(by_camera),
+                dict.fromkeys(range(cameras), frames),
+            )
+    expect("the list of samples", found, keys)

@@ -1,0 +1,67 @@
+"""Pictures into files. Every encoder runs on one thread, so that its bytes never depend on the machine's load."""
+
+import io
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import simplejpeg
+from av.video.frame import PictureType
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    pixel_format: str
+    options: Mapping[str, str]
+
+
+def h264(keyframe_every: int) -> Codec:
+    # Well above the source's quality (crf 25), so that a second generation adds little.
+    return Codec("libx264", "yuv420p", {"crf": "18", "preset": "veryfast", "g": str(keyframe_every)})
+
+
+_X265 = "lossless=1:bframes=0:keyint=8:open-gop=0:info=0:pools=none:frame-threads=1:log-level=none"
+LOSSLESS_12_BIT = Codec("libx265", "gray12le", {"preset": "ultrafast", "x265-params": _X265})
+
+
+def write_video(path: Path, frames: Iterable[av.VideoFrame], size: tuple[int, int], fps: float, codec: Codec) -> None:
+    rate = Fraction(fps).limit_denominator(1000)
+    with av.open(str(path), "w", format="mp4") as container:
+        stream: Any = container.add_stream(codec.name, rate, {**codec.options, "threads": "1"})
+        (stream.width, stream.height), stream.pix_fmt = size, codec.pixel_format
+        for index, frame in enumerate(frames):
+            # A decoded frame remembers its type, which the encoder would take for an order.
+            frame.pts, frame.time_base, frame.pict_type = index, 1 / rate, PictureType.NONE
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+
+
+def jpeg_bytes(frame: av.VideoFrame, quality: int) -> bytes:
+    """From full-range 4:2:0 planes, which are what a JPEG holds: no colour conversion is needed."""
+    padded: Any = frame.planes
+    planes = [np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width] for plane in padded]
+    return bytes(simplejpeg.encode_jpeg_yuv_planes(*planes, quality=quality))
+
+
+def png_bytes(labels: NDArray[np.uint8]) -> bytes:
+    codec: Any = av.CodecContext.create("png", "w")
+    codec.height, codec.width = labels.shape
+    codec.pix_fmt = "gray"
+    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(labels), "gray")
+    return b"".join(map(bytes, [*codec.encode(frame), *codec.encode(None)]))
+
+
+def exr_bytes(channels: Mapping[str, NDArray[Any]]) -> bytes:
+    import OpenEXR
+
+    halves = {name: np.ascontiguousarray(values, dtype=np.float16) for name, values in channels.items()}
+    buffer = io.BytesIO()
+    with OpenEXR.File({"compression": OpenEXR.ZIP_COMPRESSION, "type": OpenEXR.scanlineimage}, halves) as image:
+        image.write(buffer)
+    return buffer.getvalue()

@@ -1,0 +1,65 @@
+"""Joins clips into one file by copying their packets, with new timestamps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import av
+
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.files import fingerprint
+from molmo_assets.video.container import open_video
+from molmo_assets.video.decoder import Clip
+
+_TICKS_PER_FRAME = 1024
+
+
+@dataclass(frozen=True)
+class Coding:
+    setup: str
+    """Clips can share a file only if this is equal: it stands for the decoder's settings."""
+    codec: str
+    pixel_format: str
+    frames: int
+    delay: int
+    """By how many frames decoding runs ahead of showing."""
+
+
+def coding_of(clip: Clip) -> Coding:
+    with open_video(clip) as (container, stream):
+        packets = [packet for packet in container.demux(stream) if packet.size]
+        if not packets or not packets[0].is_keyframe or any(packet.is_discard for packet in packets):
+            raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is trimmed, so it needs `video: transcode`.")
+        codec = stream.codec_context
+        setup = fingerprint(codec.name, (codec.extradata or b"").hex())
+        delay = max(index - place for index, place in enumerate(_places(packets)))
+        return Coding(setup, codec.codec.canonical_name, codec.pix_fmt or "", len(packets), delay)
+
+
+def join(target: Path, clips: Sequence[Clip], fps: int, delay: int) -> None:
+    """Frame n of the result shows at exactly n / fps: counted in whole frames, time cannot drift."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    tick, before = Fraction(1, fps * _TICKS_PER_FRAME), 0
+    timescale = str(tick.denominator)
+    options = {"video_track_timescale": timescale, "movie_timescale": timescale}
+    with av.open(str(target), "w", format="mp4", options=options) as output:
+        for clip in clips:
+            with open_video(clip) as (container, stream):
+                packets = [packet for packet in container.demux(stream) if packet.size]
+                joined = (
+                    output.streams.video[0] if output.streams else output.add_stream_from_template(stream, opaque=True)
+                )
+            joined.time_base = tick
+            for index, (packet, place) in enumerate(zip(packets, _places(packets), strict=True)):
+                packet.pts = (before + place) * _TICKS_PER_FRAME
+                packet.dts = (before + index - delay) * _TICKS_PER_FRAME
+                packet.stream, packet.time_base, packet.duration = joined, tick, _TICKS_PER_FRAME
+                output.mux(packet)
+            before += len(packets)
+
+
+def _places(packets: "Sequence[av.Packet[av.VideoStream]]") -> list[int]:
+    """For each packet, which frame it shows."""
+    place_at = {time: place for place, time in enumerate(sorted(packet.pts or 0 for packet in packets))}
+    return [place_at[packet.pts or 0] for packet in packets]

@@ -1,0 +1,192 @@
+import hashlib
+import json
+import shutil
+import tarfile
+import time
+
+import pytest
+
+from molmo_assets.demo.packing import tar_bytes
+from molmo_assets.demo.sample import FRANKA
+from molmo_assets.formats import take
+from molmo_assets.recipe.settings import Export
+from molmo_assets.stages.converting import Conversion, convert_episode
+from tests.support import truth
+from tests.support.commands import cli, convert, start_cli
+from tests.support.truth import SHOULDER, STORED, WRIST
+
+FLAGS = {
+    "cosmos": ["--depth", "--resize", "64x96"],
+    "webdataset": ["--buffer", "20_r2"],
+    "radym": ["--depth"],
+    "lerobot": ["--depth"],
+}
+
+
+@pytest.fixture(scope="module")
+def exports(sample_houses, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    for format in FLAGS:
+        convert(
+            sample_houses / FRANKA / "part0/train/house_7", folder / format, format, "--cameras", WRIST, *FLAGS[format]
+        )
+    return folder
+
+
+@pytest.mark.parametrize("format", FLAGS)
+def test_the_same_input_gives_the_same_bytes_and_is_not_changed(exports, house, tmp_path, format):
+    before = truth.checksums(house)
+    convert(house, tmp_path, format, "--cameras", WRIST, *FLAGS[format], "--num-workers", 1)
+    assert truth.checksums(tmp_path) == truth.checksums(exports / format)
+    assert truth.checksums(house) == before
+    document = json.loads((tmp_path / "export.json").read_text())
+    assert {name: file["sha256"] for name, file in document["files"].items()} == truth.checksums(
+        tmp_path, ["export.json"]
+    )
+    assert (document["format"], document["settings"]["cameras"], "ODC" in document["credit"]) == (
+        format,
+        {"*": [WRIST]},
+        True,
+    )
+
+
+def largest(folder):
+    return max(
+        (path for path in folder.rglob("*") if path.suffix in (".tar", ".mp4")), key=lambda path: path.stat().st_size
+    )
+
+
+@pytest.mark.parametrize("format", FLAGS)
+def test_verify_names_a_missing_cut_or_altered_file_also_in_a_moved_export(exports, tmp_path, format):
+    moved = shutil.copytree(exports / format, tmp_path / "moved")
+    assert "all is well" in cli("verify", tmp_path).out
+    victim = largest(moved)
+    content = victim.read_bytes()
+    for problem, damaged in {"altered": content[:-1] + b"!", "cut": content[:-1], "missing": None}.items():
+        victim.write_bytes(damaged) if damaged else victim.unlink()
+        found = cli("verify", moved, "--json", "--num-workers", 1, status=1).json["problems"]
+        assert [(each["file"], each["problem"]) for each in found] == [(str(victim), problem)]
+
+
+def without_a_member(path):
+    with tarfile.open(path) as tar:
+        return tar_bytes([(entry.name, tar.extractfile(entry).read()) for entry in tar][1:])
+
+
+@pytest.mark.parametrize(
+    ("format", "pattern", "message"),
+    [
+        ("cosmos", "*/action/*.tar", "at position 0, where"),
+        ("webdataset", "*.tar", "the member count in its names"),
+        ("radym", "views/0/rgb/*", "the number of frames is 124, but should be"),
+        ("lerobot", f"videos/*{WRIST}/*/*", "it lacks frames at the times of the episode"),
+    ],
+)
+def test_verify_reads_as_a_trainer_and_so_sees_what_checksums_cannot(
+    exports, house, tmp_path, format, pattern, message
+):
+    copy = shutil.copytree(exports / format, tmp_path / "copy")
+    victim = next(copy.glob(pattern))
+    content = (
+        without_a_member(victim) if victim.suffix == ".tar" else STORED[1].video(sample_houses, WRIST).read_bytes()
+    )
+    victim.write_bytes(content)
+    document = json.loads((copy / "export.json").read_text())
+    document["files"][victim.relative_to(copy).as_posix()] = {
+        "bytes": len(content),
+        "sha256": hashlib.sha256(content).hexdigest(),
+    }
+    (copy / "export.json").write_text(json.dumps(document))
+    assert message in cli("verify", copy, status=1).out
+
+
+def test_verify_of_something_else(tmp_path):
+    assert "is not a folder" in cli("verify", tmp_path / "none", status=2).err
+    assert "export.json is missing" in cli("verify", tmp_path, status=1).err
+    (tmp_path / "export.json").write_text("{")
+    assert "export.json: it is damaged" in cli("verify", tmp_path, status=1).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["cosmos", "--cameras", "wrist_camera_zed"], f"Did you mean '{WRIST}'?"),
+        (["webdataset", "--buffer", "40x"], "buffer: '40x' cannot be read from 'x' on"),
+        (["webdataset", "--depth"], f"{SHOULDER} has no depth"),
+        (["radym", "--depth", "--cameras", SHOULDER], f"{SHOULDER} has no depth"),
+        (["webdataset", "--check-resolution", "352x624"], "gives 106x188, not 352x624"),
+        (["cosmos", "--resize", "101x100"], "--resize: '101x100' is not a size"),
+        (["cosmos", "--crop", "60,60,0,0"], "the crop leaves nothing"),
+        (["cosmos", "--action", "joint_pos_rel", "--frame-stride", 2], "would drop steps of a relative action"),
+        (["lerobot", "--preset", "groot", "--version", "3.0"], "GR00T reads version 2.1"),
+        (["lerobo"], "--format: 'lerobo' is not a choice. Did you mean 'lerobot'?"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_before_any_work(house, tmp_path, flags, message):
+    assert message in convert(house, tmp_path / "out", *flags, status=2)["error"]
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_foreign_folder_is_refused_and_our_own_is_replaced(house, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    assert "it holds thesis.tex" in convert(house, tmp_path, "cosmos", status=2)["error"]
+    assert "which convert never changes" in convert(house, house / "out", "cosmos", status=2)["error"]
+    convert(house, tmp_path / "out", "radym")
+    convert(house, tmp_path / "out", "cosmos")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "aspect_ratio_16_9",
+        "episodes.parquet",
+        "export.json",
+    ]
+
+
+def test_what_validate_rejected_is_left_out(houses, tmp_path):
+    folder = houses / FRANKA / "part0/train"
+    cli("validate", folder, "--min-steps", 56)
+    assert convert(folder, tmp_path / "out", "cosmos")["invalid"] == 3
+    assert truth.serials_in_cosmos(tmp_path / "out") == {1, 5}
+
+
+def test_a_killed_conversion_resumes(exports, house, tmp_path):
+    arguments = [house, tmp_path, "--format", "radym", "--cameras", WRIST, "--depth"]
+    with start_cli("convert", *arguments) as run:
+        while run.poll() is None and not any(tmp_path.glob(".converting*/*")):
+            time.sleep(0.001)
+        run.kill()
+    assert not (tmp_path / "export.json").exists()
+    cli("convert", *arguments)
+    assert truth.checksums(tmp_path) == truth.checksums(exports / "radym")
+
+
+def test_exports_of_one_episode_share_a_decode(house, tmp_path, monkeypatch):
+    decoded, decode = [], take.decoded_frames
+    monkeypatch.setattr(take, "decoded_frames", lambda clip: decoded.append(clip.path) or decode(clip))
+    targets = [(Export.model_validate({"format": name, "resize": "64x96"}), tmp_path / name) for name in FLAGS]
+    for _, folder in targets:
+        folder.mkdir()
+    results = convert_episode(Conversion(STORED[5].batch.file(house), 1, targets, {"*": (WRIST,)}, tmp_path))
+    assert [len(result.samples) for result in results] == [1, 1, 1, 1]
+    assert decoded == [STORED[5].video(house, WRIST)]
+
+
+def test_a_recipes_exports_convert_in_one_pass_and_equal_those_made_alone(hub, project, monkeypatch):
+    passes = []
+    monkeypatch.setattr("molmo_assets.cli.bars.Bars.begin", lambda _, activity, *__: passes.append(activity))
+    exports = [{"format": name, "resize": "64x96"} for name in FLAGS]
+    unfit = {"name": "unfit", "format": "webdataset", "depth": True}
+    keys = {"source": {"parts": [1]}, "cameras": [SHOULDER]}
+    (failure,) = project.run(exports=[*exports, unfit], status=2, **keys)["failures"]
+    assert (failure["stage"], "has no depth" in failure["error"]) == ("unfit_shards", True)
+    assert sum(activity.startswith("convert") for activity in passes) == 1
+    project.run("alone", exports=exports[:1], **keys)
+    assert truth.checksums(project.export()) == truth.checksums(project.export(recipe="alone"))
+
+
+def test_verify_is_an_asset_check_that_fails_the_run(hub, project):
+    project.run(source={"parts": [1]})
+    victim = largest(project.export())
+    victim.write_bytes(victim.read_bytes()[:-1] + b"!")
+    (failure,) = project.run(status=1)["failures"]
+    assert (failure["stage"], f"altered: {victim}" in failure["error"]) == ("verify cosmos", True)
+    victim.unlink()
+    assert project.run()["state"] == "up to date"
