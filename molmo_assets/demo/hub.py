@@ -139,7 +139,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def storage(self, *place: str, query: dict[str, str]) -> None:
         hub = self.server.hub
-        is_signed = f"?signature={hub.link_generation}%7Eok&" in self.path
+        is_signed = query.get("signature") == f"{hub.link_generation}~ok"
         fits = query.get("only") in (None, self.headers.get("Range"))
         if not is_signed or not fits or "Authorization" in self.headers:
             return self.answer(403)

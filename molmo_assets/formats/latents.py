@@ -97,7 +97,7 @@ def _vae(name: str) -> Any:
             config, subfolder = AutoencoderKLWan.load_config(name, subfolder="vae"), "vae"
         if config.get("_class_name") != AutoencoderKLWan.__name__:
             raise ValueError("it is not a Wan VAE")
-        return AutoencoderKLWan.from_pretrained(name, subfolder=subfolder).to(_device()).eval()
+        return AutoencoderKLWan.from_pretrained(name, subfolder=subfolder, low_cpu_mem_usage=False).to(_device()).eval()
 
 
 @cache

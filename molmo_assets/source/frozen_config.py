@@ -73,13 +73,17 @@ def _from_buffer(content: bytes, kind: _Dtype, shape: Any = (), order: Any = "C"
     return None if dtype is None else np.frombuffer(content, dtype).reshape(shape, order=order)[()]
 
 
+def _scalar(kind: _Dtype, content: bytes) -> Any:
+    return _from_buffer(content, kind)
+
+
 def _latin_1(text: str, _: str) -> bytes:
     return str.encode(text, "latin-1")
 
 
 _NUMPY: dict[str, Callable[..., Any]] = {
     "multiarray._reconstruct": lambda *_: _Array(0),
-    "multiarray.scalar": lambda kind, content: _from_buffer(content, kind),
+    "multiarray.scalar": _scalar,
     "numeric._frombuffer": _from_buffer,
 }
 _PATHS = {

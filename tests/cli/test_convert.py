@@ -83,7 +83,7 @@ def without_a_member(path):
     ],
 )
 def test_verify_reads_as_a_trainer_and_so_sees_what_checksums_cannot(
-    exports, house, tmp_path, format, pattern, message
+    exports, sample_houses, tmp_path, format, pattern, message
 ):
     copy = shutil.copytree(exports / format, tmp_path / "copy")
     victim = next(copy.glob(pattern))

@@ -48,7 +48,7 @@ def load(content):
 def test_each_window_gets_the_latents_of_its_own_frames(house, vae, tmp_path):
     flags = ["--buffer", "9s48", "--depth", "--cameras", WRIST, "--vae", vae.folder, "--text-encoder", TEXT_ENCODER]
     convert(house, tmp_path, "webdataset", *CROP, *flags, "--num-workers", 1)
-    first, last = read_windows(tmp_path)
+    first, last = read_windows(tmp_path)[-2:]  # Serial 4 comes before, valid without its short video.
     clips = {
         "lat_rgb": source(house, WRIST) / 255,
         "lat_depth": truth.metres(source(house, f"{WRIST}_depth"))[..., None] / 0.55,

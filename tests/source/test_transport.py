@@ -160,6 +160,7 @@ def test_a_redirect_within_the_hub_keeps_the_token_and_a_link_never_gets_it(hub,
     hub.fail((307, {"Location": moved}), "/resolve/")
     assert read("hf_secret") == expected
     assert [request.headers.get("Authorization") for request in hub.requests[-2:]] == ["Bearer hf_secret", None]
+    assert "%7Eok" in hub.requests[-1].path  # Exactly as it was signed, though "~" means the same.
     assert hub.requests[-1].headers["Accept-Encoding"] == "identity"
 
 
