@@ -12,6 +12,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+_LIBRARIES = ("av", "decord", "huggingface_hub.utils", "pandas", "PIL.Image", "pyarrow.parquet", "requests")
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -52,7 +54,7 @@ def _main(order: dict[str, Any]) -> None:
     if "function" in order:
         module, _, name = order["function"].partition(":")
         function = getattr(import_module(module), name)
-        for library in ("av", "decord", "PIL.Image", "pyarrow.parquet", "requests") if "baselines" in module else ():
+        for library in _LIBRARIES:
             import_module(library)
     cpu, wall = _cpu_s(), time.perf_counter()
     if function:

@@ -18,7 +18,7 @@ from molmo_assets.video.decoder import Clip
 from molmo_assets.video.depth import decode_depth
 from molmo_assets.video.encode import h264, write_video
 from molmo_assets.video.framing import Framer, Framing
-from molmo_assets.video.pyav import decoded_frames
+from molmo_assets.video.pyav import as_picture, decoded_frames
 
 SHARED_FRAME_BYTES = 320 << 20
 
@@ -79,9 +79,7 @@ class View:
     def depths(self) -> Iterator[NDArray[np.float32]]:
         """Metres. The stored video is RGB, and never passes through YUV."""
         for frame in self._frames(self.require_depth()):
-            yield self.framing.nearest(
-                decode_depth(frame.to_ndarray(format="rgb24", threads=1).astype(np.uint8, copy=False))
-            )
+            yield self.framing.nearest(decode_depth(as_picture(frame)))
 
     def mask(self, time: int) -> NDArray[np.uint8] | None:
         return self.framing.nearest(self.camera.masks(time)) if self.camera.masks else None

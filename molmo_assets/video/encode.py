@@ -23,7 +23,7 @@ class Codec:
 
 def h264(keyframe_every: int) -> Codec:
     # Well above the source's quality (crf 25), so that a second generation adds little.
-    return Codec("libx264", "yuv420p", {"crf": "18", "preset": "veryfast", "g": str(keyframe_every)})
+    return Codec("libx264", "yuv420p", {"crf": "18", "preset": "superfast", "g": str(keyframe_every)})
 
 
 _X265 = "lossless=1:bframes=0:keyint=8:open-gop=0:info=0:pools=none:frame-threads=1:log-level=none"

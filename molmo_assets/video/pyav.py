@@ -19,6 +19,13 @@ def decoded_frames(clip: Clip) -> Iterator[av.VideoFrame]:
             yield _undamaged(frame, clip, index)
 
 
+def as_picture(frame: av.VideoFrame, reformatter: VideoReformatter | None = None) -> Picture:
+    """Depth is stored as RGB planes, which only need interleaving."""
+    if frame.format.name != "gbrp":
+        frame = (reformatter or VideoReformatter()).reformat(frame, format="rgb24", threads=1)
+    return np.ascontiguousarray(frame.to_ndarray(), dtype=np.uint8)
+
+
 def _undamaged(frame: av.VideoFrame, clip: Clip, index: int) -> av.VideoFrame:
     if frame.is_corrupt:
         raise BadEpisode(Reason.VIDEO_DAMAGED, f"{clip.label} has a damaged picture at frame {index}.")
@@ -34,8 +41,7 @@ class PyAVDecoder:
         reformatter = VideoReformatter()
         for index, frame in enumerate(decoded_frames(clip)):
             for _ in range(1 if wanted is None else wanted.pop(index, 0)):
-                rgb = reformatter.reformat(frame, format="rgb24", threads=1)
-                yield np.ascontiguousarray(rgb.to_ndarray(), dtype=np.uint8)
+                yield as_picture(frame, reformatter)
             if wanted is not None and not wanted:
                 return
         if wanted:
