@@ -40,6 +40,8 @@ def by_group(rows: Sequence[Row], label: str, *, keep_empty: bool = False) -> di
     groups = {}
     for group in sorted(set().union(*rows)):
         present = [index for index, row in enumerate(rows) if group in row]
+        if all(isinstance(rows[index][group], str | dict) for index in present):
+            continue  # A note that was logged beside the move groups.
         try:
             values = np.array([rows[index][group] for index in present], dtype=np.float64)
         except (TypeError, ValueError, OverflowError):

@@ -42,7 +42,7 @@ def convert(
     preset: Annotated[str | None, typer.Option(metavar="groot", help="lerobot.")] = None,
     video_check: Annotated[
         Literal["structure", "sampled", "full"] | None,
-        typer.Option(help="[default: full, or structure where `validate` has written the mask]"),
+        typer.Option(help="[default: full, or structure for videos that `validate` has decoded]"),
     ] = None,
     num_workers: WorkersOption = None,
     as_json: JsonOption = False,
@@ -81,15 +81,14 @@ def verify(out: OutArgument, num_workers: WorkersOption = None, as_json: JsonOpt
     """Check an export's checksums, and read it as its trainer would."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.stages.verify import Verification, find_exports, verify_export
+    from molmo_assets.stages.verify import verify_all
 
-    folders, report = find_exports(absolute(out)), Verification()
     with Bars() as bars, LocalExecutor(num_workers) as executor:
-        for folder in folders:
-            verify_export(folder, report, executor, bars)
+        folders, report = verify_all(absolute(out), executor, bars)
     warn(report.warnings)
     if as_json:
-        show_json({"ok": not report.problems, "folders": folders, **vars(report)})
+        findings = {name: value for name, value in vars(report).items() if name != "strays"}
+        show_json({"ok": not report.problems, "folders": folders, **findings})
     else:
         show(*(f"{each['problem']}: {each['file']}: {each['detail']}" for each in report.problems))
         ending = (

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from molmo_assets.cli.options import CamerasOption, JsonOption
 from molmo_assets.cli.output import counted, note, show, show_json, show_table
 from molmo_assets.errors import UsageError
-from molmo_assets.source.layout import RELEASE
+from molmo_assets.source.layout import DEPTH_SUFFIX, RELEASE
 
 if TYPE_CHECKING:
     from molmo_assets.source.manifest import Release
@@ -62,9 +62,11 @@ def download(
         return _show_listing(release, summarize(chosen), as_json)
 
     folder, wanted = dest.expanduser().absolute(), sum(map(len, chosen.values()))
-    bulk = BulkDownload(release, chosen, folder, cameras or None)
+    bulk = BulkDownload(release, chosen, folder, [name.removesuffix(DEPTH_SUFFIX) for name in cameras or ()] or None)
     size, inflated = (decimal(sum(getattr(p, name) for p in bulk.missing)) for name in ("size", "inflated_size"))
     note(f"{len(bulk.missing):,} of {counted(wanted, 'package')} to fetch: {size}, about {inflated} unpacked.")
+    if changed := sum(bool(shard.ledger.earlier_uploads()) for shard in bulk.shards):
+        note(f"{counted(changed, 'shard')} changed on the hub. Those houses are replaced, and need validating again.")
     failures = []
     if bulk.missing:
         require_free_disk(folder, bulk.missing, bulk.cameras)

@@ -109,12 +109,16 @@ class Format(ABC):
     conventions: ClassVar[Mapping[str, str]]
     one_fps: ClassVar[bool] = False
     """Whether all episodes in a folder must have the same frame rate."""
+    strides_actions: ClassVar[bool] = True
+    """Whether `frame_stride` drops actions along with their frames."""
     needs_image_points: ClassVar[bool] = False
+    scanned: ClassVar[str | None] = None
+    """A pattern for the files that a trainer finds by looking, and so would read even if they are not ours."""
 
     def __init__(self, settings: Export) -> None:
         """Raises UsageError, starting with the key at fault, for settings that it cannot follow."""
         self.settings = settings
-        if "video" in self.keys and settings.frame_stride > 1 and settings.action in RELATIVE_KEYS:
+        if self.strides_actions and settings.frame_stride > 1 and settings.action in RELATIVE_KEYS:
             raise UsageError("frame_stride: it would drop steps of a relative action. Use an absolute `action`.")
 
     @property
@@ -154,6 +158,10 @@ class Format(ABC):
     @abstractmethod
     def finish(self, group: Group) -> Finished:
         """Writes what lists the whole folder. It never opens a video."""
+
+    def cautions(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
+        """What `verify` should say of a folder whose files are all as they were written."""
+        return []
 
     @abstractmethod
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:

@@ -31,6 +31,7 @@ _POST_TRAINING_FRAMES = 93
 
 class Cosmos(Format):
     keys = frozenset({"depth", "video", "layout"})
+    scanned = "videos/*.mp4"
     conventions: ClassVar = {
         "sample": "one episode from one camera; each key has its own tree of tars, paired by position",
         "camera": "a line per frame: fx fy cx cy qx qy qz qw tx ty tz, world to camera",
@@ -97,6 +98,14 @@ class Cosmos(Format):
         ]
         wdinfos = [f"{bucket}/wdinfo.json" for bucket in sorted(tars)]
         return Finished(dict.fromkeys(wdinfos), {"wdinfo": wdinfos}, warnings)
+
+    def cautions(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
+        roots = {path: Path(json.loads(path.read_bytes())["root"]) for path in map(folder.joinpath, group["wdinfo"])}
+        return [
+            f"{path} has moved, but Cosmos will still look in {root}. Export again here, or edit its root."
+            for path, root in roots.items()
+            if root.resolve() != path.parent.resolve()
+        ]
 
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         expected = _Expected(len(group["action_names"]), self.settings.frame_stride)

@@ -26,6 +26,7 @@ _ZIPPED = {"depth": "exr", "flow": "exr", "mask": "png", "object_info": "json"}
 class Radym(Format):
     keys = frozenset({"depth", "video", "latents"})
     needs_image_points = True
+    scanned = "views/*/rgb/*.mp4"
     conventions: ClassVar = {
         "views": "numbered in the order of `cameras`; only views that have depth get a depth folder",
         "pose": "camera to world",

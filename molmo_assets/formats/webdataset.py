@@ -26,6 +26,8 @@ _PER_FRAME = ("rgb", "depth", "mask", "language", "lowdim")
 
 class WebDataset(Format):
     keys = frozenset({"buffer", "depth", "horizon", "lowdim", "latents", "quality", "check_resolution", "seed"})
+    strides_actions = False
+    scanned = "*.tar"
     conventions: ClassVar = {
         "members": "<key>.<label>.(<t>,<cam>).<LEN>.<ext>: t is the episode's frame number, cam indexes `cameras`",
         "pose": "4x4, world to camera",

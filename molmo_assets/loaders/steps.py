@@ -138,7 +138,7 @@ class _Streamer:
     def skip(self, file: BatchFile, traj: int, why: BadEpisode) -> None:
         sentence = f"{file.config} part {file.part} {file.about(traj, why.sentence)}"
         _log.warning("Skipped (%s) %s", why.reason, sentence)
-        if not self.has_yielded and why.reason in MISFITS:
+        if not self.has_yielded and why.reason in (*MISFITS, Reason.VIDEO_MISSING):
             self.misfits.append(sentence)
             self.doubt_the_arguments(after=_SKIPS_BEFORE_DOUBT)
 

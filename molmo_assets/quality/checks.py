@@ -3,6 +3,7 @@
 What makes an episode unreadable (missing groups, unequal lengths, cut JSON) is raised by the reader.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,18 @@ class Rules:
     decoder: str = "auto"
     ignore_shipped_mask: bool = False
     trusted_masks: TrustedMasks = "shipped"
+
+    @property
+    def decoded_cameras(self) -> str:
+        """As stored beside a mask: empty if no video is decoded, else the choice of cameras as JSON."""
+        return json.dumps(self.cameras, sort_keys=True) if self.video in ("sampled", "full") else ""
+
+    def is_covered_by(self, decoded_cameras: str, robot: str | None) -> bool:
+        """Whether the validation that stored `decoded_cameras` decoded every video that these rules would."""
+        if not decoded_cameras:
+            return False
+        decoded, wanted = cameras_for(json.loads(decoded_cameras), robot), cameras_for(self.cameras, robot)
+        return decoded is None or (wanted is not None and set(wanted) <= set(decoded))
 
 
 def check_rows(episode: Episode, min_steps: int) -> None:
@@ -65,9 +78,7 @@ def check_cameras(episode: Episode, chosen: Sequence[str] | None) -> None:
             camera.camera_from_world()
 
 
-def check_visibility(
-    first_points: Mapping[str, Mapping[str, Sequence[object]]], pairs: Sequence[tuple[str, str]]
-) -> None:
+def check_visibility(first_points: Mapping[str, Mapping[str, int]], pairs: Sequence[tuple[str, str]]) -> None:
     for camera, thing in pairs:
         seen = first_points.get(thing, {}).get(camera)
         if seen is None:

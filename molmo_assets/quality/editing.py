@@ -12,7 +12,7 @@ import numpy as np
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.files import FORMAT_VERSION, fingerprint, replacing
 from molmo_assets.quality.stats import STATS_GROUP, TrajectoryStats
-from molmo_assets.source.h5 import MASK, OWN_MASK_MARK, SHIPPED_MASK, Batch, open_batch, reading
+from molmo_assets.source.h5 import DECODED_MARK, MASK, OWN_MASK_MARK, SHIPPED_MASK, Batch, open_batch, reading
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
 
 _NAME_BYTES = 100
@@ -53,13 +53,14 @@ class Editor:
         self.batch = batch
         self.has_changed = False
 
-    def set_mask(self, mask: Sequence[bool]) -> None:
+    def set_mask(self, mask: Sequence[bool], decoded: str) -> None:
+        """`decoded` is `Rules.decoded_cameras`."""
         h5, held = self.batch.h5, self.batch.own_mask()
-        if held is None or held.tolist() != list(mask):
+        if held is None or held.tolist() != list(mask) or self.batch.decoded_cameras() != decoded:
             with self._changing():
                 h5.pop(MASK, None)
                 h5[MASK] = np.array(mask, dtype=bool)
-                h5[MASK].attrs[OWN_MASK_MARK] = FORMAT_VERSION
+                h5[MASK].attrs.update({OWN_MASK_MARK: FORMAT_VERSION, DECODED_MARK: decoded})
 
     def fill_video_names(
         self, traj: int, cameras: Collection[str] | None, *, only_if_empty: bool = False

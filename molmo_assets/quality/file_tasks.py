@@ -50,11 +50,11 @@ def verdicts_of_mask(file: BatchFile) -> FileVerdicts | None:
         return unreadable(file, error)
 
 
-def write_mask(task: tuple[BatchFile, Sequence[bool]]) -> FileResult:
+def write_mask(task: tuple[BatchFile, Sequence[bool]], decoded: str = "") -> FileResult:
     file, mask = task
     result = FileResult(len(mask))
     with result.noting_failure(), editing(file) as editor:
-        editor.set_mask(mask)
+        editor.set_mask(mask, decoded)
     return result
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from molmo_assets.errors import BadEpisode, explaining_os_errors
 from molmo_assets.files import link
+from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.editing import editing
 from molmo_assets.quality.index import Lengths
 from molmo_assets.quality.stats import DEFAULT_KEYS, trajectory_stats
 from molmo_assets.quality.summary import Summaries
-from molmo_assets.recipe.settings import Cameras, cameras_for
+from molmo_assets.recipe.settings import cameras_for
 from molmo_assets.source.layout import BatchFile
 
 
@@ -18,7 +19,7 @@ from molmo_assets.source.layout import BatchFile
 class Preparation:
     file: BatchFile
     mask: tuple[bool, ...]
-    cameras: Cameras | None
+    rules: Rules
     target: Path
     """The file itself, or its copy in another folder, where its videos are then linked."""
 
@@ -34,14 +35,14 @@ def prepare_for_trainer(task: Preparation) -> Prepared:
     in_place = task.target == task.file.path
     lengths, stats, videos = {}, {}, []
     with editing(task.file, None if in_place else task.target) as editor:
-        editor.set_mask(task.mask)
+        editor.set_mask(task.mask, task.rules.decoded_cameras)
         for traj, is_valid in enumerate(task.mask):
             if not is_valid:
                 with suppress(BadEpisode):
-                    editor.fill_video_names(traj, cameras_for(task.cameras, editor.batch.trajectory(traj).robot))
+                    editor.fill_video_names(traj, cameras_for(task.rules.cameras, editor.batch.trajectory(traj).robot))
                 continue
             trajectory = editor.batch.trajectory(traj)
-            cameras = cameras_for(task.cameras, trajectory.robot)
+            cameras = cameras_for(task.rules.cameras, trajectory.robot)
             editor.fill_video_names(traj, cameras)
             lengths[f"traj_{traj}"] = trajectory.steps
             stats[traj] = trajectory_stats(trajectory, DEFAULT_KEYS)

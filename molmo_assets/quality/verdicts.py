@@ -96,7 +96,7 @@ def _describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
 def judge_episode(file: BatchFile, verdict: Verdict, rules: Rules) -> Verdict:
     try:
         with open_batch(file) as batch:
-            if rules.trusted_masks == "all" and batch.own_mask() is not None:
+            if rules.trusted_masks == "all" and rules.is_covered_by(batch.decoded_cameras(), verdict.robot):
                 rules = replace(rules, video="structure")
             return _judge(batch.trajectory(verdict.key.traj), verdict, rules)
     except BadEpisode as why:
@@ -109,10 +109,10 @@ def _judge(trajectory: Trajectory, verdict: Verdict, rules: Rules) -> Verdict:
         checks.check_rows(episode, rules.min_steps)
         checks.check_cameras(episode, cameras_for(rules.cameras, episode.robot))
         if rules.visibility:
-            if (points := trajectory.image_points(1)) is None:
+            if (points := trajectory.first_sightings()) is None:
                 verdict = replace(verdict, lacks_image_points=True)
             else:
-                checks.check_visibility(points[0], rules.visibility)
+                checks.check_visibility(points, rules.visibility)
         if rules.video:
             checks.check_videos(episode, rules)
     except BadEpisode as why:

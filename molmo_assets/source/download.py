@@ -16,6 +16,7 @@ from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, Package, camera_o
 from molmo_assets.source.ledger import Contents, Ledger, is_wanted
 from molmo_assets.source.packages import BadPackage, Slice, members
 from molmo_assets.source.ranges import RemoteFile
+from molmo_assets.source.retries import Stopped, stop_waiting_on
 
 CONNECTIONS = 8
 MAX_GAP_BYTES = 16 << 10
@@ -71,7 +72,7 @@ def download(shards: Iterable[ShardDownload], progress: Progress, connections: i
                 running.remove(finished)
                 finished.result()
 
-    pool = ThreadPoolExecutor(connections, thread_name_prefix="download")
+    pool = ThreadPoolExecutor(connections, "download", stop_waiting_on, (stop,))
     try:
         for shard in shards:
             fetcher = _Fetcher(shard, progress, stop)
@@ -87,10 +88,6 @@ def download(shards: Iterable[ShardDownload], progress: Progress, connections: i
         pool.shutdown(cancel_futures=True)
 
 
-class _Stopped(Exception):
-    pass
-
-
 class _Fetcher:
     def __init__(self, shard: ShardDownload, progress: Progress, stop: threading.Event) -> None:
         self._shard = shard
@@ -98,7 +95,7 @@ class _Fetcher:
         self._progress = progress
         self._stop = stop
         self._is_unreachable = False
-        self._owners: dict[PurePosixPath, Package] = {}
+        self._owners = self._ledger.recorded_files()
 
     def fetch(self, span: Sequence[Package], *, is_retry: bool = False) -> None:
         if self._is_unreachable:
@@ -134,7 +131,7 @@ class _Fetcher:
     def _watch(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             if self._stop.is_set():
-                raise _Stopped
+                raise Stopped
             self._progress.advance(len(chunk))
             yield chunk
 
@@ -153,11 +150,14 @@ class _Fetcher:
                 self._claim(package, member.path)
                 contents[path] = member.size
                 is_needed = not is_known or self._ledger.lacks(package, path, member.size)
-                if is_needed and is_wanted(path, self._shard.cameras):
+                # A camera that was not asked for is still replaced, if an older copy of it is there.
+                if is_needed and (is_wanted(path, self._shard.cameras) or (destination / path).exists()):
                     (staging / path).parent.mkdir(parents=True, exist_ok=True)
                     with (staging / path).open("wb") as file:
                         file.writelines(member.chunks())
+            self._ledger.retire(lambda name: name == package.name)
             if staging.exists():
+                _spare_prepared_files(staging, destination)
                 _move_in(staging, destination)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -166,9 +166,19 @@ class _Fetcher:
 
     def _claim(self, package: Package, path: PurePosixPath) -> None:
         if is_batch_file(path.name) or camera_of_video(path.name):
-            owner = self._owners.setdefault(package.folder / path, package)
-            if owner != package:
-                raise BadPackage(package, f"holds {path}, and so does {owner.name}")
+            owner = self._owners.setdefault(package.folder / path, package.name)
+            if owner != package.name:
+                raise BadPackage(package, f"holds {path}, and so does {owner}")
+
+
+def _spare_prepared_files(staging: Path, destination: Path) -> None:
+    """An h5 file that another tool downloaded has no receipt, but may hold its user's masks and stats."""
+    for shipped in list(staging.rglob("*.h5")):
+        if (held := destination / shipped.relative_to(staging)).exists():
+            from molmo_assets.source.comparing import holds_the_same_episodes
+
+            if holds_the_same_episodes(held, shipped):
+                shipped.unlink()
 
 
 def _move_in(staging: Path, destination: Path) -> None:

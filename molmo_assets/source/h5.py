@@ -24,8 +24,10 @@ SHIPPED_MASK = "shipped_valid_traj_mask"
 """The mask as it was before our first write; empty if there was none."""
 
 OWN_MASK_MARK = "molmo_assets_format_version"
+DECODED_MARK = "molmo_assets_decoded_cameras"
 
 _END_EFFECTORS = ("tcp_pose", "left_tcp_pose", "right_tcp_pose")
+_POINTS = "obs/extra/object_image_points"
 _NO_INSTRUCTION = "NOT-SAMPLED"
 
 
@@ -66,6 +68,11 @@ class Batch:
         """The mask, if our validation wrote it."""
         with reading(self.file.label):
             return self.mask() if MASK in self.h5 and OWN_MASK_MARK in self.h5[MASK].attrs else None
+
+    def decoded_cameras(self) -> str:
+        """Which videos were searched for damage when the mask was made."""
+        with reading(self.file.label):
+            return str(self.h5[MASK].attrs.get(DECODED_MARK, "")) if MASK in self.h5 else ""
 
     def shipped_mask(self) -> NDArray[np.bool_] | None:
         with reading(self.file.label):
@@ -128,8 +135,8 @@ class Trajectory:
     @cached_property
     def robot(self) -> str:
         with reading("obs/agent/qpos"):
-            first = _parse_rows(self.group["obs/agent/qpos"][:1], "obs/agent/qpos", by_group=True)
-        return robot_with(first[0] if first else ())
+            first = _parse_rows(self.group["obs/agent/qpos"][:1], "obs/agent/qpos")
+        return robot_with(first[0] if first and type(first[0]) is dict else ())
 
     @cached_property
     def success(self) -> bool | None:
@@ -185,15 +192,30 @@ class Trajectory:
             raise BadEpisode(Reason.VIDEO_MISSING, f"obs/sensor_data/{stream} is {name!r}, not a file name.")
         return self.file.path.parent / name
 
-    def image_points(self, steps: int | None = None) -> list[ImagePoints] | None:
-        """For the first `steps` steps, or all; None if they are not recorded."""
-        path = "obs/extra/object_image_points"
-        with reading(path):
-            if (stored := self.group.get(path)) is None:
+    def first_sightings(self) -> dict[str, dict[str, int]] | None:
+        """By object and camera, how many points show in the first frame; None if that is not recorded."""
+        with reading(_POINTS):
+            if (stored := self.group.get(_POINTS)) is None:
                 return None
-            count = steps or self.steps
+            if isinstance(stored, h5py.Group):
+                return {
+                    name: {camera: int(np.ravel(seen["num_points"][0])[0]) for camera, seen in views.items()}
+                    for name, views in stored.items()
+                }
+            try:
+                row = json.loads(_text(stored[0]))  # Python's parser, since a NaN among the points is no matter here.
+            except (ValueError, RecursionError):
+                raise BadEpisode(Reason.ROW_UNREADABLE, f"{_POINTS} row 0 is cut off or is not JSON.") from None
+            return {name: {camera: len(seen) for camera, seen in views.items()} for name, views in row.items()}
+
+    def image_points(self) -> list[ImagePoints] | None:
+        """For each step; None if they are not recorded."""
+        with reading(_POINTS):
+            if (stored := self.group.get(_POINTS)) is None:
+                return None
+            count = self.steps
             if isinstance(stored, h5py.Dataset):
-                rows = _parse_rows(stored[:count], path, by_group=True)
+                rows = self.rows(_POINTS)
                 return [
                     {
                         name: {camera: _pairs(seen) for camera, seen in views.items()}
@@ -213,7 +235,13 @@ class Trajectory:
         with reading(path):
             stored = self.group[path][()]
             self._require_a_row_per_step(path, stored)
-            return _parse_rows(stored, path, by_group=by_group)
+            rows = _parse_rows(stored, path)
+        if path.startswith("actions/") and rows:
+            # The dummy and the end mark are no actions, so whatever JSON they hold will do.
+            rows[0], rows[-1] = (row if type(row) is dict else {} for row in (rows[0], rows[-1]))
+        for index in (index for index, row in enumerate(rows) if by_group and type(row) is not dict):
+            raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {index} is not a JSON object.")
+        return rows
 
     def _names_in(self, path: str) -> list[str]:
         with reading(path):
@@ -276,7 +304,7 @@ def _text(stored: Any) -> str:
     return str(content.decode() if isinstance(content, bytes) else content).rstrip("\0")
 
 
-def _parse_rows(stored: NDArray[Any], path: str, *, by_group: bool) -> list[Row]:
+def _parse_rows(stored: NDArray[Any], path: str) -> list[Row]:
     if stored.ndim != 2 or stored.dtype.itemsize != 1:
         raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} is {stored.dtype} {stored.shape}, not rows of JSON.")
     # One view drops every row's padding. Rows are parsed apart, so that two values in one are caught.
@@ -285,8 +313,6 @@ def _parse_rows(stored: NDArray[Any], path: str, *, by_group: bool) -> list[Row]
         rows = list(map(orjson.loads, texts))
     except orjson.JSONDecodeError:
         rows = _parse_slowly(texts, path)
-    if by_group and (index := next((i for i, row in enumerate(rows) if type(row) is not dict), None)) is not None:
-        raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {index} is not a JSON object.")
     return rows
 
 

@@ -1,12 +1,11 @@
 """The record of which files each package of a shard holds, and so of what is still to fetch."""
 
-import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from molmo_assets.files import fingerprint, read_document, write_document
-from molmo_assets.source.layout import Package, camera_of_video
+from molmo_assets.source.layout import Package, camera_of_video, is_batch_file
 
 Contents = dict[str, int]
 """Size by path, in tar order, of every file in a package: also of cameras that were not kept."""
@@ -15,19 +14,6 @@ Contents = dict[str, int]
 def is_wanted(path: str, cameras: Collection[str] | None) -> bool:
     camera = camera_of_video(PurePosixPath(path).name)
     return cameras is None or camera is None or camera in cameras
-
-
-def size_to_expect(path: str, shipped_size: int) -> int | None:
-    """Only videos keep their size: h5 files gain masks and stats."""
-    return shipped_size if path.endswith(".mp4") else None
-
-
-def is_present(path: Path, size: int | None) -> bool:
-    try:
-        found = path.stat().st_size
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return size is None or found == size
 
 
 @dataclass(frozen=True)
@@ -52,8 +38,22 @@ class Ledger:
         fields = {"package": package.name, "folder": str(package.folder), "files": contents}
         write_document(self.receipt(package), fields)
 
-    def lacks(self, package: Package, path: str, size: int) -> bool:
-        return not is_present(self.root / package.folder / path, size_to_expect(path, size))
+    def lacks(self, package: Package, path: str, shipped_size: int) -> bool:
+        file = self.root / package.folder / path
+        try:
+            size = file.stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        if is_batch_file(file.name) and size < shipped_size:
+            from molmo_assets.source.comparing import can_be_opened
+
+            return not can_be_opened(file)  # Masks and stats change an h5 file's size, and can shrink it.
+        return file.suffix == ".mp4" and size != shipped_size
+
+    def recorded_files(self) -> dict[PurePosixPath, str]:
+        """The name of the package that each file of this upload came from."""
+        receipts = filter(None, map(read_document, (self.folder / self.content[:24]).glob("*.json")))
+        return {PurePosixPath(each["folder"], path): each["package"] for each in receipts for path in each["files"]}
 
     def missing(self, packages: Sequence[Package], cameras: Collection[str] | None) -> list[Package]:
         is_begun = self.folder.exists()
@@ -66,13 +66,22 @@ class Ledger:
         )
 
     def earlier_uploads(self) -> list[Path]:
-        return [upload for upload in self.folder.glob("*/") if upload.name != self.content[:24]]
+        """The receipts of packages on disk that came from another upload of this shard."""
+        uploads = (upload for upload in self.folder.glob("*/") if upload.name != self.content[:24])
+        return [receipt for upload in uploads for receipt in upload.glob("*.json")]
 
-    def retire_earlier_uploads(self, moved: Collection[str]) -> None:
-        """Removes what an earlier upload of the shard left, but not packages that `moved` to another shard."""
-        for upload in self.earlier_uploads():
-            for receipt in filter(None, map(read_document, upload.glob("*.json"))):
-                if receipt["package"] not in moved:
-                    for path in receipt["files"]:
-                        (self.root / receipt["folder"] / path).unlink(missing_ok=True)
-            shutil.rmtree(upload)
+    def retire(self, is_gone: Callable[[str], bool], *, keep_files: bool = False) -> None:
+        """Forgets the packages of earlier uploads whose name `is_gone`, and removes their files."""
+        for path in self.earlier_uploads():
+            receipt = read_document(path)
+            if receipt and is_gone(receipt["package"]):
+                # h5 files go first, so that none is ever left beside another upload's videos.
+                for name in sorted(() if keep_files else receipt["files"], key=lambda name: not name.endswith(".h5")):
+                    (self.root / receipt["folder"] / name).unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
+
+    def retire_departed(self, listed: Iterable[Package], shard_id: int) -> None:
+        """`listed` is the whole manifest. A package that moved to another shard is replaced from there."""
+        shard_of = {package.name: package.shard_id for package in listed}
+        self.retire(lambda name: name not in shard_of)
+        self.retire(lambda name: shard_of[name] != shard_id, keep_files=True)

@@ -55,14 +55,14 @@ class RemoteFile:
                 failures = 1 if position - began_at >= _REAL_PROGRESS_BYTES else failures + 1
                 self.hub.patience.wait_or_give_up(failures, fault, self.file.path)
 
-    def resolve(self) -> str:
+    def _current_link(self) -> str:
         with self._lock:
             if self._link is None:
                 self._link = self.hub.link(self.commit, self.file.path)
             return self._link
 
     def _open(self, start: int, end: int) -> requests.Response:
-        link = self.resolve()
+        link = self._current_link()
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         response = self.hub.request("GET", link, headers)
         status, given = response.status_code, response.headers.get("Content-Range")

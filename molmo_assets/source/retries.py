@@ -1,5 +1,6 @@
 """When to ask the hub again, and how long to wait before asking at all."""
 
+import logging
 import re
 import threading
 import time
@@ -11,10 +12,32 @@ from typing import TypeVar
 from molmo_assets.errors import FatalError, MolmoAssetsError
 
 _T = TypeVar("_T")
+_log = logging.getLogger("molmo_assets")
+_thread = threading.local()
+_LONGEST_SILENT_WAIT_S = 5
+_LONGEST_BACK_OFF_S = 60
+
+
+class Stopped(Exception):
+    """Ends a thread whose work is no longer wanted."""
+
+
+def stop_waiting_on(event: threading.Event) -> None:
+    """Lets `event` cut this thread's waits short, since Ctrl-C reaches only the main thread."""
+    _thread.stop = event
+
+
+def _wait(seconds: float, why: str) -> None:
+    if seconds > _LONGEST_SILENT_WAIT_S:
+        _log.warning("Waiting %.0f s: %s.", seconds, why)
+    if not hasattr(_thread, "stop"):
+        time.sleep(seconds)
+    elif _thread.stop.wait(seconds):
+        raise Stopped
 
 
 class Transient(Exception):
-    """A fault that may pass. The text completes "gave up after 6 tries: ..."."""
+    """A fault that may pass. The text completes "gave up after 8 tries: ..."."""
 
     def __init__(self, cause: str, *, wait_s: float | None = None, stops_run: bool = False) -> None:
         super().__init__(cause)
@@ -24,19 +47,21 @@ class Transient(Exception):
 
 @dataclass(frozen=True)
 class Patience:
-    tries: int = 6
+    tries: int = 8
+    """About half a minute of waiting. Faults that would stop the whole run get two minutes."""
     first_wait_s: float = 0.25
     longest_wait_s: float = 330.0
     """The hub's limits reset every five minutes, so a longer wait is not worth keeping a run for."""
     stall_s: float = 30.0
 
     def wait_or_give_up(self, failures: int, fault: Transient, what: str) -> None:
-        wait_s = self.first_wait_s * 2 ** (failures - 1) if fault.wait_s is None else fault.wait_s
-        if failures >= self.tries or wait_s > self.longest_wait_s:
+        back_off_s = min(self.first_wait_s * 2 ** (failures - 1), _LONGEST_BACK_OFF_S)
+        wait_s = back_off_s if fault.wait_s is None else fault.wait_s
+        if failures >= self.tries + 2 * fault.stops_run or wait_s > self.longest_wait_s:
             kind = FatalError if fault.stops_run else MolmoAssetsError
             tries = "1 try" if failures == 1 else f"{failures} tries"
             raise kind(f"{what}: gave up after {tries}: {fault}. Run again later; finished work is kept.")
-        time.sleep(wait_s)
+        _wait(wait_s, str(fault))
 
     def keep_trying(self, attempt: Callable[[], _T], what: str) -> _T:
         failures = 0
@@ -69,7 +94,7 @@ class RequestBudget:
         with self._lock:
             is_full = len(self._sent) == self._sent.maxlen
             free_at = max(self._closed_until, self._sent[0] + self._window_s if is_full else 0.0)
-            time.sleep(max(0.0, free_at - time.monotonic()))
+            _wait(max(0.0, free_at - time.monotonic()), "the hub's rate limit is reached")
             self._sent.append(time.monotonic())
 
     def pause(self, seconds: float) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -98,15 +99,22 @@ class BulkDownload:
             write_document(self.receipts / "source.json", {"repo": self.release.hub.repo})
             try:
                 with FileLock(self.receipts / "lock", blocking=False):
-                    self._retire_changed_shards()
                     progress.begin("download", sum(package.size for package in self.missing), "bytes")
-                    download(self.shards, progress)
+                    self._download(progress)
+                    self._retire_departed()
             except Timeout:
                 raise UsageError(f"Another download into {self.folder} is running. Wait for it to end.") from None
         return self.absent + [error for shard in self.shards for error in sorted(shard.errors)]
 
+    def _download(self, progress: Progress) -> None:
+        """Only packages tell which cameras there are, so a misspelt one shows after a shard of each config."""
+        firsts = {shard.packages[0].config: shard for shard in reversed(self.shards)} if self.cameras else {}
+        download(firsts.values(), progress)
+        if firsts and not any(shard.errors for shard in firsts.values()):
+            self.require_cameras_to_exist()
+        download((shard for shard in self.shards if firsts.get(shard.packages[0].config) is not shard), progress)
+
     def require_cameras_to_exist(self) -> None:
-        """Only packages tell which cameras there are, so this can be asked only afterwards."""
         seen: set[str] = set()
         for place, packages in self._by_shard():
             for package in packages:
@@ -117,14 +125,11 @@ class BulkDownload:
         for name in sorted(set(self.cameras or ()) - seen):
             raise UsageError(f"--cameras: no package has a camera '{name}'. {suggest(name, seen)}")
 
-    def _retire_changed_shards(self) -> None:
-        listed: dict[tuple[str, str], list[Package]] = {}
-        for shard in (shard for shard in self.shards if shard.ledger.earlier_uploads()):
+    def _retire_departed(self) -> None:
+        listed = cache(lambda config, split: packages_of(self.release.manifest(config, split), config, split))
+        for shard in (shard for shard in self.shards if not shard.errors and shard.ledger.earlier_uploads()):
             first = shard.packages[0]
-            if (pair := (first.config, first.split)) not in listed:
-                listed[pair] = packages_of(self.release.manifest(*pair), *pair)
-            shard.remote.resolve()  # Keep the old files unless the new ones are there to be had.
-            shard.ledger.retire_earlier_uploads({each.name for each in listed[pair] if each.shard_id != first.shard_id})
+            shard.ledger.retire_departed(listed(first.config, first.split), first.shard_id)
 
     def _by_shard(self) -> Iterator[tuple[tuple[str, str, int], list[Package]]]:
         for (config, split), packages in self._chosen.items():

@@ -54,6 +54,8 @@ def convert_folder(
     by_place = _first_files(source)
     _refuse_misfits(source, export, by_place)
     splits = sorted({split for _, split in by_place})
+    for folder in set(earlier) - ({out / split for split in splits} if len(splits) > 1 else {out}):
+        raise UsageError(f"{folder} holds an export of other splits. Delete it, or give a new or empty folder.")
     recipe = Recipe.model_validate(
         {
             "name": "molmobot",
@@ -82,8 +84,6 @@ def convert_folder(
 def _run(job: Job, export: Export, earlier: Sequence[Path], executor: Executor, progress: Progress) -> ConvertReport:
     folders = {job.export_folder(export, split): split for split in job.recipe.source.splits}
     for folder in earlier:
-        if folder not in folders:
-            raise UsageError(f"{folder} holds an export of other splits. Give a new or empty folder.")
         note_placed(job, export, folders[folder], (read_document(folder / EXPORT_FILE) or {}).get("files", ()))
     rejections, warnings, misfits = [], [], []
     progress.begin_shards(len(job.shards))

@@ -73,10 +73,8 @@ def _convert(
             samples = load_format(export).convert(take, scratch)
     except MolmoAssetsError as error:
         return error
-    own = {
-        name: Summary.of(vectors.values[:: take.stride])
-        for name, vectors in (("action", take.action), ("state", take.state))
-    }
+    actions = take.action.values[:: take.stride if load_format(export).strides_actions else 1]
+    own = {"action": Summary.of(actions), "state": Summary.of(take.state.values[:: take.stride])}
     stats = Summaries(own | take.more_stats.by_name)
     return Converted(Kind.of(take), group_folder(take, export.group_by), samples, stats, take.action.filled_rows)
 

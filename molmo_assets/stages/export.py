@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from molmo_assets.compute.executor import Executor, Lost
-from molmo_assets.errors import MISFITS, BadEpisode, MolmoAssetsError, Reason, UsageError
+from molmo_assets.errors import BadEpisode, MolmoAssetsError, Reason, UsageError
 from molmo_assets.files import fingerprint, write_document
 from molmo_assets.formats.base import Checksum, Sample
 from molmo_assets.formats.grouping import Kind, refuse_mixture
@@ -168,11 +168,10 @@ class _ShardExport:
     def _raise_any_error(self) -> None:
         if self.error:
             raise self.error
-        misfits = [each["detail"] for each in self.skipped if each["reason"] in MISFITS]
-        if misfits and not self.episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
+        if self.skipped and not self.episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
             raise UsageError(
                 f"{self.job.recipe.label}: export '{self.export.name}' fits no episode of {self.shard.key}. "
-                f"{misfits[0]} Check its keys."
+                f"{self.skipped[0]['detail']} Check its keys."
             )
 
     def _place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:

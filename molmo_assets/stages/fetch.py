@@ -12,7 +12,7 @@ from molmo_assets.progress import Progress
 from molmo_assets.source.download import ShardDownload, download, require_free_disk
 from molmo_assets.source.hub import Hub, HubFile
 from molmo_assets.source.layout import BatchFile, Package, is_batch_file, natural_order, shard_path
-from molmo_assets.source.ledger import Ledger, is_wanted, size_to_expect
+from molmo_assets.source.ledger import Ledger, is_wanted
 from molmo_assets.source.manifest import in_parts, packages_of, shard_is_absent
 from molmo_assets.source.ranges import RemoteFile
 from molmo_assets.stages.job import Job, Shard
@@ -60,7 +60,8 @@ def download_shard(job: Job, shard: Shard, hub: Hub | None, progress: Progress) 
         for package in packages:
             for path, shipped_size in (ledger.contents(package) or {}).items():
                 if is_wanted(path, job.fetched_cameras):
-                    outputs[ledger.root / package.folder / path] = (size_to_expect(path, shipped_size), None)
+                    file = ledger.root / package.folder / path
+                    outputs[file] = _stamp_of(file, shipped_size)
                     files, size = files + 1, size + shipped_size
         counts = {"packages": len(packages), "files": files, "bytes": size}
         return Outcome(
@@ -71,6 +72,13 @@ def download_shard(job: Job, shard: Shard, hub: Hub | None, progress: Progress) 
     return run_stage(job, shard, "downloaded", work)
 
 
+def _stamp_of(file: Path, shipped_size: int) -> Stamp:
+    if file.suffix == ".mp4":
+        return Stamp(size=shipped_size)
+    # An h5 file will gain masks and stats, so only a cut shows in its size.
+    return Stamp(least_size=min(shipped_size, file.stat().st_size) if is_batch_file(file.name) else 0)
+
+
 def _fetch_what_is_missing(
     job: Job, shard: Shard, packages: list[Package], ledger: Ledger, hub: Hub, progress: Progress
 ) -> ShardDownload:
@@ -78,15 +86,12 @@ def _fetch_what_is_missing(
     if not shard.content:
         raise shard_is_absent(path)
     remote = RemoteFile(hub, job.commit or "", HubFile(path, shard.size, shard.content))
-    if ledger.earlier_uploads():
-        if job.store.revision != job.recipe.source.revision:
-            raise MolmoAssetsError(
-                f"{job.store.raw} now holds another revision of {shard.key}. "
-                f"Materialize {job.recipe.name}/hub_snapshot, which gives this revision a folder of its own."
-            )
-        remote.resolve()  # Keep the old files unless the new ones are there to be had.
-        others = read_table(job.manifest_file(shard)).filter(pc.field("shard_id") != shard.id)
-        ledger.retire_earlier_uploads({package.name for package in packages_of(others, shard.config, shard.split)})
+    is_replacing = bool(ledger.earlier_uploads())
+    if is_replacing and job.store.revision != job.recipe.source.revision:
+        raise MolmoAssetsError(
+            f"{job.store.raw} now holds another revision of {shard.key}. "
+            f"Materialize {job.recipe.name}/hub_snapshot, which gives this revision a folder of its own."
+        )
     missing = ledger.missing(packages, job.fetched_cameras)
     require_free_disk(ledger.root, missing, job.fetched_cameras)
     fetch = ShardDownload(remote, ledger, missing, job.fetched_cameras)
@@ -95,6 +100,8 @@ def _fetch_what_is_missing(
     if fetch.errors:
         more = len(fetch.errors) - _ERRORS_SHOWN
         raise MolmoAssetsError("\n".join(sorted(fetch.errors)[:_ERRORS_SHOWN] + [f"And {more} more."] * (more > 0)))
+    if is_replacing:
+        ledger.retire_departed(packages_of(read_table(job.manifest_file(shard)), shard.config, shard.split), shard.id)
     return fetch
 
 

@@ -21,7 +21,7 @@ from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import shard_steps
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size, by_size_and_time
 from molmo_assets.stages.running import require_usable_verdicts, run_stage
-from molmo_assets.stages.validate import batch_file_of, judged_episodes
+from molmo_assets.stages.validate import batch_file_of, judged_episodes, rules_of
 
 
 def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
@@ -67,4 +67,4 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
 def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:
     file = batch_file_of(job, rows[0])
     target = job.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
-    return Preparation(file, tuple(row["valid"] for row in rows), job.recipe.cameras, target)
+    return Preparation(file, tuple(row["valid"] for row in rows), rules_of(job), target)

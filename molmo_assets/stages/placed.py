@@ -10,11 +10,12 @@ from molmo_assets.files import read_document, write_document
 from molmo_assets.formats.description import EXPORT_FILE
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.plan import shard_steps
+from molmo_assets.stages.plan import plan_shard
 
 
 def _records(job: Job, export: Export) -> Path:
-    return job.state / "placed" / export.name
+    # `convert` has one export, whatever it was called when it was last interrupted.
+    return job.state / "placed" / ("out" if job.out else export.name)
 
 
 def note_placed(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard | None = None) -> None:
@@ -39,10 +40,9 @@ def remove_unlisted(job: Job, export: Export, split: str) -> None:
         # A shard that is being converted right now is left for the next time.
         with suppress(Timeout), job.home.lock(f"{job.store.id}/{placed['shard']}").acquire(blocking=False):
             waiting = {}
-            if (shard := shards.get(placed["shard"])) and (
-                step := shard_steps(job, shard)[export.shards_asset]
-            ).receipt():
-                waiting = (read_document(step.file("result.json")) or {}).get("files", {})
+            shard, stage = shards.get(placed["shard"]), export.shards_asset
+            if shard and stage in (planned := plan_shard(job, shard, check_files=False)).done:
+                waiting = (read_document(planned.steps[stage].file("result.json")) or {}).get("files", {})
             names = (read_document(record) or placed)["files"]
             if unwanted := {name for name in names if name not in listed and name not in waiting}:
                 for name in unwanted:

@@ -109,7 +109,8 @@ def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
     states = []
     for each, shards in planned:
         for shard in shards:
-            if len(jobs) > 1 and each.store.ledger(shard.shard.key, shard.shard.content).earlier_uploads():
+            is_contested = len(jobs) > 1 and each.store.ledger(shard.shard.key, shard.shard.content).earlier_uploads()
+            if is_contested and not shard.steps["downloaded"].is_intact():
                 shard.done.clear()  # Another recipe has put another upload of the shard in its place.
             states.append([each.recipe.name, *map(shard.state_of, SHARD_STAGES[1:])])
     return Step(fingerprint(STAGE_VERSIONS["catalog"], states), job.home.state / "catalog", job.home.root), planned

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from molmo_assets.compute.executor import Executor, Lost
-from molmo_assets.errors import MolmoAssetsError, UsageError
+from molmo_assets.errors import MolmoAssetsError, UsageError, suggest
 from molmo_assets.files import write_json
 from molmo_assets.progress import Progress
 from molmo_assets.quality import file_tasks
@@ -19,6 +19,7 @@ from molmo_assets.quality.file_tasks import FileResult
 from molmo_assets.quality.index import IndexWriter
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.quality.verdicts import FileVerdicts
+from molmo_assets.recipe.settings import cameras_for
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, BatchFile, find_batch_files, placed
 from molmo_assets.stages.judging import EPISODE_TIMEOUT_S, Tally, describe_files, judge_described
 
@@ -46,6 +47,7 @@ def validate_folder(
     index_only: bool = False,
 ) -> Validated:
     files, report = _files_in(root, "validate", progress), Validated()
+    _require_cameras(root, cameras_for(rules.cameras, None), executor)
     writes_index = not dry_run and (overwrite or not (root / INDEX_FILE).exists())
     with IndexWriter(root / INDEX_FILE) if writes_index else nullcontext() as index:
         while some := list(islice(files, _FILES_AT_ONCE)):
@@ -57,7 +59,7 @@ def validate_folder(
             for verdicts in judge_described(describe_files(to_judge, rules, executor), rules, executor, Progress()):
                 judged.append(verdicts)
                 progress.advance()
-            unwritten = set() if dry_run else _write_masks(judged, executor, report)
+            unwritten = set() if dry_run else _write_masks(judged, rules, executor, report)
             found = kept | {verdicts.file: verdicts for verdicts in judged}
             for verdicts in (found[file] for file in some if file in found):
                 path = verdicts.file.path.relative_to(root.absolute()).as_posix()
@@ -78,10 +80,11 @@ def _existing_verdicts(files: Sequence[BatchFile], executor: Executor) -> dict[B
     }
 
 
-def _write_masks(judged: Sequence[FileVerdicts], executor: Executor, report: Validated) -> set[BatchFile]:
+def _write_masks(judged: Sequence[FileVerdicts], rules: Rules, executor: Executor, report: Validated) -> set[BatchFile]:
     """Returns the files that could not be written."""
     tasks = [(verdicts.file, verdicts.mask) for verdicts in judged if not verdicts.error]
-    problems = {file: result.problems for file, result in _each(file_tasks.write_mask, tasks, executor, Progress())}
+    write = partial(file_tasks.write_mask, decoded=rules.decoded_cameras)
+    problems = {file: result.problems for file, result in _each(write, tasks, executor, Progress())}
     report.failures += chain.from_iterable(problems.values())
     return {file for file, found in problems.items() if found}
 
@@ -114,6 +117,7 @@ class Edited:
 def repair_folder(
     root: Path, cameras: Sequence[str] | None, executor: Executor, progress: Progress, *, overwrite: bool, dry_run: bool
 ) -> Edited:
+    _require_cameras(root, cameras, executor)
     report = Edited()
     tasks = ((file, cameras) for file in _files_in(root, "repair", progress))
     for _, result in _each(partial(file_tasks.repair, overwrite=overwrite, dry_run=dry_run), tasks, executor, progress):
@@ -125,7 +129,8 @@ def stats_of_folder(
     root: Path, keys: Sequence[str], executor: Executor, progress: Progress, *, write_h5: bool, write_total: bool
 ) -> tuple[Edited, dict[str, Any]]:
     """Covers the episodes in the folder's index."""
-    tasks = _indexed(root)
+    if not (tasks := _indexed(root)):
+        raise UsageError(f"{root / INDEX_FILE} lists no episode. `molmo-assets validate --dry-run` says why.")
     progress.begin("stats", len(tasks), "files")
     report, total = Edited(), Summaries()
     for _, result in _each(partial(file_tasks.add_stats, keys=keys, dry_run=not write_h5), tasks, executor, progress):
@@ -152,6 +157,16 @@ def _indexed(root: Path) -> list[tuple[BatchFile, list[int]]]:
         raise UsageError(f"{path} does not exist. Run `molmo-assets validate` on that folder first.") from None
     except (ValueError, AttributeError, TypeError, RecursionError):
         raise UsageError(f"{path} is not an index. Run `molmo-assets validate` on that folder again.") from None
+
+
+def _require_cameras(root: Path, cameras: Sequence[str] | None, executor: Executor) -> None:
+    """A misspelt camera would reject every episode, and empty the index."""
+    files, seen = find_batch_files(root), set[str]()
+    while not seen.issuperset(cameras or ()) and (some := list(islice(files, _FILES_AT_ONCE))):
+        described = describe_files(some, Rules(), executor)
+        seen.update(name for each in described for verdict in each.episodes for name in verdict.cameras)
+    for name in (name for name in cameras or () if name not in seen):
+        raise UsageError(f"--cameras: no episode in {root} has a camera '{name}'. {suggest(name, seen)}")
 
 
 def _files_in(root: Path, activity: str, progress: Progress) -> Iterator[BatchFile]:

@@ -101,6 +101,18 @@ class _Publication:
                 counts.update(episodes=1, succeeded=bool(episode["success"]), steps=episode["steps"])
             self.packed |= result["files"]
             skipped += result["skipped"]
+        if not counts["episodes"] and (read_document(self.folder / EXPORT_FILE) or {}).get("groups"):
+            raise MolmoAssetsError(
+                f"{self.folder} keeps its earlier content, because no episode is left to export now. "
+                "See why they are invalid, or delete that folder."
+            )
+        unreadable = [
+            sentence
+            for each in self.ready
+            if (verdicts := each.done.get("validation_mask"))
+            for sentences in verdicts.notes["unreadable_files"].values()
+            for sentence in sentences
+        ]
         for found in kinds.values():
             refuse_mixture(found, self.export.name, self.export.group_by, one_fps=self.format.one_fps)
 
@@ -110,9 +122,12 @@ class _Publication:
         files = {name: checksum for name, checksum in self.packed.items() if PRIVATE_FOLDER not in name.split("/")}
         files |= {name: checksum or checksum_of(self.folder / name) for name, checksum in self.written.items()}
         if not counts["episodes"]:
-            warnings.append("It is empty: no episode is valid.")
+            warnings.append("It is empty: no episode could be exported.")
         if skipped:
             warnings.append(f"{len(skipped)} valid episodes could not be converted; {EXPORT_FILE} names them.")
+        if unreadable:
+            warnings.append(f"{len(unreadable)} h5 files of the source cannot be read; {EXPORT_FILE} names them.")
+        counts["unreadable_files"] = len(unreadable)
         if self.missing:
             warnings.append(f"It is incomplete: {len(self.missing)} shards are not ready; {EXPORT_FILE} names them.")
         counts.update(skipped=len(skipped), files=len(files), bytes=sum(file["bytes"] for file in files.values()))
@@ -135,6 +150,7 @@ class _Publication:
             "groups": groups,
             "warnings": warnings,
             "skipped": skipped,
+            "unreadable_files": unreadable,
             "files": files,
         }
         write_document(self.folder / EXPORT_FILE, document, indent=True)

@@ -5,22 +5,27 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.files import fingerprint, read_document, write_document
 
-Stamp = tuple[int | None, int | None]
-"""A file's size and modification time. None accepts any."""
+
+class Stamp(NamedTuple):
+    """What a file must still be like. None accepts anything."""
+
+    size: int | None = None
+    modified_ns: int | None = None
+    least_size: int = 0
 
 
 def by_size(*paths: Path) -> dict[Path, Stamp]:
-    return {path: (path.stat().st_size, None) for path in paths}
+    return {path: Stamp(path.stat().st_size) for path in paths}
 
 
 def by_size_and_time(*paths: Path) -> dict[Path, Stamp]:
     """For files that are cheap to make again, and that can be swapped without changing size."""
-    return {path: (found.st_size, found.st_mtime_ns) for path in paths if (found := path.stat())}
+    return {path: Stamp(found.st_size, found.st_mtime_ns) for path in paths if (found := path.stat())}
 
 
 @dataclass
@@ -84,7 +89,7 @@ class Step:
 
     def record(self, outcome: Outcome, seconds: float) -> Receipt:
         prefix = f"{self.home}{os.sep}"
-        files = {str(path).removeprefix(prefix): stamp for path, stamp in outcome.outputs.items()}
+        files = {str(path).removeprefix(prefix): tuple(stamp) for path, stamp in outcome.outputs.items()}
         write_document(self.file("outputs.json"), {"files": files})
         result = fingerprint(files, outcome.notes)
         facts = outcome.counts, outcome.notes, outcome.warnings
@@ -93,9 +98,9 @@ class Step:
         return receipt
 
 
-def _matches(path: str, size: int | None, modified_ns: int | None) -> bool:
+def _matches(path: str, size: int | None, modified_ns: int | None, least_size: int) -> bool:
     try:
         found = os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
         return False
-    return size in (None, found.st_size) and modified_ns in (None, found.st_mtime_ns)
+    return size in (None, found.st_size) and modified_ns in (None, found.st_mtime_ns) and found.st_size >= least_size

@@ -19,7 +19,7 @@ from molmo_assets.stages.running import run_stage
 WARN_ABOVE_INVALID = 0.25
 
 
-def _rules_of(job: Job) -> Rules:
+def rules_of(job: Job) -> Rules:
     recipe, wanted = job.recipe, job.recipe.validation
     return Rules(
         wanted.min_steps,
@@ -33,7 +33,7 @@ def _rules_of(job: Job) -> Rules:
 
 def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
     def work(step: Step) -> Outcome:
-        held, rules = batch_files(job, shard), _rules_of(job)
+        held, rules = batch_files(job, shard), rules_of(job)
         described = describe_files((each.file for each in held), rules, executor)
         for denied in (each for each in described if each.is_machine_fault):
             raise MolmoAssetsError(f"{shard.key}: {denied.error}")

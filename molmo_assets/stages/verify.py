@@ -25,9 +25,25 @@ class Verification:
     episodes: int = 0
     problems: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    strays: list[Path] = field(default_factory=list)
+    """Unlisted files that a trainer would read. While a recipe runs, they are shards not yet published."""
 
     def note(self, file: Path, kind: str, detail: str) -> None:
         self.problems.append({"file": str(file), "problem": kind, "detail": detail})
+
+
+def verify_all(folder: Path, executor: Executor, progress: Progress) -> tuple[list[Path], Verification]:
+    """Every export in a folder that nothing is writing to."""
+    exports, report = find_exports(folder), Verification()
+    for export in exports:
+        verify_export(export, report, executor, progress)
+    for stray in report.strays:
+        report.note(stray, "unlisted", f"a trainer would read it, but {EXPORT_FILE} does not list it.")
+    for parent in sorted({export.parent for export in exports if export != folder}):
+        for other in sorted(set(parent.glob("[!.]*/")) - set(exports)):
+            if any(path.is_file() for path in other.rglob("*")):
+                report.note(other / EXPORT_FILE, "missing", "without it, the files beside it cannot be checked.")
+    return exports, report
 
 
 def find_exports(folder: Path) -> list[Path]:
@@ -49,14 +65,15 @@ def verify_export(
     document = read_document(folder / EXPORT_FILE) or {}
     try:
         files: dict[str, Checksum] = document["files"]
+        files = {name: {"bytes": int(each["bytes"]), "sha256": each["sha256"]} for name, each in files.items()}
         report.bytes += sum(checksum["bytes"] for checksum in files.values())
         report.files, report.episodes = report.files + len(files), report.episodes + document["counts"]["episodes"]
         if document["layout_version"] > FORMAT_VERSIONS[document["format"]]:
             raise UsageError(f"{folder} was written by a later release. Upgrade molmo-assets.")
         if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in files):
             raise KeyError("files")
-    except (KeyError, TypeError, AttributeError):
-        return report.note(folder / EXPORT_FILE, "altered", "it is damaged. Export again.")
+    except (KeyError, TypeError, AttributeError, ValueError):
+        return report.note(folder / EXPORT_FILE, "altered", "it is damaged, so the whole folder must go.")
     if not document.get("complete"):
         report.warnings.append(f"{folder} is incomplete: {EXPORT_FILE} names the shards that are missing.")
 
@@ -84,7 +101,9 @@ def _read_as_a_trainer(
     settled: set[Path],
 ) -> None:
     try:
-        checks = [c for c in _checks(folder, document) if skip.isdisjoint(c.files) and not settled.issuperset(c.files)]
+        checks = [
+            c for c in _checks(folder, document, report) if skip.isdisjoint(c.files) and not settled.issuperset(c.files)
+        ]
     except Exception as error:  # Damaged metadata can trip a reader in any way.
         if not skip:  # Otherwise the file at fault has been named already.
             report.note(folder, "mispaired", _explain(error))
@@ -94,7 +113,7 @@ def _read_as_a_trainer(
             report.note(check.files[0], "mispaired", problem.cause if isinstance(problem, Lost) else problem)
 
 
-def _checks(folder: Path, document: dict[str, Any]) -> Iterator[Check]:
+def _checks(folder: Path, document: dict[str, Any], report: Verification) -> Iterator[Check]:
     # Only the keys that shape the layout: reading latents, for one, must not need torch.
     shaping = {key: document["settings"][key] for key in ("format", "frame_stride", "layout")}
     writer = load_format(Export.model_validate(shaping))
@@ -104,7 +123,11 @@ def _checks(folder: Path, document: dict[str, Any]) -> Iterator[Check]:
         by_group[row["group"]].append(row)
     expect(f"the number of rows in {EPISODES_FILE}", sum(map(len, by_group.values())), document["counts"]["episodes"])
     for group in document["groups"]:
-        yield from writer.checks(folder / group["folder"], group, by_group[group["folder"]])
+        root = folder / group["folder"]
+        found = sorted(root.glob(writer.scanned)) if writer.scanned else []
+        report.strays += [path for path in found if path.relative_to(folder).as_posix() not in document["files"]]
+        report.warnings += writer.cautions(root, group)
+        yield from writer.checks(root, group, by_group[group["folder"]])
 
 
 def _stamp(path: Path, checksum: Checksum) -> str | None:

@@ -1,13 +1,14 @@
 import hashlib
 import json
 import shutil
+import sys
 import tarfile
 import time
 
 import pytest
 
 from molmo_assets.demo.packing import tar_bytes
-from molmo_assets.demo.sample import FRANKA
+from molmo_assets.demo.sample import FRANKA, RBY1
 from molmo_assets.formats import take
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.converting import Conversion, convert_episode
@@ -190,3 +191,42 @@ def test_verify_is_an_asset_check_that_fails_the_run(hub, project):
     assert (failure["stage"], f"altered: {victim}" in failure["error"]) == ("verify cosmos", True)
     victim.unlink()
     assert project.run()["state"] == "up to date"
+
+
+@pytest.mark.parametrize("flags", [["--video-check", "structure"], ["--no-video"], ["--cameras", "wrist_camera_l"]])
+def test_a_mask_spares_only_the_videos_that_were_decoded_for_it(houses, tmp_path, flags):
+    folder = houses / RBY1 / "part1"
+    assert cli("validate", folder, "--json", *flags).json["valid"] == 2
+    assert [each["reason"] for each in convert(folder, tmp_path / "out", "cosmos")["rejections"]] == ["video_damaged"]
+
+
+def test_an_unreadable_source_file_is_named_in_the_export_and_an_empty_one_replaces_nothing(houses, tmp_path):
+    folder, out = STORED[1].h5(houses).parent, tmp_path / "out"
+    STORED[1].h5(houses).write_bytes(b"cut")
+    assert convert(folder, out, "cosmos")["unreadable_files"] == 1
+    assert "trajectories_batch_1_of_2.h5" in json.loads((out / "export.json").read_text())["unreadable_files"][0]
+    STORED[3].video(houses, WRIST).unlink()
+    assert "keeps its earlier content" in convert(folder, out, "cosmos", status=1)["error"]
+    assert truth.serials_in_cosmos(out) == {3}
+
+
+def test_verify_sees_strays_a_split_without_its_listing_and_a_stale_root(exports, tmp_path):
+    for split in ("train", "val"):
+        shutil.copytree(exports / "radym", tmp_path / "out" / split)
+    (tmp_path / "out/val/export.json").unlink()
+    (tmp_path / "out/train/views/0/rgb/from-val.mp4").touch()
+    found = cli("verify", tmp_path / "out", "--json", status=1).json["problems"]
+    assert [(each["problem"], each["file"].rpartition("/")[2]) for each in found] == [
+        ("unlisted", "from-val.mp4"),
+        ("missing", "export.json"),
+    ]
+    assert "has moved" in cli("verify", shutil.copytree(exports / "cosmos", tmp_path / "moved")).err
+
+
+def test_what_an_interrupted_conversion_to_another_format_left_is_removed(house, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("molmo_assets.stages.convert.publish_export", lambda *_: sys.exit(9))
+        cli("convert", house, tmp_path, "--format", "radym", status=9)
+    assert (tmp_path / "views").exists()
+    convert(house, tmp_path, "cosmos")
+    assert not (tmp_path / "views").exists()

@@ -1,14 +1,16 @@
 import collections
 import resource
 import shutil
+import signal
 
 import pytest
 import zstandard
 
-from molmo_assets.demo.packing import house_package, tar_bytes, write_split
+from molmo_assets.demo.packing import house_package, pack_repo, tar_bytes, write_split
 from molmo_assets.demo.sample import FRANKA, RBY1
 from tests.support import truth
 from tests.support.commands import cli, start_cli
+from tests.support.editing import edit, edit_scene
 from tests.support.truth import SHOULDER, STORED, WRIST
 
 
@@ -150,3 +152,57 @@ def test_two_repos_never_share_a_folder(hub, dest):
 )
 def test_bad_usage_is_status_2(hub, dest, flags, message):
     assert message in cli("download", dest, *flags, status=2).err
+
+
+def test_a_changed_shard_loses_nothing_until_its_replacement_is_there(hub, houses, dest, tmp_path):
+    flags = ["download", dest, "--config", FRANKA, "--split", "train", "-y"]
+    cli(*flags)
+    before = files_in(dest)
+    edit(STORED[5], houses, lambda group: edit_scene(group, task_description="New"))
+    STORED[3].h5(houses).unlink()
+    pack_repo(houses, tmp_path / "second", packages_per_shard=3)
+    hub.publish(tmp_path / "second")
+    hub.fail((418, {}), times=9)
+    assert "1 shard changed on the hub" in cli(*flags, status=1).err
+    assert files_in(dest) == before
+    hub.faults.clear()
+    cli(*flags, "--part", 0, "--cameras", WRIST)
+    assert files_in(dest) == {name: digest for name, digest in files_in(houses).items() if name in before}
+
+
+def test_prepared_h5_files_of_another_downloader_stay_and_wrong_or_cut_ones_do_not(hub, houses):
+    cli("repair", houses / FRANKA / "part0/train")
+    edit(STORED[3], houses, lambda group: edit_scene(group, task_description="Not what the hub has"))
+    prepared = STORED[1].h5(houses).read_bytes()
+    flags = ["download", houses, "--config", FRANKA, "-y", "--json"]
+    cli(*flags)
+    assert STORED[1].h5(houses).read_bytes() == prepared
+    assert b"Not what the hub has" not in STORED[3].h5(houses).read_bytes()
+    STORED[1].h5(houses).write_bytes(prepared[:1000])
+    assert cli(*flags).json["fetched"] == 1
+    assert len(STORED[1].rows(houses, "obs/agent/qpos")) == 124
+
+
+def test_two_packages_with_the_same_file_never_overwrite_each_other(hub, dest, tmp_path):
+    rivals = [(0, name, zstandard.compress(tar_bytes([("house_1/traj.h5", name.encode())]))) for name in "ab"]
+    write_split(tmp_path / "rivals", "C", "train", [rivals])
+    hub.publish(tmp_path / "rivals")
+    for _ in range(2):
+        assert "and so does part0/a" in cli("download", dest, "--all", "-y", status=1).err
+    assert (dest / "C/part0/train/house_1/traj.h5").read_text() == "a"
+
+
+def test_a_misspelt_camera_stops_after_one_shard(hub, dest):
+    assert (
+        f"Did you mean '{WRIST}'?"
+        in cli("download", dest, "--config", FRANKA, "-y", "--cameras", "wrist_camera_zed", status=2).err
+    )
+    assert hub.traffic["shard_resolves"] == 1
+
+
+def test_a_long_wait_is_announced_and_ctrl_c_ends_it(hub, dest):
+    hub.fail((429, {"RateLimit": '"resolvers";r=0;t=300'}), times=20)
+    with start_cli("download", dest, "--all", "-y") as run:
+        assert any("Waiting 300 s: the hub's rate limit" in line for line in run.stderr)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(timeout=100) == 130

@@ -188,3 +188,10 @@ def test_a_kill_in_mid_write_damages_no_file(split, houses):
 def test_a_folder_without_episodes_is_bad_usage(tmp_path, command):
     assert "holds no traj*.h5 files" in cli(command, tmp_path, status=2).err
     assert "is not a folder" in cli(command, tmp_path / "none", status=2).err
+
+
+@pytest.mark.parametrize("command", ["validate", "repair"])
+def test_a_misspelt_camera_is_refused_before_any_write(split, command):
+    before = truth.checksums(split)
+    assert f"Did you mean '{WRIST}'?" in cli(command, split, "--cameras", "wrist_camera_zed", status=2).err
+    assert truth.checksums(split) == before

@@ -214,3 +214,15 @@ def test_episodes_without_an_instruction_or_a_success_flag_still_load(houses, tm
     convert(houses / FRANKA / "part0/val", tmp_path / "out", "lerobot", "--cameras", WRIST)
     reader = Reader(tmp_path / "out")
     assert (reader.tasks, reader.episodes[0]["success"]) == ([""], None)
+
+
+def test_a_damaged_video_that_is_deleted_comes_back_whole(hub, project):
+    keys = {"source": {"parts": [1]}, "cameras": [WRIST], "exports": [{"format": "lerobot", "frame_stride": 6}]}
+    assert "2.525 fps is declared as 3, so timestamps are 19% off" in project.run(**keys)["warnings"][-1]
+    (video,) = project.export("lerobot").glob("videos/*/*/*")
+    content = video.read_bytes()
+    video.write_bytes(content[:-1] + b"!")
+    video.unlink()
+    assert "Run once more" in project.run(**keys, status=1)["failures"][0]["error"]
+    project.run(**keys)
+    assert video.read_bytes() == content

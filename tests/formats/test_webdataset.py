@@ -123,6 +123,15 @@ def test_the_data_set_is_named_as_the_reference_writer_names_it(house, tmp_path)
 
 
 def test_an_episode_too_short_for_any_window_is_counted_and_named(house, tmp_path):
-    report = convert(house, tmp_path, "webdataset", "--buffer", "60_fixed")
-    assert (report["episodes"], report["skipped"]) == (0, 1)
-    assert "traj_1: its 56 frames give no window of '60_fixed'" in report["warnings"][1]
+    report = convert(house, tmp_path, "webdataset", "--cameras", WRIST, "--buffer", "52_fixed")
+    assert (report["episodes"], report["skipped"]) == (1, 1)
+    assert "traj_0: its 50 frames give no window of '52_fixed'" in report["warnings"][0]
+    assert "fits no episode" in convert(house, tmp_path, "webdataset", "--buffer", "400_fixed", status=2)["error"]
+    assert len(read_windows(tmp_path)) == 1
+
+
+def test_action_stats_cover_every_row_that_a_chunk_can_hold(house, tmp_path):
+    convert(house, tmp_path, "webdataset", "--frame-stride", 5)
+    (group,) = json.loads((tmp_path / "export.json").read_text())["groups"]
+    assert group["stats"]["action"]["max"] == STORED[5].actions(house).max(axis=0).tolist()
+    assert (group["stats"]["action"]["count"], group["stats"]["state"]["count"]) == (56, 12)

@@ -114,3 +114,10 @@ def test_a_wrong_argument_is_explained(hub, arguments, message):
     with pytest.raises(MolmoAssetsError) as raised:
         next(stream_steps(**arguments))
     assert message in str(raised.value)
+
+
+def test_a_folder_that_lacks_the_videos_is_an_error_not_an_empty_stream(houses):
+    for video in houses.rglob(f"*{SHOULDER}*"):
+        video.unlink()
+    with pytest.raises(MolmoAssetsError, match=r"does not exist\. Check `cameras`"):
+        next(stream_steps(houses, config=FRANKA))

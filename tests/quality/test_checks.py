@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.baselines import official_verdicts
+from molmo_assets.demo.recording import json_rows
 from molmo_assets.progress import Progress
 from molmo_assets.quality import file_tasks
 from molmo_assets.quality.checks import Rules
@@ -47,6 +48,12 @@ def hide(group):
         set_row(group, POINTS, 0, {"pickup_obj": {SHOULDER: []}})
 
 
+def nan_among_points(group):
+    replace(
+        group, POINTS, json_rows([{"pickup_obj": {SHOULDER: [[0.5, 0.5]]}, "other": {SHOULDER: [[np.nan, 0]]}}] * 52)
+    )
+
+
 def video_of(group, stream):
     return Path(group.file.filename).with_name(f"episode_00000001_{stream}_batch_1_of_2.mp4")
 
@@ -75,6 +82,10 @@ ALSO_OFFICIAL = {
         "frame_count",
     ),
     "a gap in the numbers": (lambda group: group.file.copy("traj_0", "traj_7"), "trajectory_numbering"),
+    "counts without points": (lambda group: group.pop(f"{POINTS}/pickup_obj/{SHOULDER}/points"), None),
+    "NaN among the points": (nan_among_points, None),
+    "null for the dummy action": (lambda group: set_row(group, "actions/joint_pos", 0, None), None),
+    "a note beside an action": (with_value("actions/commanded_action", "phase", "grasp"), None),
     "no scene": (lambda group: group.pop("obs_scene"), None),
     "nothing": (lambda group: None, None),
 }

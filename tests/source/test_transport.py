@@ -89,11 +89,11 @@ def test_a_passing_fault_is_retried(hub, read, expected, fault):
 )
 def test_a_lasting_fault_ends_after_a_bounded_number_of_tries(hub, read, fault, cause):
     hub.fail(fault, times=100)
-    with pytest.raises(MolmoAssetsError, match=f"{SHARD}: gave up after 6 tries") as raised:
+    with pytest.raises(MolmoAssetsError, match=f"{SHARD}: gave up after 8 tries") as raised:
         read()
     assert cause in str(raised.value)
     assert "signature" not in str(raised.value)
-    assert len(ranges_asked(hub)) == 6
+    assert len(ranges_asked(hub)) == 8
 
 
 def test_an_expired_link_is_resolved_again(hub, read, expected):

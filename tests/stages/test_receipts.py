@@ -349,3 +349,12 @@ def test_robots_are_never_mixed_in_silence(hub, project):
     assert "would mix robots: franka" in failure["error"]
     assert "group_by: [robot" in failure["error"]
     assert not list(project.export().rglob("*.json"))
+
+
+def test_a_cut_h5_file_is_fetched_again(hub, project):
+    project.run(source={"parts": [1]}, exports=[])
+    h5 = STORED[6].h5(project.home / "raw")
+    content = h5.read_bytes()
+    h5.write_bytes(content[:1000])
+    assert project.run(source={"parts": [1]}, exports=[])["work"]["downloaded"] == 1
+    assert h5.read_bytes() == content

@@ -36,8 +36,9 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
     packs = {pack.facts["home"]: pack.facts["videos"] for pack in group.packs()}
     videos = _same_videos(packs)
     ledger = read_document(group.folder / LEDGER) or {"generation": 0, "packs": [], "written": {}}
+    published = set(ledger["packs"])
     order = list(dict.fromkeys([*(home for home in ledger["packs"] if home in packs), *packs]))
-    if not set(ledger["packs"]) <= packs.keys() or ledger.get("version", version) != version:
+    if not published <= packs.keys() or ledger.get("version", version) != version:
         # Stored first: from here on, files no longer hold what the old ledger says.
         ledger = {"generation": ledger["generation"] + 1, "packs": order, "written": {}}
         write_document(group.folder / LEDGER, ledger)
@@ -48,6 +49,7 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
         lists = [stack.enter_context(path.open("wb")) for path in paths]
         for position, home in enumerate(order):
             episodes = list(writer.number(home))
+            writer.is_republishing = home in published
             if version == "3.0":
                 writer.write_joined(home, position, episodes)
             else:
@@ -57,7 +59,14 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
     fields = {"generation": ledger["generation"], "version": version, "packs": order, "written": writer.written}
     write_document(group.folder / LEDGER, fields)
     files = writer.links | writer.written | dict.fromkeys([*described, *_V2_LISTS[: len(paths)], LEDGER])
-    return Finished(files, {"generation": ledger["generation"], "version": version}, places=writer.places)
+    return Finished(files, {"generation": ledger["generation"], "version": version}, _cautions(group), writer.places)
+
+
+def _cautions(group: Group) -> list[str]:
+    true_fps = group.kind["fps"][0]
+    off = abs(schema.declared_fps(true_fps) / true_fps - 1)
+    rounding = f"{true_fps:.4g} fps is declared as {schema.declared_fps(true_fps)}, so timestamps are {off:.0%} off"
+    return [f"{rounding}. Another frame_stride may fit a whole rate better."] * (off > 0.02)
 
 
 def _same_videos(packs: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -75,6 +84,7 @@ class _Writer:
         self.group, self.video_keys, self.earlier = group, video_keys, earlier
         self.paths, self.fps = schema.PATHS[version], schema.declared_fps(group.kind["fps"][0])
         self.episodes = self.rows = 0
+        self.is_republishing = False
         self.tasks: dict[str, int] = {}
         self.written: dict[str, Checksum] = {}
         self.links: dict[str, Checksum] = {}
@@ -147,15 +157,19 @@ class _Writer:
         return name in self.written
 
     def _write(self, name: str, table: pa.Table) -> None:
-        schema_ = table.schema
-        if (index := schema_.get_field_index("success")) >= 0:
-            schema_ = schema_.set(index, pa.field("success", pa.bool_()))  # Even where no episode records it.
-        write_tables(self.group.folder / name, [table], schema_)
+        # Where no episode records `success`, its type could not be inferred, and would differ between files.
+        columns = [pa.field("success", pa.bool_()) if column.name == "success" else column for column in table.schema]
+        write_tables(self.group.folder / name, [table], pa.schema(columns))
         self.written[name] = checksum_of(self.group.folder / name)
 
     def _link(self, private: str, public: str) -> None:
-        link(self.group.folder / private, self.group.folder / public, or_else="copy")
+        source, target = self.group.folder / private, self.group.folder / public
         self.links[public] = self.group.checksum_of(private)
+        # A published video is deleted because it is damaged, and a hard link shares the damage.
+        if self.is_republishing and not target.exists() and checksum_of(source) != self.links[public]:
+            source.unlink()
+            raise MolmoAssetsError(f"{source} was damaged too, and is now removed. Run once more to convert it again.")
+        link(source, target, or_else="copy")
 
 
 def _described(episode: _Numbered) -> dict[str, Any]:

@@ -1,0 +1,39 @@
+"""Tells whether an h5 file that is already on disk can stay."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from molmo_assets.source.h5 import MASK, SHIPPED_MASK
+
+
+def can_be_opened(path: Path) -> bool:
+    try:
+        h5py.File(path, "r", locking=False).close()
+    except OSError:
+        return False
+    return True
+
+
+def holds_the_same_episodes(held: Path, shipped: Path) -> bool:
+    """Whether `held` is `shipped`, apart from the masks, video names and stats that anyone has added."""
+    try:
+        with h5py.File(held, "r", locking=False) as old, h5py.File(shipped, "r", locking=False) as new:
+            if SHIPPED_MASK in old and not np.array_equal(old[SHIPPED_MASK], new.get(MASK, [])):
+                return False
+            paths = _episode_datasets(new)
+            return paths == _episode_datasets(old) and all(_bytes(old[path]) == _bytes(new[path]) for path in paths)
+    except (OSError, RuntimeError, KeyError, ValueError):
+        return False
+
+
+def _episode_datasets(file: h5py.File) -> list[str]:
+    paths: list[str] = []
+    file.visititems(lambda path, found: paths.append(path) if isinstance(found, h5py.Dataset) else None)
+    return sorted(path for path in paths if path.startswith("traj_") and "/sensor_data/" not in path)
+
+
+def _bytes(dataset: h5py.Dataset) -> object:
+    values = np.asarray(dataset[()])
+    return values.tolist() if values.dtype.hasobject else values.tobytes()
