@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Unit = Literal["bytes", "episodes", "files"]
+Unit = Literal["bytes", "episodes", "files", "packages"]
 
 
 class Progress:

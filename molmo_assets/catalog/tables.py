@@ -41,13 +41,28 @@ EPISODES = described(
     ("steps", pa.int64(), "T: frames and states; there are T - 2 actions"),
     ("fps", pa.float64(), "1000 / the step length in ms"),
     ("cameras", pa.list_(pa.string()), "all of the episode's cameras, fetched or not"),
-    ("downloaded", pa.bool_(), "whether its package was fetched"),
+    ("downloaded", pa.bool_(), "whether its videos were fetched; they may have been removed since"),
     ("valid", pa.bool_(), "null until known"),
     ("reason", pa.string(), "the code of the rejection"),
     ("detail", pa.string(), "the rejection in a sentence"),
+    ("idle_share", pa.float64(), "the share of steps in which no joint or gripper moves by 0.001 or more"),
+    ("max_joint_jump", pa.float64(), "the largest change of a joint in one step, grippers aside"),
+    ("path_length", pa.float64(), "metres that the end effectors travel, in the robot's base frame"),
+    ("content_hash", pa.string(), "of the joint positions and actions: equal in duplicates"),
     ("source", pa.string(), "the repo or folder"),
     ("package", pa.string(), "the package's path in the manifest"),
     ("h5", pa.string(), "the h5 file, below raw/ or the source folder"),
+)
+
+SCOUTED = pa.schema(
+    [
+        *EPISODES,
+        *described(
+            ("ordinal", pa.int64(), "its number in the release's list of commercial episodes"),
+            ("sightings", pa.string(), "JSON: by object and camera, how many points show in the first frame"),
+        ),
+    ],
+    metadata=EPISODES.metadata,
 )
 
 PACKAGES = described(
@@ -59,38 +74,46 @@ PACKAGES = described(
     ("offset", pa.int64(), "its first byte in the shard"),
     ("size", pa.int64(), "compressed bytes"),
     ("inflated_size", pa.int64(), "an estimate"),
-    ("state", pa.string(), "pending, downloaded or validated"),
+    ("state", pa.string(), "pending, scouted, downloaded or validated"),
     ("unreadable_files", pa.list_(pa.string()), "a sentence for each h5 file that cannot be opened"),
     ("source", pa.string(), "the repo or folder"),
 )
+
+
+def catalog_files(folder: Path) -> dict[str, Path]:
+    return {name: folder / f"{name}.parquet" for name in ("episodes", "packages")}
 
 
 def episode_rows(verdicts: FileVerdicts, **place: Any) -> Iterator[dict[str, Any]]:
     """`place` gives the columns that an h5 file does not know: its shard, package, source and path."""
     for verdict in verdicts.episodes:
         key, scene = verdict.key, verdict.scene
-        yield place | {
-            "episode_id": key.id,
-            "config": key.config,
-            "split": key.split,
-            "part": key.part,
-            "house": key.house,
-            "batch": key.batch,
-            "traj": key.traj,
-            "robot": verdict.robot,
-            "task_type": scene.task_type,
-            "instruction": scene.instruction,
-            "object": category_of(scene.object_name),
-            "receptacle": category_of(scene.receptacle_name),
-            "success": verdict.success,
-            "steps": verdict.steps,
-            "fps": scene.fps,
-            "cameras": verdict.cameras,
-            "downloaded": True,
-            "valid": verdict.valid,
-            "reason": verdict.reason,
-            "detail": verdict.detail,
-        }
+        yield (
+            place
+            | vars(verdict.measures)
+            | {
+                "episode_id": key.id,
+                "config": key.config,
+                "split": key.split,
+                "part": key.part,
+                "house": key.house,
+                "batch": key.batch,
+                "traj": key.traj,
+                "robot": verdict.robot,
+                "task_type": scene.task_type,
+                "instruction": scene.instruction,
+                "object": category_of(scene.object_name),
+                "receptacle": category_of(scene.receptacle_name),
+                "success": verdict.success,
+                "steps": verdict.steps,
+                "fps": scene.fps,
+                "cameras": verdict.cameras,
+                "downloaded": True,
+                "valid": verdict.valid,
+                "reason": verdict.reason,
+                "detail": verdict.detail,
+            }
+        )
 
 
 def write_rows(target: Path, rows: Sequence[dict[str, Any]], schema: pa.Schema) -> None:

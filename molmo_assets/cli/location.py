@@ -1,7 +1,8 @@
 """The code location that the UI loads: the home's recipes, or the demo's while it has none."""
 
 from molmo_assets.defs.definitions import standalone_definitions, usable_recipes
-from molmo_assets.demo.source import DEMO_RECIPE, HubWithSample
+from molmo_assets.demo.resource import HubWithSample
+from molmo_assets.demo.source import DEMO_RECIPE
 from molmo_assets.home import Home
 from molmo_assets.recipe.reading import read_recipe
 

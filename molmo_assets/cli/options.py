@@ -12,6 +12,7 @@ HomeOption = Annotated[
     Path | None,
     typer.Option("--home", metavar="DIR", help="[default: $MOLMO_ASSETS_HOME, else ./molmo-home]"),
 ]
+RecipeArgument = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
 PortOption = Annotated[int, typer.Option("--port", min=1, max=65535, metavar="N", help="The UI's port.")]
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A folder with houses somewhere below it.")]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from molmo_assets.cli.options import HomeOption, JsonOption, PortOption
+from molmo_assets.cli.options import HomeOption, JsonOption, PortOption, RecipeArgument
 from molmo_assets.cli.output import counted, note, show, show_json, warn
 
 if TYPE_CHECKING:
@@ -44,11 +44,7 @@ def demo(
         ui(home, port)
 
 
-def run(
-    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")],
-    home: HomeOption = None,
-    as_json: JsonOption = False,
-) -> None:
+def run(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Bring a recipe up to date. Finished work is never redone."""
     from molmo_assets.home import Home
 
@@ -93,7 +89,7 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
 
     from molmo_assets.cli.bars import Bars
     from molmo_assets.defs.runner import run_recipe
-    from molmo_assets.demo.source import HubWithSample
+    from molmo_assets.demo.resource import HubWithSample
     from molmo_assets.stages.status import recipe_status
 
     with Bars() as bars:
@@ -125,6 +121,8 @@ def _show_status(standing: dict[str, Any]) -> None:
     episodes = f"{standing['valid']:,} valid, {standing['invalid']:,} invalid{reasons and f' ({reasons})'}"
     if standing["unreadable_files"]:
         episodes += f", {counted(standing['unreadable_files'], 'unreadable h5 file')}"
+    if standing["chosen"] is not None:
+        episodes = f"{standing['chosen']:,} chosen; their packages hold {episodes}"
     stages = ", ".join(f"{stage} {done}/{standing['shards']}" for stage, done in standing["stages"].items())
     show(f"  shards    {stages}", f"  episodes  {episodes}")
     show(*(f"  train on  {folder}" for folder in standing["trainer_folders"]))

@@ -1,34 +1,82 @@
-"""Asset checks."""
+"""Asset checks. Most run inside their asset's step, where they cost no step of their own."""
+
+import warnings
+from collections.abc import Sequence
 
 import dagster as dg
 
+from molmo_assets.defs.naming import asset_key
 from molmo_assets.defs.resources import DecodeExecutor
 from molmo_assets.errors import MolmoAssetsError
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export, Recipe
+from molmo_assets.stages import audits, plan
+from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.receipts import Receipt
+from molmo_assets.stages.running import why_blocked
+from molmo_assets.stages.validate import WARN_ABOVE_INVALID
 from molmo_assets.stages.verify import Verification, find_exports, verify_export
 
 _PROBLEMS_SHOWN = 20
+_CHECKS = {
+    "downloaded": ("package_count", "Every chosen package of the manifest was unpacked, and no other."),
+    "validation_mask": ("invalid_share", "No more episodes are invalid than validate.max_invalid allows."),
+    "trajectory_index": ("index_matches_masks", "The index lists exactly the episodes that the h5 files' masks pass."),
+    "catalog": ("train_val_overlap", "No episode that is used for training has a duplicate in another split."),
+}
+
+warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckSpec", dg.PreviewWarning)
+
+
+def specs_of(key: dg.AssetKey, partitions: dg.DynamicPartitionsDefinition | None) -> list[dg.AssetCheckSpec]:
+    if key.path[-1] not in _CHECKS:
+        return []
+    name, description = _CHECKS[key.path[-1]]
+    blocking = name == "invalid_share"
+    return [dg.AssetCheckSpec(name, asset=key, description=description, blocking=blocking, partitions_def=partitions)]
+
+
+def package_count(job: Job, shard: Shard) -> dg.AssetCheckResult:
+    return _result(audits.packages_against_manifest(job, shard), listed=shard.packages)
+
+
+def invalid_share(job: Job, shard: Shard, verdicts: Receipt) -> dg.AssetCheckResult:
+    share = plan.invalid_share(verdicts)
+    if why := why_blocked(job, shard, verdicts):
+        return _result([why], share=share)
+    is_high = share > WARN_ABOVE_INVALID and job.recipe.validation.max_invalid is None and not job.picks
+    return _result([f"{share:.0%} of the episodes are invalid."] * is_high, dg.AssetCheckSeverity.WARN, share=share)
+
+
+def index_matches_masks(job: Job, shard: Shard) -> dg.AssetCheckResult:
+    return _result(audits.index_against_masks(job, shard))
+
+
+def splits_apart(job: Job) -> dg.AssetCheckResult:
+    return _result(audits.leaks_between_splits(job), dg.AssetCheckSeverity.WARN)
+
+
+def _result(
+    problems: Sequence[str], severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR, **numbers: float
+) -> dg.AssetCheckResult:
+    found = {"problems_found": len(problems), "problems": dg.MetadataValue.json(list(problems[:_PROBLEMS_SHOWN]))}
+    return dg.AssetCheckResult(passed=not problems, severity=severity, metadata=numbers | found)  # type: ignore[arg-type]
 
 
 def verify_check(home: Home, recipe: Recipe, export: Export, progress: Progress) -> dg.AssetChecksDefinition:
-    @dg.asset_check(asset=dg.AssetKey([recipe.name, export.name]), name="verify")
+    @dg.asset_check(asset=asset_key(recipe, export.name), name="verify")
     def verify(executor: DecodeExecutor) -> dg.AssetCheckResult:
         """Every new or changed file has its checksum, and reads as its trainer expects."""
         report = Verification()
         try:
             for folder in find_exports(home.export(recipe.name, export.name)):
                 memory = home.recipe_state(recipe.name) / "verified" / export.name / f"{folder.name}.json"
-                verify_export(folder, report, executor.for_recipe(recipe.compute), progress, memory)
+                verify_export(folder, report, executor.for_recipe(home, recipe, "files"), progress, memory)
             problems = [f"{each['problem']}: {each['file']}: {each['detail']}" for each in report.problems]
         except MolmoAssetsError as error:
             problems = [str(error)]
-        metadata = {
-            "files": report.files,
-            "bytes": report.bytes,
-            "problems": dg.MetadataValue.json(problems[:_PROBLEMS_SHOWN]),
-        }
-        return dg.AssetCheckResult(passed=not problems, metadata=metadata)  # type: ignore[arg-type]
+        remedy = ["Delete those files and run again."] * bool(problems)
+        return _result(problems[: _PROBLEMS_SHOWN - 1] + remedy, files=report.files, bytes=report.bytes)
 
     return verify

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import dagster as dg
+from dagster._utils.schedules import is_valid_cron_string
 
 from molmo_assets.defs.assets import RecipeAssets
+from molmo_assets.defs.automation import RecipeAutomation
 from molmo_assets.defs.resources import DecodeExecutor, HubResource
 from molmo_assets.errors import UsageError
 from molmo_assets.home import Home
@@ -25,19 +27,28 @@ def build_definitions(
     *,
     home: str | os.PathLike[str] | None = None,
 ) -> dg.Definitions:
-    """The assets of the given recipe files, or of all those in the home's `recipes/` folder.
+    """The assets, sensors and schedules of the given recipe files, or of all those in the home's `recipes/` folder.
 
     Merge the result into your own with `dagster.Definitions.merge`. It uses the resource keys `hub`
     and `executor`. A recipe file that you name must be valid; a broken one in the home is skipped.
     """
     located = Home.locate(home)
     if recipes is None:
-        return definitions_for(located, usable_recipes(located), HubResource())
+        return definitions_for(located, usable_recipes(located), HubResource(home=str(located.root)))
     paths = [recipes] if isinstance(recipes, str | os.PathLike) else recipes
     parsed = [read_recipe(Path(path)) for path in paths]
     for recipe in parsed:
-        require_support(recipe)
-    return definitions_for(located, parsed, HubResource())
+        require_usable(recipe)
+    return definitions_for(located, parsed, HubResource(home=str(located.root)))
+
+
+def require_usable(recipe: Recipe) -> None:
+    require_support(recipe)
+    if recipe.schedule is not None and not is_valid_cron_string(recipe.schedule):
+        raise UsageError(
+            f"{recipe.label}: schedule: '{recipe.schedule[:60]}' is not a cron line. "
+            'Write minute, hour, day, month and weekday, as in "0 2 * * *".'
+        )
 
 
 def usable_recipes(home: Home) -> list[Recipe]:
@@ -45,7 +56,7 @@ def usable_recipes(home: Home) -> list[Recipe]:
     recipes, problems = [], list(registered.problems)
     for recipe in registered.recipes:
         try:
-            require_support(recipe)
+            require_usable(recipe)
             recipes.append(recipe)
         except UsageError as error:
             problems.append(str(error))
@@ -55,10 +66,9 @@ def usable_recipes(home: Home) -> list[Recipe]:
 
 
 def definitions_for(home: Home, recipes: Sequence[Recipe], hub: HubResource) -> dg.Definitions:
-    return dg.Definitions(
-        assets=[asset for recipe in recipes for asset in RecipeAssets(home, recipe, Progress()).build()],
-        resources=resources(hub),
-    )
+    assets = [asset for recipe in recipes for asset in RecipeAssets(home, recipe, Progress()).build()]
+    automation = (RecipeAutomation(home, recipe).build() for recipe in recipes)
+    return dg.Definitions.merge(dg.Definitions(assets=assets), dg.Definitions(resources=resources(hub)), *automation)
 
 
 def standalone_definitions(home: Home, recipes: Sequence[Recipe], hub: HubResource) -> dg.Definitions:

@@ -6,12 +6,10 @@ from contextlib import contextmanager
 
 import dagster as dg
 
+from molmo_assets.defs.naming import COMMAND_TAG
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.files import write_bytes
 from molmo_assets.home import Home
-
-COMMAND_TAG = "molmo_assets/run_command"
-"""On the runs of `molmo-assets run`; its value is the recipe's name."""
 
 _CONFIG = b"""\
 telemetry: {enabled: false}
@@ -54,3 +52,10 @@ def close_abandoned_runs(instance: dg.DagsterInstance, recipe: str) -> None:
     """
     for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED, tags={COMMAND_TAG: recipe})):
         instance.report_run_failed(run, "The command that started this run was killed.")
+
+
+def close_runs_of_a_dead_server(instance: dg.DagsterInstance) -> None:
+    """The caller must hold the home's UI lock. Sensors would otherwise wait for these for ever."""
+    for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED[1:])):
+        if COMMAND_TAG not in run.tags:
+            instance.report_run_failed(run, "The server that started this run has ended.")

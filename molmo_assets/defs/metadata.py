@@ -1,12 +1,14 @@
 """Turns what a stage did, or why it could not, into what Dagster records."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import dagster as dg
 
-from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError
+from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.report.markdown import table
 from molmo_assets.stages.receipts import Receipt
 
 ERROR_KINDS: dict[str, type[MolmoAssetsError]] = {
@@ -15,27 +17,55 @@ ERROR_KINDS: dict[str, type[MolmoAssetsError]] = {
     "work": MolmoAssetsError,
 }
 _WARNINGS_KEPT = 20
+_began: dict[tuple[str, str], float] = {}
 
 
-def report(context: dg.AssetExecutionContext, stage: Callable[[], Receipt]) -> dg.MaterializeResult[Any]:
-    began = time.perf_counter()
+@contextmanager
+def explaining(context: dg.AssetExecutionContext) -> Iterator[None]:
+    """Times a step, and turns an error that we can explain into a failure with that sentence."""
+    _began[_step_of(context)] = time.perf_counter()
     try:
-        receipt = stage()
+        with explaining_os_errors("molmo-assets"):
+            yield
     except MolmoAssetsError as error:
         kind = next(name for name, each in ERROR_KINDS.items() if isinstance(error, each))
         raise dg.Failure(str(error), metadata={"kind": kind}, allow_retries=False) from None
+    finally:
+        del _began[_step_of(context)]
 
+
+def report(
+    context: dg.AssetExecutionContext,
+    receipt: Receipt,
+    shown: Mapping[str, Any] | None = None,
+    check: dg.AssetCheckResult | None = None,
+) -> dg.MaterializeResult[Any]:
+    metadata = metadata_of(receipt) | {"seconds": round(time.perf_counter() - _began[_step_of(context)], 3)}
+    if receipt.warnings and not receipt.reused:
+        context.log.warning("\n".join(receipt.warnings[:_WARNINGS_KEPT]))
+    return dg.MaterializeResult(
+        metadata=metadata | dict(shown or {}),
+        data_version=dg.DataVersion(receipt.fingerprint),
+        check_results=[check] if check else [],
+    )
+
+
+def metadata_of(receipt: Receipt) -> dict[str, Any]:
+    """Dagster plots each number over time, and over the partitions."""
     # Traffic belongs to the run that caused it; the other counts describe the data.
-    counts = {name: 0 if receipt.reused and name.endswith("_fetched") else n for name, n in receipt.counts.items()}
+    traffic = ("_fetched", "_uploaded")
     metadata: dict[str, Any] = {
-        **counts,
-        "seconds": round(time.perf_counter() - began, 3),
-        "reused": receipt.reused,
+        name: 0 if receipt.reused and name.endswith(traffic) else n for name, n in receipt.counts.items()
     }
     for name, note in receipt.notes.items():
-        if note:
+        if note and name in ("reasons", "left_out"):
+            metadata[name] = dg.MetadataValue.md(table(["reason", "episodes"], note.items()))
+        elif note and name not in ("choice", "content"):
             metadata[name] = note if isinstance(note, str) else dg.MetadataValue.json(note)
     if warnings := receipt.warnings[:_WARNINGS_KEPT]:
         metadata["warnings"] = dg.MetadataValue.json(warnings)
-        context.log.warning("\n".join(warnings))
-    return dg.MaterializeResult(metadata=metadata, data_version=dg.DataVersion(receipt.fingerprint))
+    return metadata | {"reused": receipt.reused, "seconds": receipt.seconds}
+
+
+def _step_of(context: dg.AssetExecutionContext) -> tuple[str, str]:
+    return context.run.run_id, context.asset_key.to_user_string()

@@ -9,18 +9,19 @@ import dagster as dg
 from filelock import Timeout
 
 from molmo_assets.defs.assets import RecipeAssets
-from molmo_assets.defs.definitions import resources
-from molmo_assets.defs.instance import COMMAND_TAG, close_abandoned_runs, open_instance
+from molmo_assets.defs.definitions import require_usable, resources
+from molmo_assets.defs.instance import close_abandoned_runs, open_instance
 from molmo_assets.defs.metadata import ERROR_KINDS
+from molmo_assets.defs.naming import COMMAND_TAG, asset_key, shard_assets
 from molmo_assets.defs.resources import HubResource
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.registry import register
-from molmo_assets.recipe.settings import SHARD_STAGES, Recipe
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.stages import agenda
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import catalog_step, plan, publish_step
-from molmo_assets.stages.support import require_support
+from molmo_assets.stages.plan import plan
 
 _MISFITS_BEFORE_STOPPING = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -47,7 +48,7 @@ class RunReport:
 
 
 def run_recipe(home: Home, recipe: Recipe, hub: HubResource, progress: Progress) -> RunReport:
-    require_support(recipe)
+    require_usable(recipe)
     with explaining_os_errors(home.root):
         lock = home.lock(f"recipes/{recipe.name}")
         try:
@@ -76,15 +77,18 @@ class _Run:
     def all(self) -> RunReport:
         if failures := self.materialize(["hub_snapshot"]):
             raise failures[0].error
+        if self.recipe.select.episodes and (failures := self.materialize(["selection"])):
+            if isinstance(failures[0].error, FatalError) or Job.load(self.home, self.recipe).picks is None:
+                raise failures[0].error
         self.shards(Job.load(self.home, self.recipe))
         self.fan_ins(Job.load(self.home, self.recipe))
         return self.report
 
     def shards(self, job: Job) -> None:
-        stages = [*SHARD_STAGES, *(export.shards_asset for export in self.recipe.exports)]
+        stages, common = shard_assets(self.recipe), self.recipe.shard_stages
         # Work that a lost instance no longer shows is recorded again, which costs no more than a look.
         recorded = {stage: self.instance.get_materialized_partitions(self.key(stage)) for stage in stages}
-        planned = plan(job)
+        planned = agenda.in_working_order(job, plan(job))
         due = {
             each.shard.key: [s for s in stages if s in each.pending or each.shard.key not in recorded[s]]
             for each in planned
@@ -94,8 +98,9 @@ class _Run:
         has_succeeded, misfits = len(due) < len(planned), {}
         for key, wanted in due.items():
             # Dagster orders steps only through the assets that it is given, so leave no gap in the chain.
-            first = min(stages.index(wanted[0]), len(SHARD_STAGES))
-            chain = list(dict.fromkeys([*SHARD_STAGES[first:], *wanted]))
+            # Files that may be evicted are claimed first, by `downloaded`.
+            first = min(stages.index(wanted[0]), len(common) if self.recipe.keep_raw else common.index("downloaded"))
+            chain = list(dict.fromkeys([*common[first:], *wanted]))
             errors = [failure.error for failure in self.materialize(chain, key)]
             self.progress.end_shard(key, succeeded=not errors)
             has_succeeded |= not errors
@@ -109,24 +114,21 @@ class _Run:
             self.materialize(chain, key)
 
     def fan_ins(self, job: Job) -> None:
-        planned = plan(job, check_files=False)
-        ready = {stage for each in planned for stage in each.done}
-        steps = {"catalog": catalog_step(job)[0]} if "validation_mask" in ready else {}
-        for export in self.recipe.exports:
-            if export.shards_asset in ready:
-                steps[export.name] = publish_step(job, export, planned)
+        agenda.release_what_is_done(job)
+        mirrored = {export.name for export in self.recipe.exports if export.to}
         due = [
             name
-            for name, step in steps.items()
+            for name, step in agenda.fan_in_steps(job).items()
             if not step.is_done()
             or self.report.work
+            or name in mirrored
             or not self.instance.get_latest_materialization_event(self.key(name))
         ]
         if due:
             self.materialize(due)
 
     def key(self, stage: str) -> dg.AssetKey:
-        return dg.AssetKey([self.recipe.name, stage])
+        return asset_key(self.recipe, stage)
 
     def materialize(self, stages: Sequence[str], shard: str | None = None) -> list[Failure]:
         result = dg.materialize(
@@ -145,29 +147,37 @@ class _Run:
             if not values["reused"] and (stage := done.asset_key.path[-1]) != "hub_snapshot":
                 self.report.work[stage] += 1
                 self.report.bytes_fetched += values.get("bytes_fetched", 0)
+            if not values["reused"] or done.asset_key.path[-1] == "selection":  # A shortfall is said every time.
                 self.report.warnings += values.get("warnings", [])
         stage_of = {asset.node_def.name: next(iter(asset.keys), self.key("verify")).path[-1] for asset in self.assets}
         failures = [
-            Failure(stage_of[event.step_key or ""], shard, _error_of(event, result.run_id))
+            Failure(stage_of[event.step_key or ""], shard, error)
             for event in result.get_step_failure_events()
+            if (error := _error_of(event, result.run_id))
         ]
         for check in (check for check in result.get_asset_check_evaluations() if not check.passed):
             problems: Any = check.metadata["problems"].value
-            error = MolmoAssetsError("\n".join([*problems, "Delete those files and run again."]))
-            failures.append(Failure(f"verify {check.asset_key.path[-1]}", None, error))
+            stage = f"{'verify ' * (check.check_name == 'verify')}{check.asset_key.path[-1]}"
+            if check.severity == dg.AssetCheckSeverity.ERROR:
+                failures.append(Failure(stage, shard, MolmoAssetsError("\n".join(problems))))
+            elif shard is None:
+                self.report.warnings += problems
         if not result.success and not failures:
             raise KeyboardInterrupt  # Dagster takes the signal itself, and ends the run between steps.
         self.report.failures += failures
         return failures
 
 
-def _error_of(event: dg.DagsterEvent, run_id: str) -> MolmoAssetsError:
+def _error_of(event: dg.DagsterEvent, run_id: str) -> MolmoAssetsError | None:
+    """None for a step that only its blocking check has failed."""
     failure = event.step_failure_data
     if ours := failure.user_failure_data:
         return ERROR_KINDS[str(ours.metadata["kind"].value)](ours.description)
     cause = failure.error and (failure.error.cause or failure.error)
     if cause and cause.cls_name in ("DagsterExecutionInterruptedError", "KeyboardInterrupt"):
         raise KeyboardInterrupt
+    if cause and cause.cls_name == "DagsterAssetCheckFailedError":
+        return None
     return MolmoAssetsError(
         f"Unexpected error: {cause.message.strip() if cause else 'unknown'}. "
         f"`molmo-assets ui` has the traceback, under run {run_id[:8]}; please report it."

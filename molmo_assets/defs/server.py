@@ -12,8 +12,8 @@ from contextlib import suppress
 import requests
 from filelock import Timeout
 
-from molmo_assets.defs.assets import register_partitions
-from molmo_assets.defs.instance import close_abandoned_runs, open_instance
+from molmo_assets.defs.instance import close_abandoned_runs, close_runs_of_a_dead_server, open_instance
+from molmo_assets.defs.naming import register_partitions
 from molmo_assets.errors import MolmoAssetsError, UsageError
 from molmo_assets.home import HOME_VARIABLE, Home
 from molmo_assets.recipe.registry import registered_recipes
@@ -26,7 +26,15 @@ _SHUTDOWN_S = 20
 def serve_ui(home: Home, port: int, module: str, on_ready: Callable[[str], None]) -> None:
     """Serves the definitions in `module` until this process is interrupted or told to end."""
     require_free_port(port)
-    _tidy_instance(home)
+    try:
+        with home.lock("ui").acquire(blocking=False):
+            _tidy_instance(home)
+            _serve(home, port, module, on_ready)
+    except Timeout:
+        raise UsageError(f"A UI is already running for {home.root}. Use that one, or stop it first.") from None
+
+
+def _serve(home: Home, port: int, module: str, on_ready: Callable[[str], None]) -> None:
     log = home.dagster / "ui.log"
     # Dagster ends when this pipe closes, so it cannot outlive us, even if we are killed.
     watched, held = os.pipe()
@@ -69,6 +77,7 @@ def require_free_port(port: int) -> None:
 
 def _tidy_instance(home: Home) -> None:
     with open_instance(home) as instance:
+        close_runs_of_a_dead_server(instance)
         for recipe in registered_recipes(home).recipes:
             if job := Job.find(home, recipe):
                 register_partitions(instance, job)

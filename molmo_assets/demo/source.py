@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from molmo_assets.compute.local import LocalExecutor
-from molmo_assets.defs.resources import HubResource
 from molmo_assets.demo.hub import LoopbackHub
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.home import Home
@@ -27,16 +26,10 @@ def ensure_sample(home: Home, progress: Progress) -> Path:
     return repo
 
 
-class HubWithSample(HubResource):
-    """Access to the Hugging Face hub, and to the demo's synthetic sample through a stand-in on loopback."""
-
-    home: str
-
-    @contextmanager
-    def connect(self, repo: str | None) -> Iterator[Hub | None]:
-        if repo == SAMPLE_REPO:
-            with LoopbackHub(repo, ensure_sample(Home(Path(self.home)), Progress())) as stand_in:
-                yield Hub(repo, stand_in.endpoint, token=None)
-        else:
-            with super().connect(repo) as hub:
-                yield hub
+@contextmanager
+def connect(home: Home, repo: str | None) -> Iterator[Hub | None]:
+    if repo == SAMPLE_REPO:
+        with LoopbackHub(repo, ensure_sample(home, Progress())) as stand_in:
+            yield Hub(repo, stand_in.endpoint, token=None)
+    else:
+        yield Hub(repo) if repo else None

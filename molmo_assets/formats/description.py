@@ -7,6 +7,8 @@ from molmo_assets.source.layout import RELEASE
 
 EXPORT_FILE = "export.json"
 EPISODES_FILE = "episodes.parquet"
+RETIRED_FOLDER = ".retired"
+"""Beside a file that a refresh has replaced: where it stays a while, for jobs that are already running."""
 
 CONVENTIONS = {
     "alignment": "the action at time t is the one taken from frame t; an episode of T frames has T - 2 actions",

@@ -9,6 +9,7 @@ from molmo_assets.episode import EpisodeKey, Scene
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.quality import checks
 from molmo_assets.quality.checks import Rules
+from molmo_assets.quality.measures import Measures, measure
 from molmo_assets.recipe.settings import cameras_for
 from molmo_assets.source.h5 import Batch, Trajectory, open_batch
 from molmo_assets.source.layout import BatchFile
@@ -28,6 +29,7 @@ class Verdict:
     lacks_image_points: bool = False
     reason: Reason | None = None
     detail: str | None = None
+    measures: Measures = Measures()  # noqa: RUF009 (frozen)
 
     @property
     def valid(self) -> bool:
@@ -93,20 +95,22 @@ def _describe_batch(batch: Batch, rules: Rules) -> tuple[Verdict, ...]:
     return tuple(verdicts)
 
 
-def judge_episode(file: BatchFile, verdict: Verdict, rules: Rules) -> Verdict:
+def judge_episode(file: BatchFile, verdict: Verdict, rules: Rules, *, measured: bool = False) -> Verdict:
     try:
         with open_batch(file) as batch:
             if rules.trusted_masks == "all" and rules.is_covered_by(batch.decoded_cameras(), verdict.robot):
                 rules = replace(rules, video="structure")
-            return _judge(batch.trajectory(verdict.key.traj), verdict, rules)
+            return _judge(batch.trajectory(verdict.key.traj), verdict, rules, measured)
     except BadEpisode as why:
         return verdict.rejected(file, why)
 
 
-def _judge(trajectory: Trajectory, verdict: Verdict, rules: Rules) -> Verdict:
+def _judge(trajectory: Trajectory, verdict: Verdict, rules: Rules, measured: bool) -> Verdict:
     try:
         episode = trajectory.episode()
         checks.check_rows(episode, rules.min_steps)
+        if measured:
+            verdict = replace(verdict, measures=measure(episode))
         checks.check_cameras(episode, cameras_for(rules.cameras, episode.robot))
         if rules.visibility:
             if (points := trajectory.first_sightings()) is None:

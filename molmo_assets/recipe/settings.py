@@ -22,13 +22,13 @@ from molmo_assets.errors import suggest
 from molmo_assets.robots import MOVE_GROUPS
 
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
-SHARD_STAGES = ("manifest", "downloaded", "validation_mask", "trajectory_index")
-_ASSET_NAMES = ("hub_snapshot", "scouted", "selection", *SHARD_STAGES, "catalog")
+_SHARD_STAGES = ("manifest", "scouted", "downloaded", "validation_mask", "trajectory_index")
+_ASSET_NAMES = ("hub_snapshot", "selection", *_SHARD_STAGES, "catalog")
 
 VideoCheck = Literal["structure", "sampled", "full"]
 TrustedMasks = Literal["shipped", "rejections", "all"]
 """Whether a mask that `validate` wrote is ignored, rejects episodes, or also spares the rest a decode."""
-DecoderName = Literal["auto", "pyav", "decord", "nvdec"]
+DecoderName = Literal["auto", "pyav", "decord", "decord-gpu", "nvdec"]
 FormatName = Literal["cosmos", "webdataset", "radym", "lerobot"]
 
 
@@ -140,6 +140,7 @@ class Source(Settings):
     splits: Some[StrictStr] = ("train",)
     parts: Some[Annotated[StrictInt, Field(ge=0)]] | None = None
     max_shards: Count | None = None
+    settle_seconds: Annotated[StrictInt, Field(ge=0)] = 60
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -151,8 +152,13 @@ class Source(Settings):
 class Select(Settings):
     where: StrictStr | None = None
     episodes: Count | None = None
-    seed: StrictInt = 0
+    seed: Annotated[StrictInt, Field(ge=0, lt=2**63)] = 0
+    per_house: Count = 2
     commercial_only: StrictBool = False
+
+    @property
+    def is_used(self) -> bool:
+        return self.where is not None or self.episodes is not None or self.commercial_only
 
 
 class Validation(Settings):
@@ -167,6 +173,7 @@ class Compute(Settings):
     workers: Count | None = None
     decoder: DecoderName = "auto"
     address: StrictStr | None = None
+    downloads: Count = 2
 
 
 class Latents(Settings):
@@ -223,7 +230,7 @@ class Recipe(Settings):
     cameras: Cameras | None = None
     validation: Validation = Field(default=Validation(), alias="validate")
     keep_raw: StrictBool = True
-    disk_budget: ByteSize | None = None
+    disk_budget: Annotated[ByteSize, Field(gt=0)] | None = None
     schedule: StrictStr | None = None
     compute: Compute = Compute()
     exports: Annotated[tuple[Export, ...], BeforeValidator(_as_list)] = ()
@@ -255,6 +262,11 @@ class Recipe(Settings):
                             f"{suggest(name, fetched)}"
                         )
         return self
+
+    @property
+    def shard_stages(self) -> tuple[str, ...]:
+        """The assets that every shard passes in turn, before its exports."""
+        return tuple(stage for stage in _SHARD_STAGES if stage != "scouted" or self.select.is_used)
 
     @property
     def label(self) -> str:

@@ -2,9 +2,9 @@
 
 import shutil
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -12,10 +12,11 @@ from rich.filesize import decimal
 
 from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
+from molmo_assets.source.heads import LEAST_H5_SHARE
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, Package, camera_of_video, is_batch_file
 from molmo_assets.source.ledger import Contents, Ledger, is_wanted
 from molmo_assets.source.packages import BadPackage, Slice, members
-from molmo_assets.source.ranges import RemoteFile
+from molmo_assets.source.ranges import CHUNK_BYTES, RemoteFile
 from molmo_assets.source.retries import Stopped, stop_waiting_on
 
 CONNECTIONS = 8
@@ -23,7 +24,6 @@ MAX_GAP_BYTES = 16 << 10
 """Packages this close share a request. Neighbours in a shard are a tar header apart."""
 MIN_SPAN_BYTES = 1 << 20
 MAX_SPAN_BYTES = 128 << 20
-_LEAST_H5_SHARE = 0.06
 
 
 @dataclass
@@ -34,6 +34,10 @@ class ShardDownload:
     ledger: Ledger
     packages: Sequence[Package]
     cameras: Collection[str] | None = None
+    heads: Mapping[Package, Path] = field(default_factory=dict)
+    """Files with the first bytes of packages, which need not be fetched again."""
+    room: int | None = None
+    """The most bytes that may be written."""
     fetched: list[Package] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -52,7 +56,7 @@ def merge_ranges(packages: Iterable[Package], span_bytes: int) -> list[list[Pack
 
 def require_free_disk(root: Path, packages: Iterable[Package], cameras: Collection[str] | None) -> None:
     """The manifest does not say how much of a package is one camera's, so then only the h5 files count."""
-    needed = int(sum(package.inflated_size for package in packages) * (1 if cameras is None else _LEAST_H5_SHARE))
+    needed = int(sum(package.inflated_size for package in packages) * (1 if cameras is None else LEAST_H5_SHARE))
     free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
     if needed > free:
         raise FatalError(
@@ -79,7 +83,8 @@ def download(shards: Iterable[ShardDownload], progress: Progress, connections: i
             # Several spans for each connection, so that all finish at about the same time.
             share = sum(package.size for package in shard.packages) // (2 * connections)
             span_bytes = min(max(share, MIN_SPAN_BYTES), MAX_SPAN_BYTES)
-            for span in merge_ranges(shard.packages, span_bytes):
+            begun = [[package] for package in shard.packages if package in shard.heads]
+            for span in begun + merge_ranges((each for each in shard.packages if each not in shard.heads), span_bytes):
                 wait_until_at_most(connections - 1)
                 running.add(pool.submit(fetcher.fetch, span))
         wait_until_at_most(0)
@@ -96,12 +101,13 @@ class _Fetcher:
         self._stop = stop
         self._is_unreachable = False
         self._owners = self._ledger.recorded_files()
+        self._written: dict[tuple[Package, str], int] = {}
 
     def fetch(self, span: Sequence[Package], *, is_retry: bool = False) -> None:
         if self._is_unreachable:
             return
         try:
-            for package, error in self._read(span):
+            for package, error in self._read(span, None if is_retry else self._shard.heads.get(span[0])):
                 if error.is_damage and not is_retry:
                     self.fetch([package], is_retry=True)
                 else:
@@ -114,9 +120,9 @@ class _Fetcher:
             if str(error) not in self._shard.errors:
                 self._shard.errors.append(str(error))
 
-    def _read(self, span: Sequence[Package]) -> list[tuple[Package, BadPackage]]:
+    def _read(self, span: Sequence[Package], head: Path | None) -> list[tuple[Package, BadPackage]]:
         remote, bad = self._shard.remote, []
-        with closing(remote.chunks(span[0].offset, min(span[-1].end, remote.file.size))) as chunks:
+        with closing(self._chunks(span[0].offset, min(span[-1].end, remote.file.size), head)) as chunks:
             stream = Slice(self._watch(chunks), span[0].offset)
             for package in span:
                 try:
@@ -127,6 +133,14 @@ class _Fetcher:
                 except BadPackage as error:
                     bad.append((package, error))
         return bad
+
+    def _chunks(self, start: int, end: int, head: Path | None) -> Generator[bytes, None, None]:
+        if head:
+            with suppress(FileNotFoundError), head.open("rb") as file:
+                while chunk := file.read(min(CHUNK_BYTES, end - start)):
+                    start += len(chunk)
+                    yield chunk
+        yield from self._shard.remote.chunks(start, end)
 
     def _watch(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
@@ -152,6 +166,7 @@ class _Fetcher:
                 is_needed = not is_known or self._ledger.lacks(package, path, member.size)
                 # A camera that was not asked for is still replaced, if an older copy of it is there.
                 if is_needed and (is_wanted(path, self._shard.cameras) or (destination / path).exists()):
+                    self._take_room(package, path, member.size)
                     (staging / path).parent.mkdir(parents=True, exist_ok=True)
                     with (staging / path).open("wb") as file:
                         file.writelines(member.chunks())
@@ -163,6 +178,15 @@ class _Fetcher:
             shutil.rmtree(staging, ignore_errors=True)
         self._ledger.record(package, contents)
         self._shard.fetched.append(package)
+
+    def _take_room(self, package: Package, path: str, size: int) -> None:
+        if self._shard.room is not None:
+            self._written[package, path] = size
+            if sum(list(self._written.values())) > self._shard.room:
+                raise MolmoAssetsError(
+                    f"{self._shard.remote.file.path} unpacks to more than the {decimal(self._shard.room)} that "
+                    "disk_budget leaves for it. Raise the budget, or choose fewer cameras."
+                )
 
     def _claim(self, package: Package, path: PurePosixPath) -> None:
         if is_batch_file(path.name) or camera_of_video(path.name):

@@ -1,8 +1,10 @@
 """The record of which files each package of a shard holds, and so of what is still to fetch."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.source.layout import Package, camera_of_video, is_batch_file
@@ -65,6 +67,21 @@ class Ledger:
             is_wanted(path, cameras) and self.lacks(package, path, size) for path, size in contents.items()
         )
 
+    def evict(self, names: Collection[str]) -> None:
+        """Removes those packages' files. Their receipts stay, and tell what fetching them again would bring."""
+        for receipt in filter(None, map(read_document, self.folder.glob("*/*.json"))):
+            if receipt["package"] in names:
+                self._remove_files(receipt)
+
+    def _remove_files(self, receipt: dict[str, Any]) -> None:
+        folder = self.root / receipt["folder"]
+        # h5 files go first, so that none is ever left without its videos, or beside another upload's.
+        for name in sorted(receipt["files"], key=lambda name: not name.endswith(".h5")):
+            (folder / name).unlink(missing_ok=True)
+        for house in {(folder / name).parent for name in receipt["files"]} - {folder}:
+            with suppress(OSError):
+                house.rmdir()
+
     def earlier_uploads(self) -> list[Path]:
         """The receipts of packages on disk that came from another upload of this shard."""
         uploads = (upload for upload in self.folder.glob("*/") if upload.name != self.content[:24])
@@ -75,9 +92,8 @@ class Ledger:
         for path in self.earlier_uploads():
             receipt = read_document(path)
             if receipt and is_gone(receipt["package"]):
-                # h5 files go first, so that none is ever left beside another upload's videos.
-                for name in sorted(() if keep_files else receipt["files"], key=lambda name: not name.endswith(".h5")):
-                    (self.root / receipt["folder"] / name).unlink(missing_ok=True)
+                if not keep_files:
+                    self._remove_files(receipt)
                 path.unlink(missing_ok=True)
 
     def retire_departed(self, listed: Iterable[Package], shard_id: int) -> None:

@@ -79,7 +79,7 @@ def inflation_limit(package: Package) -> int:
     return max(MIN_INFLATION_LIMIT, MAX_INFLATION_FACTOR * max(package.size, package.inflated_size))
 
 
-def members(package: Package, compressed: Slice) -> Iterator[Member]:
+def members(package: Package, compressed: Slice, read_ahead: int = _BUFFER_BYTES) -> Iterator[Member]:
     """The package's files in tar order. Only reaching the end proves that the package was whole."""
     if package.size == 0:
         return
@@ -88,7 +88,7 @@ def members(package: Package, compressed: Slice) -> Iterator[Member]:
     with _decoding(package):
         if inflated.is_empty():
             return
-        with tarfile.open(fileobj=inflated, mode="r|", bufsize=_BUFFER_BYTES, tarinfo=_Header) as tar:
+        with tarfile.open(fileobj=inflated, mode="r|", bufsize=read_ahead, tarinfo=_Header) as tar:
             for count, entry in enumerate(tar):
                 path = _safe_path(package, entry)
                 if count >= MAX_MEMBERS:

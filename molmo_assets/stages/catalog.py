@@ -1,22 +1,17 @@
 """`catalog`: merges the shards' small results into the home's tables, indexes and aggregated stats."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from molmo_assets.catalog.tables import EPISODES, PACKAGES, read_table, write_tables
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.files import read_document, write_json
 from molmo_assets.quality.index import IndexWriter
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE
-from molmo_assets.source.manifest import by_shard, in_parts, packages_of
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import PlannedHome, ShardPlan, catalog_step
+from molmo_assets.stages.plan import PlannedHome, catalog_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
+from molmo_assets.stages.tabling import write_catalog_tables
 
 
 def build_catalog(job: Job) -> Receipt:
@@ -26,66 +21,14 @@ def build_catalog(job: Job) -> Receipt:
 
 
 def _merge(job: Job, planned: PlannedHome) -> Outcome:
-    episodes, packages = job.home.catalog / "episodes.parquet", job.home.catalog / "packages.parquet"
     counts: Counter[str] = Counter(episodes=0, valid=0, packages=0)
-    write_tables(episodes, _episode_tables(planned, counts), EPISODES)
-    write_tables(packages, _package_tables(planned, counts), PACKAGES)
-    written, warnings = [episodes, packages], []
+    tables = write_catalog_tables(job.home.catalog, planned, counts)
+    written, warnings = list(tables.values()), []
     for folder, shares in _shares_by_folder(job, planned).items():
         written += [folder / INDEX_FILE, folder / STATS_FILE]
         warnings += _merge_shares(folder, shares)
-    counts["bytes"] = episodes.stat().st_size + packages.stat().st_size
+    counts["bytes"] = sum(table.stat().st_size for table in tables.values())
     return Outcome(dict(counts), by_size_and_time(*written), warnings=warnings)
-
-
-def _episode_tables(planned: PlannedHome, counts: Counter[str]) -> Iterator[pa.Table]:
-    verdict_files: dict[tuple[str, str, str], dict[Path, int]] = defaultdict(dict)
-    for job, shards in planned:
-        for each in (each for each in shards if "validation_mask" in each.done):
-            file = each.steps["validation_mask"].file("parquet")
-            verdict_files[job.store.id, each.shard.config, each.shard.split].setdefault(file, each.shard.id)
-    for _, files in sorted(verdict_files.items()):
-        shard_of: dict[str, int] = {}
-        for file, shard_id in sorted(files.items(), key=lambda entry: entry[1]):
-            table = read_table(file)
-            ids = table["episode_id"].to_pylist()
-            for row, episode_id in enumerate(ids):
-                if shard_of.get(episode_id, shard_id) != shard_id:
-                    raise MolmoAssetsError(
-                        f"{table['h5'][row]} is in shard {shard_of[episode_id]} and in shard {shard_id}, so one "
-                        "replaced the other on disk. If the repo has changed, run every recipe of this home again."
-                    )
-            table = table.filter(pa.array([episode_id not in shard_of for episode_id in ids], pa.bool_()))
-            shard_of.update(dict.fromkeys(ids, shard_id))
-            counts.update(episodes=len(table), valid=pc.sum(table["valid"]).as_py() or 0)
-            yield table
-
-
-def _package_tables(planned: PlannedHome, counts: Counter[str]) -> Iterator[pa.Table]:
-    listed: dict[tuple[str, str, str], list[tuple[Job, list[ShardPlan]]]] = defaultdict(list)
-    for job, shards in planned:
-        for config, split in dict.fromkeys((each.shard.config, each.shard.split) for each in shards):
-            own = [each for each in shards if (each.shard.config, each.shard.split) == (config, split)]
-            listed[job.store.id, config, split].append((job, own))
-    for (_, config, split), listings in sorted(listed.items(), key=lambda entry: entry[0]):
-        rows: dict[str, dict[str, object]] = {}
-        for job, shards in listings:
-            manifest = in_parts(read_table(job.manifest_file(shards[0].shard)), job.recipe.source.parts)
-            packages = by_shard(packages_of(manifest, config, split))
-            for each in shards:
-                verdicts = each.done.get("validation_mask")
-                state = "validated" if verdicts else "downloaded" if "downloaded" in each.done else "pending"
-                unreadable = verdicts.notes["unreadable_files"] if verdicts else {}
-                for package in packages[each.shard.id]:
-                    if rows.get(package.name, {}).get("state", "pending") == "pending" or verdicts:
-                        fields = {name: getattr(package, name, None) for name in PACKAGES.names}
-                        found = {
-                            "unreadable_files": unreadable.get(package.name, []),
-                            "source": job.store.origin,
-                        }
-                        rows[package.name] = fields | found | {"state": state}
-        counts.update(packages=len(rows))
-        yield pa.Table.from_pylist(list(rows.values()), PACKAGES)
 
 
 def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tuple[Path, str]]]:

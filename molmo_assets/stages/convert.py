@@ -24,10 +24,11 @@ from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export, Recipe, VideoCheck
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import BatchFile, find_batch_files
-from molmo_assets.stages import fetch
 from molmo_assets.stages.converting import take_for
 from molmo_assets.stages.export import export_shard
+from molmo_assets.stages.fetch import Supply, download_shard
 from molmo_assets.stages.job import Job
+from molmo_assets.stages.listing import list_packages
 from molmo_assets.stages.placed import note_placed
 from molmo_assets.stages.publish import publish_export
 from molmo_assets.stages.snapshot import take_snapshot
@@ -88,8 +89,8 @@ def _run(job: Job, export: Export, earlier: Sequence[Path], executor: Executor, 
     rejections, warnings, misfits = [], [], []
     progress.begin_shards(len(job.shards))
     for shard in job.shards:
-        fetch.list_packages(job, shard)
-        fetch.download_shard(job, shard, None, progress)
+        list_packages(job, shard)
+        download_shard(Supply(job, None, executor, progress), shard)
         warnings += validate_shard(job, shard, executor, progress).warnings
         rows = judged_episodes(job, shard)
         rejections += [

@@ -20,7 +20,7 @@ from molmo_assets.stages.converting import Conversion, Converted, Packing, conve
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.judging import lost_episode
 from molmo_assets.stages.placed import note_placed
-from molmo_assets.stages.plan import shard_steps
+from molmo_assets.stages.plan import shard_steps, upstream_of
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size
 from molmo_assets.stages.running import fits_some_shard, run_stage
 from molmo_assets.stages.validate import batch_file_of, judged_episodes
@@ -55,7 +55,7 @@ def export_shard(
         finally:
             own.clean_up()
 
-    return run_stage(job, shard, export.shards_asset, work, needs=("manifest", "downloaded", "validation_mask"))
+    return run_stage(job, shard, export.shards_asset, work, needs=upstream_of(job, "trajectory_index"))
 
 
 def _sharing_a_decode(job: Job, shard: Shard, export: Export, company: Company) -> list["_ShardExport"]:
@@ -74,7 +74,7 @@ def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Pr
     for each in exports:
         each.clean_up()
         each.scratch.mkdir(parents=True)
-    rows = [row for row in judged_episodes(job, first.shard) if row["valid"]]
+    rows = [row for row in judged_episodes(job, first.shard) if row["used"]]
     tasks = [
         Conversion(batch_file_of(job, row), row["traj"], targets, job.recipe.cameras, job.home.state / "cache")
         for row in rows

@@ -1,60 +1,71 @@
-"""`manifest` and `downloaded`: a shard's packages, and their files on disk."""
+"""`downloaded`: the files of a shard's chosen packages, on disk."""
 
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path, PurePosixPath
 
-import pyarrow.compute as pc
+from filelock import Timeout
 
 from molmo_assets.catalog.tables import read_table
-from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.files import read_document, write_document
+from molmo_assets.compute.executor import Executor
+from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
 from molmo_assets.source.download import ShardDownload, download, require_free_disk
 from molmo_assets.source.hub import Hub, HubFile
 from molmo_assets.source.layout import BatchFile, Package, is_batch_file, natural_order, shard_path
-from molmo_assets.source.ledger import Ledger, is_wanted
-from molmo_assets.source.manifest import in_parts, packages_of, shard_is_absent
+from molmo_assets.source.ledger import is_wanted
+from molmo_assets.source.manifest import packages_of, shard_is_absent
 from molmo_assets.source.ranges import RemoteFile
-from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.plan import shard_steps
+from molmo_assets.stages import holds
+from molmo_assets.stages.job import Job, Shard, Wanted
+from molmo_assets.stages.listing import chosen_packages
+from molmo_assets.stages.plan import plan_shard
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size
 from molmo_assets.stages.running import run_stage
 
 _ERRORS_SHOWN = 5
 
 
-def list_packages(job: Job, shard: Shard) -> Receipt:
-    def work(step: Step) -> Outcome:
-        rows = read_table(job.manifest_file(shard))
-        rows = in_parts(rows.filter(pc.field("shard_id") == shard.id), job.recipe.source.parts)
-        packages = packages_of(rows, shard.config, shard.split)
-        write_document(step.file("packages.json"), {"packages": packages})
-        counts = {
-            "packages": len(packages),
-            "bytes": sum(package.size for package in packages),
-            "inflated_bytes": sum(package.inflated_size for package in packages),
-        }
-        return Outcome(counts, by_size(step.file("packages.json")), {"parts": sorted({p.part for p in packages})})
+@dataclass
+class Supply:
+    """Where a job's packages come from, and who works on them. Each shard's link is resolved once."""
 
-    return run_stage(job, shard, "manifest", work)
+    job: Job
+    hub: Hub | None
+    """None for a folder source, which is read in place."""
+    executor: Executor
+    progress: Progress
+    _remotes: dict[Shard, RemoteFile] = field(default_factory=dict)
+
+    def remote(self, shard: Shard) -> RemoteFile:
+        path = shard_path(shard.config, shard.split, shard.id)
+        if not shard.content or self.hub is None:
+            raise shard_is_absent(path)
+        file = HubFile(path, shard.size, shard.content)
+        return self._remotes.setdefault(shard, RemoteFile(self.hub, self.job.commit or "", file))
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(remote.bytes_read for remote in self._remotes.values())
 
 
-def listed_packages(job: Job, shard: Shard) -> list[Package]:
-    listing = read_document(shard_steps(job, shard)["manifest"].file("packages.json"))
-    if listing is None:
-        raise MolmoAssetsError(f"The package list of {shard.key} is gone. Materialize its manifest again.")
-    return [Package(**fields) for fields in listing["packages"]]
-
-
-def download_shard(job: Job, shard: Shard, hub: Hub | None, progress: Progress) -> Receipt:
-    """`hub` is None for a folder source, which is read in place."""
+def download_shard(supply: Supply, shard: Shard) -> Receipt:
+    job = supply.job
+    if not job.is_folder and (receipt := _claim_what_is_there(job, shard)):
+        return receipt
 
     def work(_: Step) -> Outcome:
-        packages = listed_packages(job, shard)
-        if hub is None:
-            return Outcome({"packages": len(packages), "bytes": shard.bytes, "bytes_fetched": 0}, {})
-        ledger = job.store.ledger(shard.key, shard.content)
-        fetch = _fetch_what_is_missing(job, shard, packages, ledger, hub, progress)
+        packages, before = chosen_packages(job, shard), supply.bytes_read
+        if job.is_folder:
+            size = sum(package.size for package in packages)
+            return Outcome({"packages": len(packages), "bytes": size, "bytes_fetched": 0}, {})
+        (fetch,), ledger = fetch_packages(supply, {shard: packages}), job.ledger(shard)
+        if fetch.errors:
+            raise failure_of(fetch.errors)
+        shutil.rmtree(job.heads() / shard.key, ignore_errors=True)
         outputs: dict[Path, Stamp] = by_size(*map(ledger.receipt, packages))
         files = size = 0
         for package in packages:
@@ -64,12 +75,79 @@ def download_shard(job: Job, shard: Shard, hub: Hub | None, progress: Progress) 
                     outputs[file] = _stamp_of(file, shipped_size)
                     files, size = files + 1, size + shipped_size
         counts = {"packages": len(packages), "files": files, "bytes": size}
-        return Outcome(
-            counts | {"packages_fetched": len(fetch.fetched), "bytes_fetched": fetch.remote.bytes_read},
-            outputs,
-        )
+        traffic = {"packages_fetched": len(fetch.fetched), "bytes_fetched": supply.bytes_read - before}
+        return Outcome(counts | traffic, outputs)
 
     return run_stage(job, shard, "downloaded", work)
+
+
+def _claim_what_is_there(job: Job, shard: Shard) -> Receipt | None:
+    """The receipt, if there is nothing to fetch: the files are there, or they were evicted and nothing needs them."""
+    with explaining_os_errors(job.home.root), job.lock(shard.key):
+        planned = plan_shard(job, shard)
+        if "downloaded" not in planned.done or "manifest" not in planned.done:
+            return None
+        if not (step := planned.steps["downloaded"]).is_intact():
+            return planned.done["downloaded"]
+        if job.recipe.keep_raw or planned.pending:
+            holds.hold(job, {shard: chosen_packages(job, shard)})
+        return planned.done["downloaded"] if step.is_intact() else None
+
+
+def failure_of(errors: Sequence[str]) -> MolmoAssetsError:
+    more = len(errors) - _ERRORS_SHOWN
+    return MolmoAssetsError("\n".join(sorted(errors)[:_ERRORS_SHOWN] + [f"And {more} more."] * (more > 0)))
+
+
+def head_file(job: Job, shard: Shard, package: Package) -> Path:
+    return job.heads() / shard.key / f"{shard.content[:24]}-{job.ledger(shard).receipt(package).stem}"
+
+
+def fetch_packages(supply: Supply, wanted: Wanted) -> list[ShardDownload]:
+    """Whatever is missing of them. The caller has the shards' locks, and looks at each result's `errors`."""
+    job, spare = supply.job, holds.hold(supply.job, wanted)
+    fetches = [_what_is_missing(supply, shard, packages, spare) for shard, packages in wanted.items()]
+    missing = [package for fetch in fetches for package in fetch.packages]
+    require_free_disk(job.store.raw, missing, job.fetched_cameras)
+    supply.progress.begin("download", sum(package.size for package in missing), "bytes")
+    with download_slot(job) if missing else nullcontext():
+        download(fetches, supply.progress)
+    for shard, fetch in zip(wanted, fetches, strict=True):
+        for package in fetch.fetched:
+            head_file(job, shard, package).unlink(missing_ok=True)
+        if not fetch.errors and fetch.ledger.earlier_uploads():
+            listed = packages_of(read_table(job.manifest_file(shard)), shard.config, shard.split)
+            fetch.ledger.retire_departed(listed, shard.id)
+    if not any(fetch.errors for fetch in fetches):
+        holds.hold(job, wanted)  # Now with their true sizes.
+    return fetches
+
+
+@contextmanager
+def download_slot(job: Job) -> Iterator[None]:
+    """Caps how many runs of a home download at once, however they were started."""
+    slots = [job.home.lock(f"downloads/{number}") for number in range(job.recipe.compute.downloads)]
+    for slot in cycle(slots):
+        with suppress(Timeout):
+            slot.acquire(timeout=0.2 if slot is slots[-1] else 0)
+            break
+    try:
+        yield
+    finally:
+        slot.release()
+
+
+def _what_is_missing(supply: Supply, shard: Shard, packages: Sequence[Package], spare: int | None) -> ShardDownload:
+    job, ledger = supply.job, supply.job.ledger(shard)
+    if ledger.earlier_uploads() and job.store.revision != job.recipe.source.revision:
+        raise MolmoAssetsError(
+            f"{job.store.raw} now holds another revision of {shard.key}. "
+            f"Materialize {job.recipe.name}/hub_snapshot, which gives this revision a folder of its own."
+        )
+    missing = ledger.missing(packages, job.fetched_cameras)
+    heads = {package: file for package in missing if (file := head_file(job, shard, package)).exists()}
+    room = None if spare is None else max(0, spare + sum(holds.expected_bytes(job, shard, each) for each in missing))
+    return ShardDownload(supply.remote(shard), ledger, missing, job.fetched_cameras, heads, room)
 
 
 def _stamp_of(file: Path, shipped_size: int) -> Stamp:
@@ -79,49 +157,18 @@ def _stamp_of(file: Path, shipped_size: int) -> Stamp:
     return Stamp(least_size=min(shipped_size, file.stat().st_size) if is_batch_file(file.name) else 0)
 
 
-def _fetch_what_is_missing(
-    job: Job, shard: Shard, packages: list[Package], ledger: Ledger, hub: Hub, progress: Progress
-) -> ShardDownload:
-    path = shard_path(shard.config, shard.split, shard.id)
-    if not shard.content:
-        raise shard_is_absent(path)
-    remote = RemoteFile(hub, job.commit or "", HubFile(path, shard.size, shard.content))
-    is_replacing = bool(ledger.earlier_uploads())
-    if is_replacing and job.store.revision != job.recipe.source.revision:
-        raise MolmoAssetsError(
-            f"{job.store.raw} now holds another revision of {shard.key}. "
-            f"Materialize {job.recipe.name}/hub_snapshot, which gives this revision a folder of its own."
-        )
-    missing = ledger.missing(packages, job.fetched_cameras)
-    require_free_disk(ledger.root, missing, job.fetched_cameras)
-    fetch = ShardDownload(remote, ledger, missing, job.fetched_cameras)
-    progress.begin("download", sum(package.size for package in missing), "bytes")
-    download([fetch], progress)
-    if fetch.errors:
-        more = len(fetch.errors) - _ERRORS_SHOWN
-        raise MolmoAssetsError("\n".join(sorted(fetch.errors)[:_ERRORS_SHOWN] + [f"And {more} more."] * (more > 0)))
-    if is_replacing:
-        ledger.retire_departed(packages_of(read_table(job.manifest_file(shard)), shard.config, shard.split), shard.id)
-    return fetch
+def batch_files(job: Job, shard: Shard, package: Package) -> list[BatchFile]:
+    """The h5 files of a package that has been downloaded, in tar order."""
+    if job.is_folder:
+        paths = sorted((job.store.raw / package.path).iterdir(), key=lambda path: natural_order(path.name))
+        held = (path for path in paths if is_batch_file(path.name))
+        return [BatchFile(path, shard.config, shard.split, package.part, path.parent.name) for path in held]
+    names = job.ledger(shard).contents(package) or ()
+    return [
+        unpacked_file(job.store.raw / package.folder, package, n) for n in names if is_batch_file(PurePosixPath(n).name)
+    ]
 
 
-@dataclass(frozen=True)
-class HeldFile:
-    package: Package
-    file: BatchFile
-
-
-def batch_files(job: Job, shard: Shard) -> list[HeldFile]:
-    """The shard's h5 files, once it is downloaded."""
-    ledger, held = job.store.ledger(shard.key, shard.content), []
-    for package in listed_packages(job, shard):
-        if job.is_folder:
-            paths = list((job.store.raw / package.path).iterdir())
-        else:
-            paths = [ledger.root / package.folder / PurePosixPath(name) for name in ledger.contents(package) or ()]
-        for path in sorted(paths, key=lambda path: natural_order(str(path))):
-            if is_batch_file(path.name):
-                below = None if job.is_folder else path.parent.relative_to(ledger.root / package.folder)
-                house = below.as_posix() if below else path.parent.name
-                held.append(HeldFile(package, BatchFile(path, shard.config, shard.split, package.part, house)))
-    return held
+def unpacked_file(folder: Path, package: Package, member: str) -> BatchFile:
+    house = PurePosixPath(member).parent.as_posix()
+    return BatchFile(folder / member, package.config, package.split, package.part, house)

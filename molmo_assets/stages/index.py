@@ -26,7 +26,7 @@ from molmo_assets.stages.validate import batch_file_of, judged_episodes, rules_o
 
 def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
     verdicts = shard_steps(job, shard)["validation_mask"].receipt()
-    if verdicts and not job.is_folder and job.store.owner() is None:
+    if verdicts and job.prepares_trainer and job.trainer_folder == job.store.raw and job.store.owner() is None:
         # Settings that are refused below must not come to own `raw`.
         with suppress(UsageError), explaining_os_errors(job.home.root):
             require_usable_verdicts(job, shard, verdicts)
@@ -34,9 +34,9 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
     job = Job.load(job.home, job.recipe)  # Another recipe may just have claimed `raw`.
 
     def work(step: Step) -> Outcome:
-        tasks = [
-            _preparation(job, list(rows)) for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"])
-        ]
+        by_file = (list(rows) for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"]))
+        takes_all = not job.recipe.select.is_used
+        tasks = [_preparation(job, rows) for rows in by_file if takes_all or any(row["used"] for row in rows)]
         progress.begin("index", len(tasks), "files")
         indexes: dict[str, dict[str, Any]] = defaultdict(dict)
         stats: dict[str, Summaries] = defaultdict(Summaries)
@@ -61,10 +61,16 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
         return Outcome(counts, outputs | by_size(step.file("shares.json")), {"folders": sorted(shares)})
 
+    def count(_: Step) -> Outcome:
+        lengths = [row["steps"] for row in judged_episodes(job, shard) if row["used"]]
+        return Outcome({"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0}, {}, {"folders": []})
+
+    if not job.prepares_trainer:
+        return run_stage(job, shard, "trajectory_index", count, needs=("validation_mask",))
     return run_stage(job, shard, "trajectory_index", work)
 
 
 def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:
     file = batch_file_of(job, rows[0])
     target = job.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
-    return Preparation(file, tuple(row["valid"] for row in rows), rules_of(job), target)
+    return Preparation(file, tuple(row["used"] for row in rows), rules_of(job), target)

@@ -1,15 +1,20 @@
 """A recipe in a home, as of its latest snapshot: all that a stage needs to know."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from molmo_assets.errors import MolmoAssetsError, suggest
 from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe, TrustedMasks, cameras_for
 from molmo_assets.robots import MOVE_GROUPS
-from molmo_assets.source.layout import shard_key
+from molmo_assets.source.layout import Package, shard_key
+from molmo_assets.source.ledger import Ledger
 from molmo_assets.stages.store import Store
 
 
@@ -41,7 +46,10 @@ class Job:
     recipe: Recipe
     store: Store
     commit: str | None
-    shards: tuple[Shard, ...]
+    listed: tuple[Shard, ...]
+    """All that the recipe's `source` covers: see `shards`."""
+    commercial: str | None = None
+    """Names the stored copy of the list of commercial episodes."""
     out: Path | None = None
     """For `convert`: where the one export goes, in place of the home."""
     trusted_masks: TrustedMasks = "shipped"
@@ -50,11 +58,11 @@ class Job:
     def find(cls, home: Home, recipe: Recipe) -> "Job | None":
         """None if the recipe has had no snapshot since its `source` was last changed."""
         snapshot = read_document(home.recipe_state(recipe.name) / "snapshot.json")
-        if not snapshot or snapshot["source"] != fingerprint(recipe.source.changed()):
+        if not snapshot or snapshot["source"] != _source_of(recipe):
             return None
         store = Store.load(home, snapshot["store"])
         shards = tuple(Shard(**fields) for fields in snapshot["shards"])
-        return cls(home, recipe, store, snapshot["commit"], shards) if store else None
+        return cls(home, recipe, store, snapshot["commit"], shards, snapshot["commercial"]) if store else None
 
     @classmethod
     def load(cls, home: Home, recipe: Recipe) -> "Job":
@@ -66,10 +74,11 @@ class Job:
 
     def save(self) -> None:
         fields = {
-            "source": fingerprint(self.recipe.source.changed()),
+            "source": _source_of(self.recipe),
             "store": self.store.id,
             "commit": self.commit,
-            "shards": self.shards,
+            "shards": self.listed,
+            "commercial": self.commercial,
         }
         write_document(self.state / "snapshot.json", fields)
 
@@ -81,14 +90,61 @@ class Job:
     def is_folder(self) -> bool:
         return self.recipe.source.folder is not None
 
+    @cached_property
+    def selection_wanted(self) -> str:
+        """The fingerprint of all that can change which episodes fill `select.episodes`."""
+        shards = [(shard.key, shard.content, shard.rows) for shard in self.listed]
+        return fingerprint(
+            self.recipe.select.changed(), self.validation_settings, self.commercial, self.store.id, shards
+        )
+
+    @cached_property
+    def picks(self) -> dict[str, dict[str, Any]] | None:
+        """By shard, what the `selection` asset took; None if that is out of date, or the recipe has no quota."""
+        stored = read_document(self.state / "picks.json") if self.recipe.select.episodes else None
+        return stored["shards"] if stored and stored["fingerprint"] == self.selection_wanted else None
+
+    @cached_property
+    def shards(self) -> tuple[Shard, ...]:
+        """The partitions. With a quota, they are the shards that it draws on."""
+        if self.recipe.select.episodes is None:
+            return self.listed
+        return tuple(shard for shard in self.listed if shard.key in (self.picks or ()))
+
     def shard(self, key: str) -> Shard:
         by_key = {shard.key: shard for shard in self.shards}
+        if self.recipe.select.episodes and self.picks is None:
+            raise MolmoAssetsError(f"{self.recipe.name}/selection is missing or out of date. Materialize it first.")
         if key not in by_key:
             raise MolmoAssetsError(f"{self.recipe.label} has no shard {key} now. {suggest(key, list(by_key)[:50])}")
         return by_key[key]
 
     def manifest_file(self, shard: Shard) -> Path:
         return manifest_file(self.home, shard.manifest)
+
+    @property
+    def prepares_trainer(self) -> bool:
+        """The MolmoBot trainer reads raw h5 files, so without them there is nothing to make ready for it."""
+        return self.recipe.keep_raw and self.recipe.source.format == "molmobot"
+
+    def ledger(self, shard: Shard) -> Ledger:
+        return self.store.ledger(shard.key, shard.content)
+
+    def lock(self, shard_key: str) -> FileLock:
+        """Recipes that share a shard take turns on it."""
+        return self.home.lock(f"{self.store.id}/{shard_key}")
+
+    def scouted_file(self, shard: Shard) -> Path:
+        """Every recipe shares it."""
+        return self.store.state / "scouted" / shard.key / f"{shard.content[:24]}.parquet"
+
+    def disorder_mark(self, shard: Shard) -> Path:
+        """Exists once a package of the shard is known to have h5 files behind its videos."""
+        return self.scouted_file(shard).with_suffix(".disordered")
+
+    def heads(self) -> Path:
+        """Where the scouted bytes of packages wait for their download."""
+        return self.state / "heads"
 
     def export_folder(self, export: Export, split: str) -> Path:
         if self.out:
@@ -117,8 +173,17 @@ class Job:
     @cached_property
     def trainer_folder(self) -> Path:
         """Where this recipe's masks, index and stats go. A user's own folder is never written to."""
-        owns_raw = not self.is_folder and self.store.owner() in (None, self.validation_settings)
+        is_for_all = not self.is_folder and not self.recipe.select.is_used
+        owns_raw = is_for_all and self.store.owner() in (None, self.validation_settings)
         return self.store.raw if owns_raw else self.home.trainer(self.recipe.name)
+
+
+Wanted = Mapping[Shard, Sequence[Package]]
+"""Some packages of some shards."""
+
+
+def _source_of(recipe: Recipe) -> str:
+    return fingerprint(recipe.source.changed(), recipe.select.commercial_only)
 
 
 def manifest_file(home: Home, name: str) -> Path:

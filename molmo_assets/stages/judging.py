@@ -28,11 +28,11 @@ def describe_files(files: Iterable[BatchFile], rules: Rules, executor: Executor)
 
 
 def judge_described(
-    described: list[FileVerdicts], rules: Rules, executor: Executor, progress: Progress
+    described: list[FileVerdicts], rules: Rules, executor: Executor, progress: Progress, *, measured: bool = False
 ) -> Iterator[FileVerdicts]:
     """Advances `progress` by one for each episode."""
     tasks = [(each.file, verdict, rules) for each in described for verdict in each.episodes if verdict.valid]
-    results = executor.map(_judge, tasks, timeout_s=EPISODE_TIMEOUT_S)
+    results = executor.map(_judge_and_measure if measured else _judge, tasks, timeout_s=EPISODE_TIMEOUT_S)
     for each in described:
         judged = []
         for verdict in each.episodes:
@@ -52,6 +52,10 @@ def lost_episode(lost: Lost) -> BadEpisode:
 
 def _judge(task: tuple[BatchFile, Verdict, Rules]) -> Verdict:
     return judge_episode(*task)
+
+
+def _judge_and_measure(task: tuple[BatchFile, Verdict, Rules]) -> Verdict:
+    return judge_episode(*task, measured=True)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The record of which files we put into an export. No other file is ever removed from it."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -7,7 +8,8 @@ from pathlib import Path, PurePosixPath
 from filelock import Timeout
 
 from molmo_assets.files import read_document, write_document
-from molmo_assets.formats.description import EXPORT_FILE
+from molmo_assets.formats.description import EXPORT_FILE, RETIRED_FOLDER
+from molmo_assets.formats.registry import load_format
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import plan_shard
@@ -21,16 +23,24 @@ def _records(job: Job, export: Export) -> Path:
 def note_placed(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard | None = None) -> None:
     """`shard` is None for the files of the fan-in."""
     record = _records(job, export) / split / (f"{shard.config}-{shard.id:05d}.json" if shard else "published.json")
-    earlier = (read_document(record) or {}).get("files", [])
-    write_document(record, {"shard": shard and shard.key, "files": sorted({*earlier, *files})})
+    earlier, files = read_document(record) or {}, set(files)
+    retired = {name: since for name, since in earlier.get("retired", {}).items() if name not in files}
+    write_document(
+        record,
+        {"shard": shard and shard.key, "files": sorted(files.union(earlier.get("files", ()))), "retired": retired},
+    )
 
 
 def placed_splits(job: Job, export: Export) -> list[str]:
     return [folder.name for folder in _records(job, export).glob("*/")]
 
 
-def remove_unlisted(job: Job, export: Export, split: str) -> None:
-    """Removes the files that we placed earlier, and that neither export.json nor a receipt lists now."""
+def remove_unlisted(job: Job, export: Export, split: str, grace_s: float = 0) -> None:
+    """Removes the files that we placed earlier, and that neither export.json nor a receipt lists now.
+
+    A training job may have listed them. So for `grace_s` they stay, or move to the retired folder if
+    a trainer that starts now would find them by looking.
+    """
     folder, shards = job.export_folder(export, split), {shard.key: shard for shard in job.shards}
     listed = (read_document(folder / EXPORT_FILE) or {"files": {}})["files"].keys()
     for record in sorted((_records(job, export) / split).glob("*.json")):
@@ -38,16 +48,30 @@ def remove_unlisted(job: Job, export: Export, split: str) -> None:
         if placed is None or listed >= set(placed["files"]):
             continue
         # A shard that is being converted right now is left for the next time.
-        with suppress(Timeout), job.home.lock(f"{job.store.id}/{placed['shard']}").acquire(blocking=False):
+        with suppress(Timeout), job.lock(str(placed["shard"])).acquire(blocking=False):
             waiting = {}
             shard, stage = shards.get(placed["shard"]), export.shards_asset
             if shard and stage in (planned := plan_shard(job, shard, check_files=False)).done:
                 waiting = (read_document(planned.steps[stage].file("result.json")) or {}).get("files", {})
-            names = (read_document(record) or placed)["files"]
-            if unwanted := {name for name in names if name not in listed and name not in waiting}:
-                for name in unwanted:
+            placed = read_document(record) or placed
+            unwanted = [name for name in placed["files"] if name not in listed and name not in waiting]
+            since = {name: placed.get("retired", {}).get(name, time.time()) for name in unwanted}
+            for name in unwanted:
+                if time.time() - since[name] >= grace_s:
+                    del since[name]
+                    placed["files"].remove(name)
                     _remove_with_empty_folders(folder, name)
-                write_document(record, placed | {"files": [name for name in names if name not in unwanted]})
+                    _remove_with_empty_folders(folder, _retired(name))
+                elif (pattern := load_format(export).scanned) and PurePosixPath(name).match(pattern):
+                    with suppress(FileNotFoundError):
+                        (folder / _retired(name)).parent.mkdir(exist_ok=True)
+                        (folder / name).replace(folder / _retired(name))
+            if unwanted:
+                write_document(record, placed | {"retired": since})
+
+
+def _retired(name: str) -> str:
+    return str(PurePosixPath(name).with_name(RETIRED_FOLDER) / PurePosixPath(name).name)
 
 
 def _remove_with_empty_folders(folder: Path, name: str) -> None:

@@ -1,45 +1,75 @@
 """What is left to do: wanted fingerprints against receipts. Nothing here writes or uses the network."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from molmo_assets.files import fingerprint
 from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.recipe.registry import registered_recipes
-from molmo_assets.recipe.settings import SHARD_STAGES, Export
+from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.receipts import Receipt, Step
 
 # Raise a version when the same input gives another result, and that stage and those after it are redone.
-STAGE_VERSIONS = {"manifest": 1, "downloaded": 1, "validation_mask": 1, "trajectory_index": 1, "catalog": 1}
+STAGE_VERSIONS = {
+    "selection": 1,
+    "manifest": 1,
+    "scouted": 1,
+    "downloaded": 1,
+    "validation_mask": 1,
+    "trajectory_index": 1,
+    "catalog": 1,
+}
 
 
 def shard_steps(job: Job, shard: Shard) -> dict[str, Step]:
     """By asset name, in order. No fingerprint holds the commit, which changes even for a README edit."""
+    steps: dict[str, Step] = {}
 
     def step(stage: str, *ingredients: object) -> Step:
         wanted = fingerprint(STAGE_VERSIONS.get(stage), *ingredients)
-        return Step(wanted, job.state / stage / shard.key, job.home.root)
+        return steps.setdefault(stage, Step(wanted, job.state / stage / shard.key, job.home.root))
 
-    manifest = step("manifest", shard.key, shard.content, shard.rows)
-    downloaded = step("downloaded", manifest.fingerprint, job.store.id, job.fetched_cameras)
+    manifest, packages, episodes = step("manifest", shard.key, shard.content, shard.rows), None, None
+    if job.recipe.select.is_used:
+        # Later stages follow the choice and not the filter, so a new filter leaves most shards as they are.
+        choice = step("scouted", manifest.fingerprint, _choice_settings(job, shard)).receipt()
+        packages, episodes = choice.notes["choice"] if choice else ("unknown", "unknown")
+    downloaded = step("downloaded", manifest.fingerprint, job.store.id, job.fetched_cameras, packages)
     # Verdicts belong to their settings, so every recipe with the same ones shares them.
-    judged = step("validation_mask", downloaded.fingerprint, job.validation_settings).fingerprint
-    validation = Step(judged, job.store.state / "verdicts" / shard.key / judged, job.home.root)
-    index = step("trajectory_index", judged, job.trainer_folder == job.store.raw)
-    exports = {
-        export.shards_asset: step(export.shards_asset, judged, _export_settings(job, export))
-        for export in job.recipe.exports
-    }
-    return dict(zip(SHARD_STAGES, (manifest, downloaded, validation, index), strict=True)) | exports
+    judged = fingerprint(STAGE_VERSIONS["validation_mask"], downloaded.fingerprint, job.validation_settings)
+    steps["validation_mask"] = Step(judged, job.store.state / "verdicts" / shard.key / judged, job.home.root)
+    step("trajectory_index", judged, episodes, job.prepares_trainer and [job.trainer_folder == job.store.raw])
+    for export in job.recipe.exports:
+        step(export.shards_asset, judged, episodes, _export_settings(job, export))
+    return steps
+
+
+def verdicts_file(job: Job, shard: Shard) -> Path:
+    """The verdicts on all packages of the shard that any recipe has judged by this one's settings."""
+    name = fingerprint(STAGE_VERSIONS["validation_mask"], shard.content, job.validation_settings)
+    return job.store.state / "verdicts" / shard.key / f"packages-{name}.parquet"
+
+
+def selection_step(job: Job) -> Step:
+    return Step(fingerprint(STAGE_VERSIONS["selection"], job.selection_wanted), job.state / "selection", job.home.root)
+
+
+def _choice_settings(job: Job, shard: Shard) -> object:
+    select = job.recipe.select
+    if select.episodes:
+        return (job.picks or {}).get(shard.key)
+    return select.where, job.commercial, job.validation_settings, job.disorder_mark(shard).exists()
 
 
 def _export_settings(job: Job, export: Export) -> str:
     # The order of the recipe's cameras changes no verdict, but it numbers an export's views.
-    return fingerprint(FORMAT_VERSIONS[export.format], export.changed(leave_out=("name",)), job.recipe.cameras)
+    return fingerprint(FORMAT_VERSIONS[export.format], export.changed(leave_out=("name", "to")), job.recipe.cameras)
 
 
-def upstream_of(stage: str) -> tuple[str, ...]:
-    return SHARD_STAGES[: SHARD_STAGES.index(stage)] if stage in SHARD_STAGES else SHARD_STAGES
+def upstream_of(job: Job, stage: str) -> tuple[str, ...]:
+    stages = job.recipe.shard_stages
+    return stages[: stages.index(stage)] if stage in stages else stages
 
 
 def invalid_share(verdicts: Receipt) -> float:
@@ -49,7 +79,8 @@ def invalid_share(verdicts: Receipt) -> float:
 
 
 def is_blocked(job: Job, verdicts: Receipt | None) -> bool:
-    limit = job.recipe.validation.max_invalid
+    # A quota takes a few episodes from each shard, so there the limit is on the selection as a whole.
+    limit = None if job.recipe.select.episodes else job.recipe.validation.max_invalid
     return limit is not None and verdicts is not None and invalid_share(verdicts) > limit
 
 
@@ -78,10 +109,14 @@ def plan_shard(job: Job, shard: Shard, *, check_files: bool = True) -> ShardPlan
     done = {
         stage: found for stage, found in receipts.items() if found and (not check_files or steps[stage].is_intact())
     }
-    if "downloaded" not in done:
-        done.pop("trajectory_index", None)  # An h5 file that is fetched again comes without our mask.
     if blocked := is_blocked(job, done.get("validation_mask")):
-        done = {stage: found for stage, found in done.items() if stage in upstream_of("trajectory_index")}
+        done = {stage: found for stage, found in done.items() if stage in upstream_of(job, "trajectory_index")}
+    if "downloaded" not in done and job.recipe.keep_raw:
+        done.pop("trajectory_index", None)  # An h5 file that is fetched again comes without our mask.
+    elif (evicted := receipts["downloaded"]) and not job.recipe.keep_raw:
+        readers = ("validation_mask", *(export.shards_asset for export in job.recipe.exports))
+        if blocked or all(stage in done for stage in readers):
+            done["downloaded"] = evicted  # Nothing needs its files, so their absence is no reason to fetch.
     return ShardPlan(shard, steps, done, blocked)
 
 
@@ -94,7 +129,11 @@ def publish_step(job: Job, export: Export, shards: list[ShardPlan]) -> Step:
     stage = export.shards_asset
     ready = [each.state_of(stage) for each in shards]
     # Some formats state their own absolute path, so a home that has moved is published again.
-    return Step(fingerprint(str(job.home.root), ready), job.state / export.name, job.home.root)
+    return Step(
+        fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to),
+        job.state / export.name,
+        job.home.root,
+    )
 
 
 PlannedHome = list[tuple[Job, list[ShardPlan]]]
@@ -109,8 +148,10 @@ def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
     states = []
     for each, shards in planned:
         for shard in shards:
-            is_contested = len(jobs) > 1 and each.store.ledger(shard.shard.key, shard.shard.content).earlier_uploads()
-            if is_contested and not shard.steps["downloaded"].is_intact():
+            is_contested = len(jobs) > 1 and each.ledger(shard.shard).earlier_uploads()
+            if is_contested and each.recipe.keep_raw and not shard.steps["downloaded"].is_intact():
                 shard.done.clear()  # Another recipe has put another upload of the shard in its place.
-            states.append([each.recipe.name, *map(shard.state_of, SHARD_STAGES[1:])])
+            states.append([each.recipe.name, *map(shard.state_of, each.recipe.shard_stages[1:])])
+        if each.recipe.select.episodes:
+            states.append([each.recipe.name, fingerprint(each.picks)])
     return Step(fingerprint(STAGE_VERSIONS["catalog"], states), job.home.state / "catalog", job.home.root), planned

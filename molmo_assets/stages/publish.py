@@ -28,8 +28,8 @@ from molmo_assets.stages.plan import ShardPlan, plan, publish_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
 
 
-def publish_export(job: Job, export: Export) -> Receipt:
-    """Lists whichever shards are ready, and says which are not."""
+def publish_export(job: Job, export: Export, grace_s: float = 0) -> Receipt:
+    """Lists whichever shards are ready, and says which are not. For `grace_s`, see `remove_unlisted`."""
     with explaining_os_errors(job.home.root), job.home.lock(f"recipes/{job.recipe.name}/{export.name}"):
         stage, shards = export.shards_asset, plan(job, check_files=False)
         for each in shards:
@@ -43,7 +43,7 @@ def publish_export(job: Job, export: Export) -> Receipt:
                 # It would go on passing for a match to the other splits, with older settings.
                 for name in (EXPORT_FILE, EPISODES_FILE):
                     (job.export_folder(export, split) / name).unlink(missing_ok=True)
-            remove_unlisted(job, export, split)
+            remove_unlisted(job, export, split, grace_s)
         return receipt
 
 
@@ -101,7 +101,12 @@ class _Publication:
                 counts.update(episodes=1, succeeded=bool(episode["success"]), steps=episode["steps"])
             self.packed |= result["files"]
             skipped += result["skipped"]
-        if not counts["episodes"] and (read_document(self.folder / EXPORT_FILE) or {}).get("groups"):
+        chooses_none = all((choice := each.done.get("scouted")) and not choice.counts["chosen"] for each in self.ready)
+        if (
+            not counts["episodes"]
+            and not chooses_none
+            and (read_document(self.folder / EXPORT_FILE) or {}).get("groups")
+        ):
             raise MolmoAssetsError(
                 f"{self.folder} keeps its earlier content, because no episode is left to export now. "
                 "See why they are invalid, or delete that folder."
@@ -122,7 +127,7 @@ class _Publication:
         files = {name: checksum for name, checksum in self.packed.items() if PRIVATE_FOLDER not in name.split("/")}
         files |= {name: checksum or checksum_of(self.folder / name) for name, checksum in self.written.items()}
         if not counts["episodes"]:
-            warnings.append("It is empty: no episode could be exported.")
+            warnings.append(f"It is empty: no episode {'fits `select`' if chooses_none else 'could be exported'}.")
         if skipped:
             warnings.append(f"{len(skipped)} valid episodes could not be converted; {EXPORT_FILE} names them.")
         if unreadable:
@@ -142,6 +147,7 @@ class _Publication:
             "source": source.changed()
             | ({"revision": source.revision, "commit": self.job.commit} if source.repo else {}),
             "settings": self.export.model_dump(mode="json"),
+            "select": self.job.recipe.select.changed(),
             "validation": self.job.recipe.validation.model_dump(mode="json"),
             **attribution(self.job.store.origin),
             "conventions": CONVENTIONS | dict(self.format.conventions),

@@ -5,18 +5,19 @@ from pathlib import Path
 
 from molmo_assets.errors import MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.files import read_document, write_document
+from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.plan import invalid_share, is_blocked, shard_steps, upstream_of
+from molmo_assets.stages.plan import ShardPlan, invalid_share, is_blocked, plan_shard, shard_steps, upstream_of
 from molmo_assets.stages.receipts import Outcome, Receipt, Step
 
 
 def run_stage(
     job: Job, shard: Shard, stage: str, work: Callable[[Step], Outcome], needs: tuple[str, ...] | None = None
 ) -> Receipt:
-    """Does `work` unless a receipt shows it done. Recipes that share a shard take turns on it."""
-    with explaining_os_errors(job.home.root), job.home.lock(f"{job.store.id}/{shard.key}"):
+    """Does `work` unless a receipt shows it done."""
+    with explaining_os_errors(job.home.root), job.lock(shard.key):
         steps = shard_steps(job, shard)
-        upstream = upstream_of(stage) if needs is None else needs
+        upstream = upstream_of(job, stage) if needs is None else needs
 
         def checked_work() -> Outcome:
             for earlier in upstream:
@@ -31,17 +32,21 @@ def run_stage(
             if "validation_mask" in upstream:
                 require_usable_verdicts(job, shard, steps["validation_mask"].receipt())
             receipt = steps[stage].bring_up_to_date(checked_work)
-            if stage == "validation_mask":
-                _refuse_if_blocked(job, shard, receipt)
         except MolmoAssetsError as error:
             _note_failure(job, shard, stage, error)
+            holds.stop_working()
             raise
         _failure_file(job, shard, stage).unlink(missing_ok=True)
+        if not job.recipe.keep_raw and not plan_shard(job, shard).pending:
+            holds.release(job, shard.key)
+        elif stage == "validation_mask" and is_blocked(job, receipt):
+            holds.stop_working()
         return receipt
 
 
 def require_usable_verdicts(job: Job, shard: Shard, verdicts: Receipt | None) -> None:
-    _refuse_if_blocked(job, shard, verdicts)
+    if why := why_blocked(job, shard, verdicts):
+        raise MolmoAssetsError(why)
     if verdicts and verdicts.notes["misfit"] and not fits_some_shard(job, "validation_mask", "valid"):
         raise UsageError(
             f"{job.recipe.label} fits no episode of {shard.key}. {verdicts.notes['misfit']} Check `cameras` and "
@@ -55,8 +60,10 @@ def fits_some_shard(job: Job, stage: str, count: str) -> bool:
     return any(receipt and receipt.counts[count] for receipt in receipts)
 
 
-def last_failure(job: Job, shard: Shard, stage: str) -> str | None:
-    failure = read_document(_failure_file(job, shard, stage))
+def last_failure(job: Job, planned: ShardPlan, stage: str) -> str | None:
+    if stage == "validation_mask" and planned.blocked:
+        return why_blocked(job, planned.shard, planned.done[stage])
+    failure = read_document(_failure_file(job, planned.shard, stage))
     return failure["error"] if failure else None
 
 
@@ -71,10 +78,11 @@ def _note_failure(job: Job, shard: Shard, stage: str, error: MolmoAssetsError) -
         return  # As on a full disk. The first error is the one to show.
 
 
-def _refuse_if_blocked(job: Job, shard: Shard, verdicts: Receipt | None) -> None:
-    if verdicts and is_blocked(job, verdicts):
-        reasons = ", ".join(f"{count} {reason}" for reason, count in verdicts.notes["reasons"].items())
-        raise MolmoAssetsError(
-            f"{shard.key} is blocked: {invalid_share(verdicts):.0%} of its episodes are invalid ({reasons}), above "
-            f"validate.max_invalid in {job.recipe.label}. Raise that limit to use the valid ones."
-        )
+def why_blocked(job: Job, shard: Shard, verdicts: Receipt | None) -> str | None:
+    if not (verdicts and is_blocked(job, verdicts)):
+        return None
+    reasons = ", ".join(f"{count} {reason}" for reason, count in verdicts.notes["reasons"].items())
+    return (
+        f"{shard.key} is blocked: {invalid_share(verdicts):.0%} of its episodes are invalid ({reasons}), above "
+        f"validate.max_invalid in {job.recipe.label}. Raise that limit to use the valid ones."
+    )

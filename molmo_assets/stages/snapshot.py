@@ -1,23 +1,23 @@
 """`hub_snapshot`: pins the source to a commit, and finds the shards that the recipe asks for."""
 
 import math
-import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from molmo_assets.catalog.commercial import COMMERCIAL_FILE, store_commercial_list
 from molmo_assets.catalog.tables import read_table, versioned, write_tables
 from molmo_assets.errors import UsageError, explaining_os_errors
 from molmo_assets.files import fingerprint
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
+from molmo_assets.source.folders import packages_in_folder
 from molmo_assets.source.hub import Hub, HubFile
-from molmo_assets.source.layout import Package, find_batch_files, shard_path
+from molmo_assets.source.layout import Package, shard_path
 from molmo_assets.source.manifest import (
     MANIFEST_SCHEMA,
     NotOffered,
@@ -28,6 +28,7 @@ from molmo_assets.source.manifest import (
     packages_of,
     require_parts,
 )
+from molmo_assets.source.ranges import RemoteFile
 from molmo_assets.stages.job import Job, Shard, manifest_file
 from molmo_assets.stages.receipts import Receipt
 from molmo_assets.stages.store import store_for_folder, store_for_repo
@@ -38,41 +39,48 @@ _Manifests = dict[tuple[str, str], str]
 """The name of each config and split's stored manifest."""
 
 
-def take_snapshot(home: Home, recipe: Recipe, hub: Hub | None) -> tuple[Job, Receipt]:
-    """`hub` is None for a folder source."""
-    began = time.perf_counter()
+def take_snapshot(home: Home, recipe: Recipe, hub: Hub | None, settle_s: float = 0) -> tuple[Job, Receipt]:
+    """`hub` is None for a folder source. There, houses that changed in the last `settle_s` seconds are left out."""
+    began, earlier = time.perf_counter(), Job.find(home, recipe)
     with explaining_os_errors(home.root):
-        earlier = Job.find(home, recipe)
-        try:
-            job = _of_repo(home, recipe, hub, earlier) if hub else _of_folder(home, recipe)
-        except NotOffered as error:
-            raise UsageError(f"{recipe.label}: source.{error.key}: {error}") from None
-        if job != earlier:
+        if (job := look_at_source(home, recipe, hub, earlier, keep=True, settle_s=settle_s)) != earlier:
             job.save()
     counts = {
-        "shards": len(job.shards),
-        "packages": sum(shard.packages for shard in job.shards),
-        "bytes": sum(shard.bytes for shard in job.shards),
+        "shards": len(job.listed),
+        "packages": sum(shard.packages for shard in job.listed),
+        "bytes": sum(shard.bytes for shard in job.listed),
     }
     notes = {"source": job.store.origin} | ({"commit": job.commit} if job.commit else {})
-    content = fingerprint([(shard.key, shard.content, shard.rows) for shard in job.shards])
+    content = fingerprint([(shard.key, shard.content, shard.rows) for shard in job.listed], job.commercial)
     return job, Receipt(content, counts, notes, [], round(time.perf_counter() - began, 3), reused=job == earlier)
 
 
-def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None) -> Job:
+def look_at_source(
+    home: Home, recipe: Recipe, hub: Hub | None, earlier: Job | None, *, keep: bool, settle_s: float = 0
+) -> Job:
+    """Without `keep`, it stores nothing but copies of manifests."""
+    try:
+        return _of_repo(home, recipe, hub, earlier, keep) if hub else _of_folder(home, recipe, keep, settle_s)
+    except NotOffered as error:
+        raise UsageError(f"{recipe.label}: source.{error.key}: {error}") from None
+
+
+def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None, keep: bool) -> Job:
     source = recipe.source
     try:
         commit = hub.commit(source.revision)
     except UsageError as error:
         raise NotOffered("revision", str(error)) from None
-    if earlier and earlier.commit == commit and all(earlier.manifest_file(s).exists() for s in earlier.shards):
-        shards = earlier.shards
+    copies = {shard.manifest for shard in earlier.listed} | {earlier.commercial} if earlier else set()
+    if earlier and earlier.commit == commit and all(_is_stored(home, name) for name in copies if name):
+        shards, commercial = earlier.listed, earlier.commercial
     else:
         release = Release(hub, commit)
+        commercial = _commercial_list(home, recipe, release) if recipe.select.commercial_only else None
         manifests = {}
         for pair in release.choose(source.configs, source.splits):
             manifests[pair] = name = fingerprint([file.content for file in release.manifests[pair]])
-            if not manifest_file(home, name).exists():
+            if not _is_stored(home, name):
                 _store_manifest(home, name, release.manifest(*pair))
         absent = HubFile("", 0, "")
 
@@ -81,23 +89,42 @@ def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None) -> Job:
             return release.files.get(shard_path(first.config, first.split, first.shard_id), absent)
 
         shards = tuple(_shards(home, recipe, manifests, identify))
-    store = store_for_repo(home, hub.repo, source.revision, {shard.key: shard.content for shard in shards})
-    return Job(home, recipe, store, commit, shards)
+    store = store_for_repo(home, hub.repo, source.revision, {shard.key: shard.content for shard in shards}, keep=keep)
+    return Job(home, recipe, store, commit, shards, commercial)
 
 
-def _of_folder(home: Home, recipe: Recipe) -> Job:
+def _commercial_list(home: Home, recipe: Recipe, release: Release) -> str:
+    label = f"{release.hub.repo}/{COMMERCIAL_FILE}"
+    if (file := release.files.get(COMMERCIAL_FILE)) is None:
+        raise UsageError(f"{recipe.label}: select.commercial_only: there is no {label}. Use a revision that has it.")
+    if not _is_stored(home, name := fingerprint(file.content)):
+        store_commercial_list(
+            RemoteFile(release.hub, release.commit, file).read_all(), manifest_file(home, name), label
+        )
+    return name
+
+
+def _is_stored(home: Home, name: str) -> bool:
+    try:
+        pq.read_metadata(manifest_file(home, name))
+    except (FileNotFoundError, pa.ArrowInvalid):
+        return False
+    return True
+
+
+def _of_folder(home: Home, recipe: Recipe, keep: bool, settle_s: float) -> Job:
     folder = recipe.source.folder or Path()
-    houses, stamps = _houses_in(folder)
+    houses, stamps = packages_in_folder(folder, settle_s)
     wanted = choose_splits(houses, recipe.source.configs, recipe.source.splits, str(folder))
     sizes = {"/".join(pair): math.ceil(len(houses[pair]) / HOUSES_PER_BUCKET) for pair in wanted}
-    store = store_for_folder(home, folder, sizes)
+    store = store_for_folder(home, folder, sizes, keep=keep)
     manifests = {}
     for pair in wanted:
         buckets = store.buckets["/".join(pair)]
         placed = [replace(house, shard_id=int(fingerprint(house.path), 16) % buckets) for house in houses[pair]]
         rows = [{name: getattr(house, name) for name in MANIFEST_SCHEMA.names} for house in placed]
         manifests[pair] = name = fingerprint(rows)
-        if not manifest_file(home, name).exists():
+        if not _is_stored(home, name):
             _store_manifest(home, name, pa.Table.from_pylist(rows, MANIFEST_SCHEMA))
 
     def identify(packages: list[Package]) -> HubFile:
@@ -107,35 +134,8 @@ def _of_folder(home: Home, recipe: Recipe) -> Job:
     return Job(home, recipe, store, None, tuple(_shards(home, recipe, manifests, identify)))
 
 
-def _houses_in(folder: Path) -> tuple[dict[tuple[str, str], list[Package]], dict[str, str]]:
-    """Each house as a package, by config and split; and a fingerprint of each one's files, by path."""
-    if not folder.is_dir():
-        raise NotOffered("folder", f"{folder} is not a folder. Give a folder that holds houses with h5 files.")
-    houses: dict[tuple[str, str], list[Package]] = defaultdict(list)
-    stamps: dict[str, str] = {}
-    places: dict[tuple[str, str, int, str], Path] = {}
-    for house, batches in groupby(find_batch_files(folder), key=lambda file: file.path.parent):
-        file = next(batches)
-        other = places.setdefault((file.config, file.split, file.part, file.house), house)
-        if other != house:
-            raise NotOffered("folder", f"{other} and {house} are the same house. Choose a folder with one of them.")
-        if (path := house.relative_to(folder).as_posix()) not in stamps:
-            with os.scandir(house) as entries:
-                found = [(e.name, e.stat()) for e in entries if e.name.endswith((".h5", ".mp4")) and e.is_file()]
-            listing = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in found if name[0] != ".")
-            stamps[path], size = fingerprint(listing), sum(size for _, size, _ in listing)
-            houses[file.config, file.split].append(Package(file.config, file.split, path, 0, 0, size, size, file.part))
-    if not houses:
-        raise NotOffered("folder", f"{folder} holds no traj*.h5 files. Give a folder that holds houses.")
-    return houses, stamps
-
-
 def _store_manifest(home: Home, name: str, rows: pa.Table) -> None:
-    write_tables(
-        manifest_file(home, name),
-        [rows],
-        versioned(MANIFEST_SCHEMA),
-    )
+    write_tables(manifest_file(home, name), [rows], versioned(MANIFEST_SCHEMA))
 
 
 def _shards(

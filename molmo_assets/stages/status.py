@@ -6,7 +6,7 @@ from typing import Any
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import ShardPlan, catalog_step, publish_step
+from molmo_assets.stages.plan import ShardPlan, catalog_step, publish_step, selection_step
 from molmo_assets.stages.running import last_failure
 
 
@@ -26,10 +26,12 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         {"shard": each.shard.key, "stage": stage, "error": error}
         for each in shards
         for stage in each.pending
-        if (error := last_failure(job, each.shard, stage))
+        if (error := last_failure(job, each, stage))
     ]
     exports = _exports(job, shards)
     is_done = is_merged and not any(each.pending for each in shards) and all(export["complete"] for export in exports)
+    is_done &= not recipe.select.episodes or selection_step(job).is_done()
+    chosen = sum(each.done["scouted"].counts["chosen"] for each in shards if "scouted" in each.done)
     indexes = [each.done["trajectory_index"] for each in shards if is_merged and "trajectory_index" in each.done]
     return head | {
         "state": "up to date" if is_done else "failed" if failures else "incomplete",
@@ -37,6 +39,7 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         "shards": len(shards),
         "stages": {stage: sum(stage in each.done for each in shards) for stage in (shards[0].steps if shards else ())},
         **episodes,
+        "chosen": chosen if recipe.select.is_used else None,
         "reasons": dict(reasons.most_common()),
         "failures": failures,
         "trainer_folders": sorted(

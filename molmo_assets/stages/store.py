@@ -8,6 +8,8 @@ from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.home import Home
 from molmo_assets.source.ledger import Ledger
 
+_OUTGROWN = 4
+
 
 @dataclass(frozen=True)
 class Store:
@@ -54,7 +56,7 @@ class Store:
                 write_document(self.state / "owner.json", {"settings": settings})
 
 
-def store_for_repo(home: Home, repo: str, revision: str, contents: Mapping[str, str]) -> Store:
+def store_for_repo(home: Home, repo: str, revision: str, contents: Mapping[str, str], *, keep: bool) -> Store:
     """`contents` has each wanted shard's hash. Revisions share a store as long as their shards agree."""
     with home.lock("sources"):
         stores = [Store.load(home, folder.name) for folder in sorted((home.state / "sources").glob("*/"))]
@@ -66,23 +68,21 @@ def store_for_repo(home: Home, repo: str, revision: str, contents: Mapping[str, 
                 return store
         store_id = f"{repo.replace('/', '-')}-{fingerprint(repo, revision)[:8]}"
         store = Store(home, store_id, repo, revision, f"sources/{store_id}/raw" if from_hub else "raw", {})
-        store.save()
+        if keep:
+            store.save()
         return store
 
 
-def store_for_folder(home: Home, folder: Path, suggested_buckets: Mapping[str, int]) -> Store:
-    """The number of buckets is set when a split is first seen, so that houses never change partition."""
+def store_for_folder(home: Home, folder: Path, suggested_buckets: Mapping[str, int], *, keep: bool) -> Store:
+    """Houses keep their partition, unless a split has far outgrown the buckets that it was first given."""
     store_id = f"folder-{fingerprint(str(folder))[:8]}"
     with home.lock("sources"):
         held = Store.load(home, store_id)
-        store = Store(
-            home,
-            store_id,
-            str(folder),
-            None,
-            str(folder),
-            {**suggested_buckets, **(held.buckets if held else {})},
-        )
-        if store != held:
+        buckets = dict(held.buckets if held else {})
+        buckets |= {
+            name: count for name, count in suggested_buckets.items() if count > _OUTGROWN * buckets.get(name, 0)
+        }
+        store = Store(home, store_id, str(folder), None, str(folder), buckets)
+        if keep and store != held:
             store.save()
         return store

@@ -1,18 +1,22 @@
 """`validation_mask`: a verdict on each episode of a shard, kept as rows of the catalog."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import chain
 from typing import Any
 
+from molmo_assets.catalog.findings import Finding, Findings, Row
 from molmo_assets.catalog.tables import EPISODES, episode_rows, read_table, write_rows
 from molmo_assets.compute.executor import Executor
 from molmo_assets.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.progress import Progress
 from molmo_assets.quality.checks import Rules
-from molmo_assets.source.layout import BatchFile
+from molmo_assets.quality.verdicts import FileVerdicts
+from molmo_assets.source.layout import BatchFile, Package, natural_order
 from molmo_assets.stages.fetch import batch_files
-from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.judging import Tally, describe_files, judge_described
-from molmo_assets.stages.plan import shard_steps
+from molmo_assets.stages.listing import chosen_episodes, chosen_packages
+from molmo_assets.stages.plan import shard_steps, verdicts_file
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size
 from molmo_assets.stages.running import run_stage
 
@@ -33,42 +37,71 @@ def rules_of(job: Job) -> Rules:
 
 def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
     def work(step: Step) -> Outcome:
-        held, rules = batch_files(job, shard), rules_of(job)
-        described = describe_files((each.file for each in held), rules, executor)
-        for denied in (each for each in described if each.is_machine_fault):
-            raise MolmoAssetsError(f"{shard.key}: {denied.error}")
-        progress.begin("validate", sum(len(each.episodes) for each in described), "episodes")
-        tally, unreadable = Tally(), defaultdict(list)
-        rows: list[dict[str, Any]] = []
-        for each, verdicts in zip(held, judge_described(described, rules, executor, progress), strict=True):
-            tally.add(verdicts)
-            h5 = each.file.path.relative_to(job.store.raw).as_posix()
-            rows += episode_rows(verdicts, shard_id=shard.id, source=job.store.origin, package=each.package.path, h5=h5)
-            if verdicts.error:
-                unreadable[each.package.name].append(verdicts.error)
-        for killed in (row for row in rows if row["reason"] == Reason.WORKER_KILLED):
-            raise MolmoAssetsError(f"{shard.key}: {killed['detail']}")
+        packages = chosen_packages(job, shard)
+        findings = judge_packages(job, {shard: packages}, executor, progress)[shard]
+        rows, notes = findings.rows(packages), {package.name: findings.notes[package.name] for package in packages}
         write_rows(step.file("parquet"), rows, EPISODES)
-
-        warnings = [f"{shard.key}: {warning}" for warning in (*tally.unreadable_files, *tally.warnings())]
-        if tally.reasons.total() > WARN_ABOVE_INVALID * tally.episodes:
-            warnings.append(f"{shard.key}: {tally.reasons.total()} of {tally.episodes} episodes are invalid.")
-        misfits = [row["detail"] for row in rows if row["reason"] in MISFITS and not tally.counts()["valid"]]
-        warnings += misfits[:1]
-        notes = {
-            "reasons": dict(tally.reasons.most_common()),
-            "unreadable_files": dict(unreadable),
-            "misfit": next(iter(misfits), None),
+        reasons = Counter(row["reason"] for row in rows if not row["valid"])
+        unreadable = {name: note["unreadable"] for name, note in notes.items() if note["unreadable"]}
+        counts = {
+            "files": sum(note["files"] for note in notes.values()),
+            "episodes": len(rows),
+            "valid": len(rows) - reasons.total(),
+            "invalid": reasons.total(),
+            "valid_steps": sum(row["steps"] for row in rows if row["valid"]),
+            "unreadable_files": sum(map(len, unreadable.values())),
+            "bytes": sum(package.size for package in packages),
         }
-        return Outcome(tally.counts() | {"bytes": shard.bytes}, by_size(step.file("parquet")), notes, warnings)
+        unchecked = Tally(lacking_image_points=sum(note["unchecked"] for note in notes.values())).warnings()
+        warnings = [f"{shard.key}: {warning}" for warning in (*chain(*unreadable.values()), *unchecked)]
+        if reasons.total() > WARN_ABOVE_INVALID * len(rows) and not job.recipe.select.episodes:
+            warnings.append(f"{shard.key}: {reasons.total()} of {len(rows)} episodes are invalid.")
+        misfit = next((row["detail"] for row in rows if row["reason"] in MISFITS and not counts["valid"]), None)
+        found = {"reasons": dict(reasons.most_common()), "unreadable_files": unreadable, "misfit": misfit}
+        return Outcome(counts, by_size(step.file("parquet")), found, warnings + [misfit] * bool(misfit))
 
     return run_stage(job, shard, "validation_mask", work)
 
 
-def judged_episodes(job: Job, shard: Shard) -> list[dict[str, Any]]:
-    """The shard's catalog rows, once it is validated."""
-    rows: list[dict[str, Any]] = read_table(shard_steps(job, shard)["validation_mask"].file("parquet")).to_pylist()
-    return rows
+def judge_packages(job: Job, wanted: Wanted, executor: Executor, progress: Progress) -> dict[Shard, Findings]:
+    """Judges those that have no verdicts yet. They are on disk, and the caller has their shards' locks."""
+    findings, rules = {shard: Findings(verdicts_file(job, shard), EPISODES) for shard in wanted}, rules_of(job)
+    due = [
+        (shard, package, sorted(batch_files(job, shard, package), key=lambda file: natural_order(str(file.path))))
+        for shard, packages in wanted.items()
+        for package in findings[shard].lacking(packages)
+    ]
+    described = describe_files((file for _, _, files in due for file in files), rules, executor)
+    for denied in (each for each in described if each.is_machine_fault):
+        raise MolmoAssetsError(f"{denied.file.path.parent.parent}: {denied.error}")
+    progress.begin("validate", sum(len(each.episodes) for each in described), "episodes")
+    judged = judge_described(described, rules, executor, progress, measured=True)
+    found: dict[Shard, dict[str, Finding]] = defaultdict(dict)
+    for shard, package, files in due:
+        found[shard][package.name] = _finding(job, shard, package, [next(judged) for _ in files])
+    for shard, each in found.items():
+        findings[shard].add(each)
+    return findings
+
+
+def _finding(job: Job, shard: Shard, package: Package, files: list[FileVerdicts]) -> Finding:
+    tally, place = Tally(), {"shard_id": shard.id, "source": job.store.origin, "package": package.path}
+    rows: list[Row] = []
+    for verdicts in files:
+        tally.add(verdicts)
+        rows += episode_rows(verdicts, h5=verdicts.file.path.relative_to(job.store.raw).as_posix(), **place)
+    for killed in (row for row in rows if row["reason"] == Reason.WORKER_KILLED):
+        raise MolmoAssetsError(f"{shard.key}: {killed['detail']}")
+    note = {"files": tally.files, "unreadable": tally.unreadable_files, "unchecked": tally.lacking_image_points}
+    return Finding(rows, note)
+
+
+def judged_episodes(job: Job, shard: Shard) -> list[Row]:
+    """The catalog rows of the shard's chosen packages, once they are validated. `used` is valid and chosen."""
+    rows, chosen = read_table(shard_steps(job, shard)["validation_mask"].file("parquet")), chosen_episodes(job, shard)
+    return [
+        row | {"used": row["valid"] and (chosen is None or row["episode_id"] in chosen)} for row in rows.to_pylist()
+    ]
 
 
 def batch_file_of(job: Job, row: dict[str, Any]) -> BatchFile:

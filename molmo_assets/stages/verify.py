@@ -124,8 +124,10 @@ def _checks(folder: Path, document: dict[str, Any], report: Verification) -> Ite
     expect(f"the number of rows in {EPISODES_FILE}", sum(map(len, by_group.values())), document["counts"]["episodes"])
     for group in document["groups"]:
         root = folder / group["folder"]
-        found = sorted(root.glob(writer.scanned)) if writer.scanned else []
-        report.strays += [path for path in found if path.relative_to(folder).as_posix() not in document["files"]]
+        found = sorted(root.rglob(writer.scanned)) if writer.scanned else []
+        names = (path.relative_to(folder) for path in found)
+        unlisted = (name for name in names if name.as_posix() not in document["files"])
+        report.strays += [folder / name for name in unlisted if not any(part[0] == "." for part in name.parts)]
         report.warnings += writer.cautions(root, group)
         yield from writer.checks(root, group, by_group[group["folder"]])
 

@@ -87,9 +87,9 @@ def test_more_cameras_later_add_only_their_videos(hub, dest):
     cli(*flags)
     h5 = STORED[8].h5(dest)
     assert len(list(h5.parent.iterdir())) == 3
-    h5.write_bytes(b"with a mask by now")
+    h5.write_bytes(edited := h5.read_bytes() + b"with a mask by now")
     cli(*flags, SHOULDER)
-    assert (len(list(h5.parent.iterdir())), h5.read_bytes()) == (4, b"with a mask by now")
+    assert (len(list(h5.parent.iterdir())), h5.read_bytes()) == (4, edited)
     assert f"Did you mean '{SHOULDER}'?" in cli(*flags, "droid_shoulder_light", status=2).err
 
 

@@ -41,7 +41,7 @@ def test_frames_actions_cameras_and_depth_stay_together_through_a_transcode(
             np.load(io.BytesIO(sample["action"])), STORED[5].actions(house)[::stride].astype("f4")
         )
         errors = truth.landmark_errors(frames, (truth.pose_matrix(*line[4:]) for line in lines), lines[:, :4])
-        assert np.median(errors) < 0.8
+        assert np.median(errors) < 0.8 * max(1, size[0] / 106)  # In the pixels that were rendered.
 
     depth = next(iter(np.load(io.BytesIO(deep["depth"])).values()))
     assert depth.shape == (len(times), *size)

@@ -17,6 +17,7 @@ from molmo_assets.recipe.settings import Export
 class LeRobot(Format):
     keys = frozenset({"depth", "video", "version", "preset"})
     one_fps = True
+    scanned = "chunk-*/*.parquet"
     conventions: ClassVar = {
         "frames": "an episode has the frames that have an action; its video also holds the two after, unreferenced",
         "fps": "the true rate, rounded; video is stamped to match, and step_ms in the episodes' metadata is exact",

@@ -35,19 +35,23 @@ class _Numbered:
 def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
     packs = {pack.facts["home"]: pack.facts["videos"] for pack in group.packs()}
     videos = _same_videos(packs)
-    ledger = read_document(group.folder / LEDGER) or {"generation": 0, "packs": [], "written": {}}
+    ledger = read_document(group.folder / LEDGER) or {"generation": 0, "packs": {}, "files": 0, "written": {}}
     published = set(ledger["packs"])
-    order = list(dict.fromkeys([*(home for home in ledger["packs"] if home in packs), *packs]))
+    # A file number is never used twice, so a job that is running never finds other episodes in a video.
+    order = {home: position for home, position in ledger["packs"].items() if home in packs}
+    added = [home for home in packs if home not in order]
+    order |= {home: position for position, home in enumerate(added, ledger["files"])}
+    numbers = {"packs": order, "files": ledger["files"] + len(added)}
     if not published <= packs.keys() or ledger.get("version", version) != version:
         # Stored first: from here on, files no longer hold what the old ledger says.
-        ledger = {"generation": ledger["generation"] + 1, "packs": order, "written": {}}
+        ledger = {"generation": ledger["generation"] + 1, **numbers, "written": {}}
         write_document(group.folder / LEDGER, ledger)
 
     writer = _Writer(group, version, list(videos), ledger["written"])
     with ExitStack() as stack:
         paths = [stack.enter_context(replacing(group.folder / name)) for name in _V2_LISTS if version == "2.1"]
         lists = [stack.enter_context(path.open("wb")) for path in paths]
-        for position, home in enumerate(order):
+        for home, position in order.items():
             episodes = list(writer.number(home))
             writer.is_republishing = home in published
             if version == "3.0":
@@ -56,7 +60,7 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
                 writer.write_apart(home, episodes, *lists)
     totals = metadata.Totals(writer.episodes, writer.rows, list(writer.tasks))
     described = metadata.write(group, version, videos, totals, with_modality=with_modality)
-    fields = {"generation": ledger["generation"], "version": version, "packs": order, "written": writer.written}
+    fields = {"generation": ledger["generation"], "version": version, **numbers, "written": writer.written}
     write_document(group.folder / LEDGER, fields)
     files = writer.links | writer.written | dict.fromkeys([*described, *_V2_LISTS[: len(paths)], LEDGER])
     return Finished(files, {"generation": ledger["generation"], "version": version}, _cautions(group), writer.places)

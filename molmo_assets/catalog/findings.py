@@ -1,0 +1,62 @@
+"""What is known of a shard's episodes, which grows a package at a time."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from molmo_assets.catalog.tables import write_tables
+from molmo_assets.errors import is_machine_fault
+from molmo_assets.source.layout import Package
+
+Row = dict[str, Any]
+_NOTES = b"packages"
+
+
+def package_of(row: Mapping[str, Any]) -> str:
+    """The name of the package that a catalog row came from."""
+    return f"part{row['part']}/{row['package']}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    rows: list[Row]
+    note: dict[str, Any]
+    """About the package as a whole, which may have no rows."""
+
+
+class Findings:
+    """One parquet file, with the notes in its metadata, so that the two always agree."""
+
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        self.path, self._schema = path, schema
+        self.table = schema.empty_table()
+        self.notes: dict[str, dict[str, Any]] = {}
+        try:
+            with pq.ParquetFile(path) as file:
+                self.notes, self.table = orjson.loads(file.schema_arrow.metadata[_NOTES]), file.read()
+        except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
+            if is_machine_fault(error):  # Otherwise it is absent or damaged, and its work is redone.
+                raise
+
+    def lacking(self, packages: Iterable[Package]) -> list[Package]:
+        return [package for package in packages if package.name not in self.notes]
+
+    def rows(self, packages: Iterable[Package]) -> list[Row]:
+        """In the order of `packages`."""
+        places = {package.name: place for place, package in enumerate(packages)}
+        found = (row for row in self.table.to_pylist() if package_of(row) in places)
+        return sorted(found, key=lambda row: places[package_of(row)])
+
+    def add(self, found: Mapping[str, Finding]) -> None:
+        """The caller holds the shard's lock, and did so when it read the file."""
+        rows = [row for row in self.table.to_pylist() if package_of(row) not in found]
+        rows += [row for finding in found.values() for row in finding.rows]
+        self.notes = dict(sorted((self.notes | {name: finding.note for name, finding in found.items()}).items()))
+        schema = self._schema.with_metadata(self._schema.metadata | {_NOTES: orjson.dumps(self.notes)})
+        self.table = pa.Table.from_pylist(sorted(rows, key=package_of), schema)
+        write_tables(self.path, [self.table], schema)

@@ -1,0 +1,138 @@
+"""The commands that only ask: plan and query."""
+
+import csv
+import json
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from molmo_assets.cli.options import HomeOption, JsonOption, RecipeArgument
+from molmo_assets.cli.output import counted, note, show, show_json, show_table, warn
+from molmo_assets.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from molmo_assets.home import Home
+
+_ROWS_SHOWN = 1000
+
+
+def plan(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Show what a run would fetch, convert and skip, and why. No shard is read."""
+    from molmo_assets.demo.source import connect
+    from molmo_assets.home import Home
+    from molmo_assets.recipe.reading import read_recipe
+    from molmo_assets.stages.job import Job
+    from molmo_assets.stages.preview import preview
+    from molmo_assets.stages.snapshot import look_at_source
+    from molmo_assets.stages.support import require_support
+
+    require_support(settings := read_recipe(recipe))
+    with tempfile.TemporaryDirectory() as scratch:
+        located = Home.locate(home)
+        located = located if located.state.exists() else Home(Path(scratch))
+        with connect(located, settings.source.repo) as hub:
+            outlook = preview(look_at_source(located, settings, hub, Job.find(located, settings), keep=False))
+    warn(outlook["warnings"])
+    show_json(outlook) if as_json else _show_plan(outlook, has_quota=bool(settings.select.episodes))
+
+
+def query(
+    sql: Annotated[str, typer.Argument(metavar="SQL", help="A SELECT over the tables episodes and packages.")],
+    home: HomeOption = None,
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Its shards and its verdicts alone.")] = None,
+    as_json: JsonOption = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Ask the catalog a question in SQL."""
+    from molmo_assets.catalog.sql import answering
+    from molmo_assets.catalog.tables import catalog_files
+    from molmo_assets.home import Home
+
+    if as_json and as_csv:
+        raise UsageError("Give --json or --csv, not both.")
+    located = Home.locate(home)
+    with tempfile.TemporaryDirectory() as scratch:
+        tables = _tables_of(located, recipe, Path(scratch)) if recipe else catalog_files(located.catalog)
+        if not all(path.exists() for path in tables.values()):
+            raise UsageError(f"{located.root} has no catalog yet. Run a recipe first, or check --home.")
+        with answering(sql, tables) as (names, rows):
+            (_print_json if as_json else _print_csv if as_csv else _print_table)(names, rows)
+
+
+def _tables_of(home: "Home", name: str, folder: Path) -> dict[str, Path]:
+    from molmo_assets.recipe.reading import read_recipe
+    from molmo_assets.recipe.registry import registered_recipes
+    from molmo_assets.stages import plan as planning
+    from molmo_assets.stages.job import Job
+    from molmo_assets.stages.tabling import write_catalog_tables
+
+    recipes = {recipe.name: recipe for recipe in registered_recipes(home).recipes}
+    if name not in recipes and not Path(name).is_file():
+        raise UsageError(f"--recipe: {home.root} has no recipe '{name}'. {suggest(name, recipes)}")
+    job = Job.load(home, recipes.get(name) or read_recipe(Path(name)))
+    return write_catalog_tables(folder, [(job, planning.plan(job, check_files=False))], Counter())
+
+
+def _print_json(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
+    import orjson
+
+    def plain(value: Any) -> Any:
+        return float(value) if isinstance(value, Decimal) else str(value)
+
+    keys = [name if name not in names[:place] else f"{name}_{place}" for place, name in enumerate(names)]
+    print("[", end="")
+    for number, row in enumerate(rows):
+        text = orjson.dumps(dict(zip(keys, row, strict=True)), plain, orjson.OPT_NON_STR_KEYS).decode()
+        print(",\n " * bool(number) + text, end="")
+    print("]")
+
+
+def _print_csv(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
+    cells = (
+        [json.dumps(cell, default=str) if isinstance(cell, list | dict | bool) else cell for cell in row]
+        for row in rows
+    )
+    csv.writer(sys.stdout, lineterminator="\n").writerows(chain([names], cells))
+
+
+def _print_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
+    def text(cell: Any) -> str:
+        return "NULL" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell).replace("\n", "\\n")
+
+    show_table(names, ([text(cell) for cell in row] for row in islice(rows, _ROWS_SHOWN)))
+    if next(rows, None):
+        note(f"These are the first {_ROWS_SHOWN:,} rows. --csv and --json give all.")
+
+
+def _show_plan(outlook: dict[str, Any], *, has_quota: bool) -> None:
+    commit = f" at {outlook['commit'][:10]}" if outlook["commit"] else ""
+    show(f"{outlook['recipe']} ({outlook['source']}{commit})")
+    if outlook["packages_to_scout"]:
+        least, most = map(decimal, outlook["bytes_to_scout"])
+        packages = counted(outlook["packages_to_scout"], "package")
+        show(
+            f"  scout     {'at least ' * has_quota}{packages}: {least} to {most}",
+            f"            those that match are then fetched: {'about' if has_quota else 'at most'} "
+            f"{decimal(outlook['bytes_unscouted'])} in all",
+        )
+    show(f"  fetch     {counted(outlook['packages_to_fetch'], 'package')}, {decimal(outlook['bytes_to_fetch'])}")
+    causes = Counter((each["why"], ", ".join(each["stages"])) for each in outlook["shards"] if each["stages"])
+    show(*(f"  work      {counted(count, 'shard')}, as {why}: {stages}" for (why, stages), count in causes.items()))
+    show(f"  skip      {counted(outlook['shards_skipped'], 'shard')}: up to date{' or not drawn on' * has_quota}")
+    if outlook["episodes_known"]:
+        failed = f"{outlook['failed_share']:.0%} of which failed their task"
+        show(f"  episodes  {outlook['episodes_known']:,} known to be chosen, {failed}")
+    if outlook["left_out"]:
+        show(f"  left out  {', '.join(f'{count:,} by {why}' for why, count in outlook['left_out'].items())}")
+    show(
+        f"  disk      up to {decimal(outlook['peak_disk_bytes'])} of raw files at once, and the exports",
+        f"  hub       about {counted(outlook['hub_requests'], 'request')} against its rate limit",
+    )

@@ -1,0 +1,153 @@
+"""A recipe's jobs, sensors and schedule. Those that download are off until the user turns them on."""
+
+import json
+import time
+from typing import Any
+
+import dagster as dg
+
+from molmo_assets.defs.metadata import metadata_of
+from molmo_assets.defs.naming import asset_key, name_of, shard_assets
+from molmo_assets.defs.resources import HubResource
+from molmo_assets.defs.ticks import TRIES, Tick, is_being_run
+from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.files import read_document, write_document
+from molmo_assets.home import Home
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.stages.job import Job
+from molmo_assets.stages.plan import plan
+from molmo_assets.stages.snapshot import take_snapshot
+
+SOURCE_INTERVAL_S = 30
+REFRESH_INTERVAL_S = 10
+_BY_HAND = "`molmo-assets run` is working on this recipe."
+
+
+class RecipeAutomation:
+    def __init__(self, home: Home, recipe: Recipe) -> None:
+        self.home, self.recipe = home, recipe
+        self.round_file = home.recipe_state(recipe.name) / "scheduled.json"
+        """Exists while the work that the schedule began is unfinished."""
+        stages = {"shard": shard_assets(recipe), "publish": ["catalog", *(export.name for export in recipe.exports)]}
+        if recipe.select.episodes:
+            stages["selection"] = ["selection"]
+        self.jobs = {kind: self._job(kind, names) for kind, names in stages.items()}
+
+    def build(self) -> dg.Definitions:
+        schedules = [self._schedule(self.recipe.schedule)] if self.recipe.schedule else []
+        sensors = [self._source_sensor(), self._refresh_sensor()]
+        return dg.Definitions(jobs=list(self.jobs.values()), sensors=sensors, schedules=schedules)
+
+    def _job(self, kind: str, stages: list[str]) -> Any:
+        # A process for each step would cost far more than most steps do.
+        keys = [asset_key(self.recipe, stage) for stage in stages]
+        return dg.define_asset_job(name_of(self.recipe, kind), keys, executor_def=dg.in_process_executor)
+
+    def _source_sensor(self) -> dg.SensorDefinition:
+        @dg.sensor(
+            name=name_of(self.recipe, "hub_sensor" if self.recipe.source.repo else "folder_sensor"),
+            jobs=list(self.jobs.values()),
+            minimum_interval_seconds=SOURCE_INTERVAL_S,
+            description="Follows the source, and requests the shards that are new, changed or unfinished.",
+        )
+        def follow(context: dg.SensorEvaluationContext, hub: HubResource) -> dg.SensorResult:
+            if is_being_run(self.home, self.recipe):
+                return dg.SensorResult(skip_reason=_BY_HAND)
+            try:
+                tick = Tick(context.instance, self._snapshot(context.instance, hub))
+            except MolmoAssetsError as error:
+                return dg.SensorResult(skip_reason=str(error))
+            requests, cursor = tick.shard_requests(int(context.cursor or 0))
+            return dg.SensorResult(requests, None if requests else _why_not(tick), str(cursor))
+
+        return follow
+
+    def _schedule(self, cron: str) -> dg.ScheduleDefinition:
+        @dg.schedule(
+            name=name_of(self.recipe, "schedule"),
+            cron_schedule=cron,
+            job=self.jobs.get("selection", self.jobs["shard"]),
+            description="Takes a snapshot and requests the first shards. The refresh sensor requests the rest.",
+        )
+        def begin(context: dg.ScheduleEvaluationContext, hub: HubResource) -> list[dg.RunRequest] | dg.SkipReason:
+            if is_being_run(self.home, self.recipe):
+                return dg.SkipReason(_BY_HAND)
+            tick = Tick(context.instance, self._snapshot(context.instance, hub), since=time.time())
+            requests, _ = tick.shard_requests(look_for_s=30)
+            write_document(self.round_file, {"since": tick.since})
+            own = name_of(self.recipe, "selection" if self.recipe.select.episodes else "shard")
+            return [each for each in requests if each.job_name == own] or dg.SkipReason(_why_not(tick))
+
+        return begin
+
+    def _refresh_sensor(self) -> dg.SensorDefinition:
+        @dg.sensor(
+            name=name_of(self.recipe, "refresh"),
+            jobs=list(self.jobs.values()),
+            minimum_interval_seconds=REFRESH_INTERVAL_S,
+            default_status=dg.DefaultSensorStatus.RUNNING,
+            description="Publishes the catalog and the exports as shards finish, and carries on a scheduled round.",
+        )
+        def refresh(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+            latest, handled = self._latest_events(context.instance), json.loads(context.cursor or "[0, 0]")
+            scheduled = read_document(self.round_file) if self._is_scheduled(context.instance) else None
+            if (latest == handled and not scheduled) or not (job := Job.find(self.home, self.recipe)):
+                return dg.SensorResult(skip_reason="No shard has finished since the last refresh.")
+            requests = self._carry_on(Tick(context.instance, job, scheduled["since"])) if scheduled else []
+            # A changed shard's old files stay published until some shard has news, or none has work left.
+            has_news = latest[1] != handled[1] or not any(each.pending for each in plan(job, check_files=False))
+            tick = Tick(context.instance, job)
+            if has_news and (request := tick.fan_in_request()):
+                requests.append(request)
+            elif not tick.is_busy:
+                handled = latest
+            return dg.SensorResult(requests, None if requests else _why_not(tick), json.dumps(handled))
+
+        return refresh
+
+    def _carry_on(self, tick: Tick) -> list[dg.RunRequest]:
+        # The schedule's own requests need a moment to become runs.
+        if time.time() - tick.since < REFRESH_INTERVAL_S or is_being_run(self.home, self.recipe):
+            return []
+        requests, _ = tick.shard_requests(look_for_s=0)
+        if not requests and not tick.is_busy:
+            self.round_file.unlink(missing_ok=True)
+        return requests
+
+    def _snapshot(self, instance: dg.DagsterInstance, hub: HubResource) -> Job:
+        with hub.connect(self.recipe.source.repo) as connection:
+            job, receipt = take_snapshot(self.home, self.recipe, connection, self.recipe.source.settle_seconds)
+        key = asset_key(self.recipe, "hub_snapshot")
+        if not receipt.reused or not instance.get_latest_materialization_event(key):
+            versions = {"dagster/data_version": receipt.fingerprint, "dagster/code_version": "1"}
+            instance.report_runless_asset_event(
+                dg.AssetMaterialization(key, metadata=metadata_of(receipt), tags=versions)
+            )
+        return job
+
+    def _latest_events(self, instance: dg.DagsterInstance) -> list[int]:
+        """Of what lists the shards, and of what finishes one."""
+
+        def latest(stages: list[str]) -> int:
+            found = (
+                instance.fetch_materializations(asset_key(self.recipe, stage), limit=1).records for stage in stages
+            )
+            return max((record.storage_id for records in found for record in records), default=0)
+
+        finishing = [export.shards_asset for export in self.recipe.exports] or ["trajectory_index"]
+        return [latest(["hub_snapshot", "selection", "scouted", "trajectory_index"]), latest(finishing)]
+
+    def _is_scheduled(self, instance: dg.DagsterInstance) -> bool:
+        states = instance.all_instigator_state() if self.recipe.schedule and self.round_file.exists() else ()
+        return any(each.instigator_name == name_of(self.recipe, "schedule") and each.is_running for each in states)
+
+
+def _why_not(tick: Tick) -> str:
+    if tick.is_busy:
+        return "Earlier runs are still going."
+    if tick.given_up:
+        return (
+            f"{tick.given_up} pieces of work are blocked or have failed {TRIES} times; `molmo-assets status` says why. "
+            "Materialize them, or use `molmo-assets run`, to try again."
+        )
+    return "Everything is up to date."

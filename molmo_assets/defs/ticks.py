@@ -1,0 +1,134 @@
+"""What a tick of a sensor or a schedule asks for. The plan says what is due; Dagster's runs say what was tried."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+
+import dagster as dg
+from filelock import Timeout
+
+from molmo_assets.defs.naming import RECIPE_TAG, WORK_TAG, asset_key, name_of, register_partitions
+from molmo_assets.files import fingerprint
+from molmo_assets.home import Home
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.stages import agenda
+from molmo_assets.stages.job import Job
+from molmo_assets.stages.plan import ShardPlan, plan, plan_shard, selection_step
+
+MOST_RUNS_WAITING = 16
+TRIES = 3
+_Status = dg.DagsterRunStatus
+_UNFINISHED = [_Status.QUEUED, _Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
+
+
+def is_being_run(home: Home, recipe: Recipe) -> bool:
+    """By `molmo-assets run`, which needs no help."""
+    try:
+        with home.lock(f"recipes/{recipe.name}").acquire(blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
+@dataclass
+class Tick:
+    instance: dg.DagsterInstance
+    job: Job
+    since: float = 0
+    """Failures before this time are forgiven."""
+    given_up: int = 0
+    is_busy: bool = False
+    """Whether runs of the recipe's shards or selection are still going."""
+
+    def shard_requests(self, first_to_check: int = 0, look_for_s: float = 2) -> tuple[list[dg.RunRequest], int]:
+        """Also returns the shard at which the next tick should go on looking for lost files."""
+        job, recipe = self.job, self.job.recipe
+        busy = self._unfinished("manifest", "downloaded", "trajectory_index", *(e.shards_asset for e in recipe.exports))
+        self.is_busy = bool(busy)
+        if recipe.select.episodes and not (selection := selection_step(job)).is_done():
+            self.is_busy |= bool(self._unfinished("selection"))
+            if self.is_busy:
+                return [], first_to_check
+            if request := self._request("selection", selection.fingerprint, self._failures()):
+                return [request], first_to_check
+        register_partitions(self.instance, job)
+        planned = plan(job, check_files=False)
+        checked = _look_for_files(job, planned, first_to_check, look_for_s)
+        taken = {run.tags.get("dagster/partition") for run in busy}
+        due = (each for each in agenda.in_working_order(job, planned) if each.pending and each.shard.key not in taken)
+        return list(islice(self._requests_for(due), max(0, MOST_RUNS_WAITING - len(busy)))), checked
+
+    def fan_in_request(self) -> dg.RunRequest | None:
+        """One run at a time: what finishes in the meantime is taken up by the next."""
+        recipe = self.job.recipe
+        self.is_busy = bool(self._unfinished("catalog", *(export.name for export in recipe.exports)))
+        steps = {} if self.is_busy else agenda.fan_in_steps(self.job)
+        if not (due := {name: step.fingerprint for name, step in steps.items() if not step.is_done()}):
+            return None
+        return self._request(
+            "publish", fingerprint(due), self._failures(), assets=[asset_key(recipe, name) for name in due]
+        )
+
+    def _requests_for(self, due: Iterator[ShardPlan]) -> Iterator[dg.RunRequest]:
+        failures = self._failures()
+        for each in due:
+            work = fingerprint([step.fingerprint for step in each.steps.values()])
+            if each.blocked:  # The same verdicts would block it again.
+                self.given_up += 1
+            elif request := self._request("shard", work, failures, each.shard.key):
+                yield request
+
+    def _request(
+        self,
+        kind: str,
+        work: str,
+        failures: Counter[str],
+        shard: str | None = None,
+        assets: list[dg.AssetKey] | None = None,
+    ) -> dg.RunRequest | None:
+        recipe = self.job.recipe
+        work = fingerprint(recipe.name, kind, work)
+        if failures[work] >= TRIES:
+            self.given_up += 1
+            return None
+        # A run key is spent for good, and the same work is wanted again when its files are lost.
+        attempt = self.instance.get_runs_count(dg.RunsFilter(tags={WORK_TAG: work})) + 1
+        return dg.RunRequest(
+            run_key=f"{shard or kind}-{work}-{attempt}",
+            job_name=name_of(recipe, kind),
+            partition_key=shard,
+            asset_selection=assets,
+            # Publishing goes first, so that an export grows while shards are still queueing.
+            tags={RECIPE_TAG: recipe.name, WORK_TAG: work, "dagster/priority": "1" if kind == "publish" else "0"},
+        )
+
+    def _failures(self) -> Counter[str]:
+        wanted = dg.RunsFilter(
+            statuses=[_Status.FAILURE, _Status.CANCELED],
+            tags={RECIPE_TAG: self.job.recipe.name},
+            created_after=datetime.fromtimestamp(self.since, UTC),
+        )
+        return Counter(run.tags[WORK_TAG] for run in self.instance.get_runs(wanted) if WORK_TAG in run.tags)
+
+    def _unfinished(self, *stages: str) -> list[dg.DagsterRun]:
+        """The runs, whoever started them, that are to make one of these assets."""
+        recipe = self.job.recipe
+        keys = {asset_key(recipe, stage) for stage in stages}
+        jobs = {name_of(recipe, {"catalog": "publish", "manifest": "shard"}.get(stages[0], stages[0]))}
+        runs = self.instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
+        return [run for run in runs if run.job_name in jobs or keys & (run.asset_selection or set())]
+
+
+def _look_for_files(job: Job, planned: list[ShardPlan], first: int, seconds: float) -> int:
+    """Looking at every file of the release takes minutes, so each tick takes its turn at some shards."""
+    deadline = time.monotonic() + seconds
+    for number in range(first, first + len(planned)):
+        place = number % len(planned)
+        if time.monotonic() > deadline:
+            return place
+        if not planned[place].pending:
+            planned[place] = plan_shard(job, planned[place].shard)
+    return 0

@@ -1,0 +1,43 @@
+"""Numbers that tell a good episode from a merely valid one. They need the h5 file alone."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from molmo_assets.episode import Episode
+from molmo_assets.robots import is_gripper
+from molmo_assets.vectors import by_group
+
+STILL = 1e-3
+"""Radians or metres in a step."""
+
+
+@dataclass(frozen=True)
+class Measures:
+    idle_share: float | None = None
+    max_joint_jump: float | None = None
+    path_length: float | None = None
+    content_hash: str | None = None
+
+
+def measure(episode: Episode) -> Measures:
+    """The episode's rows must have passed their checks."""
+    joints = by_group(episode.qpos, "obs/agent/qpos")
+    moves, jumps = np.zeros(episode.steps), [0.0]
+    for name, group in joints.items():
+        change = np.abs(np.diff(group.values, axis=0)).max(axis=1)
+        np.maximum.at(moves, group.rows[1:], change)
+        jumps += [] if is_gripper(name) else [float(change.max(initial=0))]
+    paths = [np.linalg.norm(np.diff(pose[:, :3], axis=0), axis=1).sum() for pose in episode.end_effectors.values()]
+
+    key = "joint_pos" if "joint_pos" in episode.stored_actions else min(episode.stored_actions)
+    digest = hashlib.sha256()
+    for name, group in (*joints.items(), *by_group(episode.actions(key), f"actions/{key}").items()):
+        digest.update(f"{name}{group.values.shape}".encode() + group.values.astype("<f8").tobytes())
+    return Measures(
+        idle_share=float(np.mean(moves[1:] < STILL)) if joints else None,
+        max_joint_jump=max(jumps) if joints else None,
+        path_length=float(sum(paths)) if paths and np.isfinite(paths).all() else None,
+        content_hash=digest.hexdigest()[:32],
+    )

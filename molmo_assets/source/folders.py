@@ -1,0 +1,61 @@
+"""A folder source, seen as packages: one for each house."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from molmo_assets.files import fingerprint
+from molmo_assets.source.layout import Package, find_batch_files
+from molmo_assets.source.manifest import NotOffered
+
+
+@dataclass(frozen=True)
+class _Entry:
+    config: str
+    split: str
+    part: int
+    path: str
+    files: dict[str, os.stat_result]
+    changed_at: float
+    """When a file was last added. A copied file can keep an old time of its own."""
+
+
+def packages_in_folder(folder: Path, settle_s: float) -> tuple[dict[tuple[str, str], list[Package]], dict[str, str]]:
+    """The packages by config and split; and a fingerprint of each one's files, by path."""
+    if not folder.is_dir():
+        raise NotOffered("folder", f"{folder} is not a folder. Give a folder that holds houses with h5 files.")
+    packages: dict[tuple[str, str], list[Package]] = defaultdict(list)
+    stamps: dict[str, str] = {}
+    is_empty = True
+    for entry in _houses(folder):
+        is_empty, changed_at = False, max([entry.changed_at, *(found.st_mtime for found in entry.files.values())])
+        if entry.path not in stamps and abs(time.time() - changed_at) >= settle_s:
+            listing = sorted((name, found.st_size, found.st_mtime_ns) for name, found in entry.files.items())
+            stamps[entry.path], size = fingerprint(listing), sum(size for _, size, _ in listing)
+            package = Package(entry.config, entry.split, entry.path, 0, 0, size, size, entry.part)
+            packages[entry.config, entry.split].append(package)
+    if is_empty:
+        raise NotOffered("folder", f"{folder} holds no traj*.h5 files. Give a folder that holds houses.")
+    if not packages:
+        raise NotOffered(
+            "folder", f"everything in {folder} has changed in the last {settle_s:g} s. Wait for it to settle."
+        )
+    return packages, stamps
+
+
+def _houses(folder: Path) -> Iterator[_Entry]:
+    places: dict[tuple[str, str, int, str], Path] = {}
+    for house, batches in groupby(find_batch_files(folder), key=lambda file: file.path.parent):
+        file = next(batches)
+        other = places.setdefault((file.config, file.split, file.part, file.house), house)
+        if other != house:
+            raise NotOffered("folder", f"{other} and {house} are the same house. Choose a folder with one of them.")
+        with os.scandir(house) as entries:
+            data = (each for each in entries if each.name.endswith((".h5", ".mp4")) and each.name[0] != ".")
+            files = {each.name: each.stat() for each in data if each.is_file()}
+        path = house.relative_to(folder).as_posix()
+        yield _Entry(file.config, file.split, file.part, path, files, house.stat().st_mtime)

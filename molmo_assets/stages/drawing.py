@@ -1,0 +1,101 @@
+"""The episodes that would fill a quota, by all that is known so far. An unjudged one is taken to be valid."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from molmo_assets.catalog.findings import Findings
+from molmo_assets.catalog.quota import Quota
+from molmo_assets.catalog.tables import EPISODES, SCOUTED
+from molmo_assets.files import fingerprint
+from molmo_assets.source.layout import Package
+from molmo_assets.stages.choosing import Chooser
+from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.listing import every_package
+from molmo_assets.stages.plan import verdicts_file
+from molmo_assets.stages.scouting import unscouted
+
+Parcel = tuple[Shard, Package]
+_MOST_SCOUTED_AHEAD = 256
+_MISFITS_BEFORE_STOPPING = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    shard: Shard
+    package: Package
+    episode_id: str | None = None
+    """None stands for an episode that a package may hold which could not be scouted."""
+    house: str | None = None
+    success: bool | None = None
+    is_judged: bool = False
+
+
+class Draw:
+    def __init__(self, job: Job) -> None:
+        self.job, self.select, self.chooser = job, job.recipe.select, Chooser(job)
+        self.packages = {shard: self.chooser.worth_scouting(shard, packages) for shard, packages in every_package(job)}
+        self.misfits: dict[Shard, list[str]] = {}
+        self.reached: list[Parcel] = []
+        """The packages that the last call of `picks` looked at."""
+        self._known: dict[Shard, dict[Package, list[Pick]]] = {}
+
+    def order(self, split: str) -> list[Parcel]:
+        """By hash, so it is the same on every machine, whatever the home already holds."""
+        parcels = [
+            (shard, each) for shard, packages in self.packages.items() if shard.split == split for each in packages
+        ]
+        return sorted(
+            parcels, key=lambda parcel: fingerprint(self.select.seed, parcel[0].config, split, parcel[1].name)
+        )
+
+    def forget(self, shard: Shard) -> None:
+        self._known.pop(shard, None)
+
+    def picks(self, order: Sequence[Parcel], scout: Callable[[list[Parcel]], object]) -> list[Pick]:
+        """`scout` is handed packages that are not known yet. One that stays unknown keeps its places empty."""
+        count, per_house = self.select.episodes or 0, self.select.per_house
+        quota: Quota[Pick] = Quota(count, per_house)
+        self.reached, has_fitted = [], False
+        for place, (shard, package) in enumerate(order):
+            if not quota.missing:
+                break
+            if package not in self._of(shard):
+                # Half of what the rate so far calls for, so that the last step overshoots by little.
+                likely = quota.missing * place / (count - quota.missing + 1) / 2
+                ahead = min(max(math.ceil(quota.missing / per_house), int(likely)), _MOST_SCOUTED_AHEAD)
+                scout(
+                    [parcel for parcel in islice(order, place, place + ahead) if parcel[1] not in self._of(parcel[0])]
+                )
+            self.reached.append((shard, package))
+            for pick in self._of(shard).get(package, [Pick(shard, package)] * per_house):
+                quota.offer(pick, (shard.config, pick.house or package.name))
+                has_fitted = True
+            if not has_fitted and sum(map(len, self.misfits.values())) >= _MISFITS_BEFORE_STOPPING:
+                break
+        if not has_fitted and (misfit := next((each[0] for each in self.misfits.values() if each), None)):
+            raise self.chooser.misfit(misfit)
+        return quota.taken()
+
+    def _of(self, shard: Shard) -> dict[Package, list[Pick]]:
+        """For each scouted package, the episodes that may be taken, in their seeded order."""
+        if shard in self._known:
+            return self._known[shard]
+        scouted = Findings(self.job.scouted_file(shard), SCOUTED)
+        unknown = set(unscouted(self.job, shard, scouted, self.packages[shard]))
+        packages = [package for package in self.packages[shard] if package not in unknown]
+        found = self.chooser.candidates(shard, scouted, packages)
+        judged = Findings(verdicts_file(self.job, shard), EPISODES)
+        valid = {row["episode_id"] for row in judged.table.select(["episode_id", "valid"]).to_pylist() if row["valid"]}
+        self._known[shard] = {}
+        for package in packages:
+            is_judged, rows = package.name in judged.notes, found.by_package.get(package.name, [])
+            self._known[shard][package] = [
+                Pick(shard, package, row["episode_id"], row["house"], row["success"], is_judged)
+                for row in sorted(rows, key=lambda row: fingerprint(self.select.seed, row["episode_id"]))
+                if not is_judged or row["episode_id"] in valid
+            ]
+        if found.misfits:
+            self.misfits[shard] = found.misfits
+        return self._known[shard]

@@ -1,0 +1,138 @@
+"""Which recipe holds which raw files. Only files that none holds are removed, and never from a user's folder."""
+
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from rich.filesize import decimal
+
+from molmo_assets.errors import FatalError, MolmoAssetsError
+from molmo_assets.files import read_document, write_document
+from molmo_assets.source.layout import Package
+from molmo_assets.source.ledger import is_wanted
+from molmo_assets.stages.job import Job, Shard, Wanted
+
+_Hold = dict[str, int]
+"""Bytes by package name."""
+
+_POLL_S = 0.5
+_working_on: list[FileLock] = []
+"""Kept from a shard's download until its last export, so that no other run takes its files to make room."""
+
+
+def expected_bytes(job: Job, shard: Shard, package: Package) -> int:
+    """On disk. Until a package has been read, the manifest's figure for all its cameras must do."""
+    if (contents := job.ledger(shard).contents(package)) is None:
+        return package.inflated_size
+    return sum(size for path, size in contents.items() if is_wanted(path, job.fetched_cameras))
+
+
+def hold(job: Job, wanted: Wanted) -> int | None:
+    """Claims the packages and makes room for them. The caller has their shards' locks.
+
+    Returns what is then left of the budget, which is below 0 if only leaving cameras out can make them fit.
+    """
+    stop_working()
+    claims = {
+        shard.key: {package.name: expected_bytes(job, shard, package) for package in packages}
+        for shard, packages in wanted.items()
+    }
+    while True:
+        with job.home.lock(f"recipes/{job.recipe.name}/budget"):
+            is_ready, spare = _make_room(job, claims)
+            if is_ready:
+                for key, claim in claims.items():
+                    if claim and (held := _read(job, key)) != held | claim:
+                        write_document(_file(job, key), {"packages": held | claim})
+                    if job.recipe.disk_budget:
+                        with suppress(Timeout):  # Another run of this recipe is keeping it safe already.
+                            _working_on.append(_work_lock(job, key).acquire(blocking=False).lock)  # type: ignore[arg-type]
+                return spare
+        time.sleep(_POLL_S)
+
+
+def release(job: Job, key: str) -> None:
+    """Ends the recipe's hold on a shard, whose lock the caller has."""
+    stop_working()
+    _evict(job, key)
+
+
+def release_idle(job: Job, keys: Iterable[str]) -> None:
+    """Passes over shards that any run is working on."""
+    for key in keys:
+        with suppress(Timeout), _work_lock(job, key).acquire(blocking=False), job.lock(key).acquire(blocking=False):
+            _evict(job, key)
+
+
+def stop_working() -> None:
+    while _working_on:
+        _working_on.pop().release()
+
+
+def held_shards(job: Job) -> list[str]:
+    folder = job.store.state / "holds" / job.recipe.name
+    return sorted(path.relative_to(folder).as_posix().removesuffix(".json") for path in folder.glob("*/*/[!.]*.json"))
+
+
+def held_bytes(job: Job, leave_out: Collection[str] = ()) -> int:
+    return sum(sum(_read(job, key).values()) for key in held_shards(job) if key not in leave_out)
+
+
+def _make_room(job: Job, claims: dict[str, _Hold]) -> tuple[bool, int | None]:
+    if (budget := job.recipe.disk_budget) is None:
+        return True, None
+
+    def spare() -> int:
+        own = sum(sum((_read(job, key) | claim).values()) for key, claim in claims.items())
+        return budget - own - held_bytes(job, leave_out=claims)
+
+    is_sure = job.fetched_cameras is None
+    if job.recipe.keep_raw:
+        if spare() < 0 and (is_sure or held_bytes(job) >= budget):
+            raise FatalError(
+                f"{job.recipe.label}: the raw files would pass disk_budget, {decimal(budget)}. "
+                "Raise it, or set `keep_raw: false` to remove each shard's once it is exported."
+            )
+        return True, spare()
+    needed = sum(sum(claim.values()) for claim in claims.values())
+    if needed > budget and is_sure:
+        raise MolmoAssetsError(
+            f"{job.recipe.label}: {', '.join(claims)} needs about {decimal(needed)} at once, but disk_budget is "
+            f"{decimal(budget)}. Raise it to the size of the largest shard, which `molmo-assets plan` shows."
+        )
+    left = spare()
+    for key in (key for key in reversed(held_shards(job)) if key not in claims):
+        if left < 0:
+            left += sum(_read(job, key).values())
+            release_idle(job, [key])
+            left -= sum(_read(job, key).values())
+    if left < 0:
+        for key in claims:  # A run that waits holds nothing, so two can never wait for each other.
+            _evict(job, key)
+        left = spare()
+    return left >= 0 or not held_bytes(job), left
+
+
+def _evict(job: Job, key: str) -> None:
+    own = _file(job, key)
+    if names := set(_read(job, key)):
+        for other in (job.store.state / "holds").glob("*/"):
+            if other.name != job.recipe.name and (file := other / f"{key}.json").exists():
+                # A record that cannot be read may hold anything.
+                names -= set((read_document(file) or {"packages": names})["packages"])
+        job.store.ledger(key, "").evict(names)
+    own.unlink(missing_ok=True)
+
+
+def _work_lock(job: Job, key: str) -> FileLock:
+    return job.home.lock(f"recipes/{job.recipe.name}/working/{key}")
+
+
+def _file(job: Job, key: str) -> Path:
+    return job.store.state / "holds" / job.recipe.name / f"{key}.json"
+
+
+def _read(job: Job, key: str) -> _Hold:
+    return dict((read_document(_file(job, key)) or {"packages": {}})["packages"])

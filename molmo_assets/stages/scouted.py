@@ -1,0 +1,76 @@
+"""`scouted`: the episodes of a shard that the recipe chooses, found without fetching a video."""
+
+from dataclasses import replace
+
+from molmo_assets.catalog.findings import Findings
+from molmo_assets.catalog.tables import SCOUTED
+from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.files import fingerprint, write_document
+from molmo_assets.stages.choosing import Chooser
+from molmo_assets.stages.fetch import Supply, download_shard, failure_of
+from molmo_assets.stages.job import Shard
+from molmo_assets.stages.listing import chosen_packages, listed_packages
+from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size
+from molmo_assets.stages.running import fits_some_shard, run_stage
+from molmo_assets.stages.scouting import finds_more_on_disk, scout_packages
+
+
+def scout_shard(supply: Supply, shard: Shard) -> Receipt:
+    job, was_disordered = supply.job, supply.job.disorder_mark(shard).exists()
+    receipt = run_stage(
+        job, shard, "scouted", lambda step: (_as_picked if job.picks else _by_filter)(supply, shard, step)
+    )
+    if job.disorder_mark(shard).exists() != was_disordered and not job.picks:
+        # The mark is part of the fingerprint, so that other recipes choose again too.
+        return replace(scout_shard(supply, shard), counts=receipt.counts, reused=False)
+    return receipt
+
+
+def download_chosen(supply: Supply, shard: Shard) -> Receipt:
+    """`downloaded`, which also puts the choice right if the packages hold more than scouting saw."""
+    job, receipt = supply.job, download_shard(supply, shard)
+    if job.recipe.select.is_used and not job.picks and finds_more_on_disk(job, shard, chosen_packages(job, shard)):
+        scout_shard(supply, shard)
+        receipt = download_shard(supply, shard)
+        return replace(receipt, counts=receipt.counts | {"bytes_fetched": supply.bytes_read}, reused=False)
+    return receipt
+
+
+def _by_filter(supply: Supply, shard: Shard, step: Step) -> Outcome:
+    job, chooser, before = supply.job, Chooser(supply.job), supply.bytes_read
+    packages = chooser.worth_scouting(shard, listed_packages(job, shard))
+    if errors := scout_packages(supply, {shard: packages}, chooser):
+        raise failure_of(errors[shard])
+    findings = Findings(job.scouted_file(shard), SCOUTED)
+    found = chooser.candidates(shard, findings, packages)
+    episodes = [row["episode_id"] for rows in found.by_package.values() for row in rows]
+    if found.misfits and not episodes and not fits_some_shard(job, "scouted", "chosen"):
+        raise chooser.misfit(found.misfits[0])
+    outcome = _choice(step, list(found.by_package), episodes)
+    outcome.counts |= {
+        "packages": len(packages),
+        "episodes": len(episodes) + found.left_out.total(),
+        "bytes": sum(package.size for package in packages if package.name in found.by_package),
+        "bytes_fetched": supply.bytes_read - before,
+    }
+    outcome.notes["left_out"] = dict(found.left_out.most_common())
+    outcome.outputs |= {findings.path: Stamp()} if packages else {}
+    outcome.warnings += [f"{shard.key}: {why}" for each in packages for why in findings.notes[each.name]["unreadable"]]
+    return outcome
+
+
+def _as_picked(supply: Supply, shard: Shard, step: Step) -> Outcome:
+    picks = (supply.job.picks or {})[shard.key]
+    if "error" in picks:
+        raise MolmoAssetsError(f"The selection is incomplete. {picks['error']}")
+    outcome = _choice(step, picks["packages"], picks["episodes"])
+    packages = (package for package in listed_packages(supply.job, shard) if package.name in picks["packages"])
+    outcome.counts["bytes"] = sum(package.size for package in packages)
+    return outcome
+
+
+def _choice(step: Step, packages: list[str], episodes: list[str]) -> Outcome:
+    choice = {"packages": sorted(packages), "episodes": sorted(episodes)}
+    write_document(step.file("choice.json"), choice)
+    counts = {"chosen": len(episodes), "packages_chosen": len(packages)}
+    return Outcome(counts, by_size(step.file("choice.json")), {"choice": list(map(fingerprint, choice.values()))})
