@@ -25,6 +25,7 @@ from molmo_assets.demo.sample import SAMPLE, write_houses  # noqa: E402
 from molmo_assets.progress import Progress  # noqa: E402
 from tests.support.commands import Project  # noqa: E402
 from tests.support.hubs import REPO, FaultyHub  # noqa: E402
+from tests.support.town import write_town  # noqa: E402
 from tests.support.truth import STORED  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -86,3 +87,16 @@ def hub(sample_repo, monkeypatch):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def town_root(tmp_path_factory, executor):
+    return write_town(tmp_path_factory.mktemp("town"), executor).parent
+
+
+@pytest.fixture
+def town(town_root, monkeypatch):
+    """A hub with twelve houses in six shards."""
+    with FaultyHub(REPO, town_root / "repo") as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.endpoint)
+        yield running

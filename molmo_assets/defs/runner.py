@@ -77,9 +77,9 @@ class _Run:
     def all(self) -> RunReport:
         if failures := self.materialize(["hub_snapshot"]):
             raise failures[0].error
-        if self.recipe.select.episodes and (failures := self.materialize(["selection"])):
-            if isinstance(failures[0].error, FatalError) or Job.load(self.home, self.recipe).picks is None:
-                raise failures[0].error
+        for failure in self.materialize(["selection"]) if self.recipe.select.episodes else ():
+            if isinstance(failure.error, FatalError) or Job.load(self.home, self.recipe).picks is None:
+                raise failure.error
         self.shards(Job.load(self.home, self.recipe))
         self.fan_ins(Job.load(self.home, self.recipe))
         return self.report

@@ -43,8 +43,8 @@ class _Selection:
             own = self._picks_of(self.draw.order(split))
             if len(own) < (job.recipe.select.episodes or 0):
                 warnings.append(
-                    f"{split} has only {len(own):,} valid episodes that fit `select`, not {job.recipe.select.episodes:,}. "
-                    "All of them are taken."
+                    f"{split} has only {len(own):,} valid episodes that fit `select`, "
+                    f"not {job.recipe.select.episodes:,}. All of them are taken."
                 )
             picks += own
             reached += self.draw.reached

@@ -13,6 +13,7 @@ import yaml
 
 from molmo_assets.cli import main
 from molmo_assets.demo.sample import FRANKA
+from tests.support.bare import run_bare
 from tests.support.hubs import REPO
 
 
@@ -73,6 +74,15 @@ class Project:
 
     def run(self, *arguments, status=0, **keys):
         return cli("run", self.recipe(*arguments, **keys), "--home", self.home, "--json", status=status).json
+
+    def bare(self, executor, *arguments, **keys):
+        return run_bare(self.recipe(*arguments, **keys), self.home, executor)
+
+    def plan(self, *arguments, **keys):
+        return cli("plan", self.recipe(*arguments, **keys), "--home", self.home, "--json").json
+
+    def query(self, sql, *flags):
+        return cli("query", sql, "--home", self.home, "--json", *flags).json
 
     def export(self, name="cosmos", recipe="mugs", split="train"):
         return self.home / "exports" / recipe / name / split
