@@ -18,7 +18,6 @@ from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import plan
 from molmo_assets.stages.snapshot import take_snapshot
 
-SOURCE_INTERVAL_S = 30
 REFRESH_INTERVAL_S = 10
 _BY_HAND = "`molmo-assets run` is working on this recipe."
 
@@ -47,7 +46,7 @@ class RecipeAutomation:
         @dg.sensor(
             name=name_of(self.recipe, "hub_sensor" if self.recipe.source.repo else "folder_sensor"),
             jobs=list(self.jobs.values()),
-            minimum_interval_seconds=SOURCE_INTERVAL_S,
+            minimum_interval_seconds=self.recipe.source.poll_seconds,
             description="Follows the source, and requests the shards that are new, changed or unfinished.",
         )
         def follow(context: dg.SensorEvaluationContext, hub: HubResource) -> dg.SensorResult:
@@ -84,7 +83,7 @@ class RecipeAutomation:
         @dg.sensor(
             name=name_of(self.recipe, "refresh"),
             jobs=list(self.jobs.values()),
-            minimum_interval_seconds=REFRESH_INTERVAL_S,
+            minimum_interval_seconds=min(REFRESH_INTERVAL_S, self.recipe.source.poll_seconds),
             default_status=dg.DefaultSensorStatus.RUNNING,
             description="Publishes the catalog and the exports as shards finish, and carries on a scheduled round.",
         )

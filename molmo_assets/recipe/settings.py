@@ -140,7 +140,12 @@ class Source(Settings):
     splits: Some[StrictStr] = ("train",)
     parts: Some[Annotated[StrictInt, Field(ge=0)]] | None = None
     max_shards: Count | None = None
+    poll_seconds: Count = 30
     settle_seconds: Annotated[StrictInt, Field(ge=0)] = 60
+
+    def identity(self) -> dict[str, Any]:
+        """The keys that say which data it is."""
+        return self.changed(leave_out=("poll_seconds", "settle_seconds"))
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

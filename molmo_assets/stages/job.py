@@ -183,7 +183,7 @@ Wanted = Mapping[Shard, Sequence[Package]]
 
 
 def _source_of(recipe: Recipe) -> str:
-    return fingerprint(recipe.source.changed(), recipe.select.commercial_only)
+    return fingerprint(recipe.source.identity(), recipe.select.commercial_only)
 
 
 def manifest_file(home: Home, name: str) -> Path:

@@ -144,7 +144,7 @@ class _Publication:
             "split": self.split,
             "complete": not self.missing,
             "missing_shards": self.missing,
-            "source": source.changed()
+            "source": source.identity()
             | ({"revision": source.revision, "commit": self.job.commit} if source.repo else {}),
             "settings": self.export.model_dump(mode="json"),
             "select": self.job.recipe.select.changed(),

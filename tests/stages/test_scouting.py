@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import h5py
 import numpy as np
@@ -52,7 +53,7 @@ def test_videos_are_fetched_only_for_packages_with_a_chosen_episode_and_no_byte_
         r.headers["Range"][6:].split("-") for r in town.requests if r.is_for_shard_bytes and "00001.tar" in r.path
     ]
     spans = sorted((int(start), int(end) + 1) for start, end in ranges)
-    assert all(earlier[1] <= later[0] for earlier, later in zip(spans, spans[1:], strict=False))
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
     assert report["bytes_fetched"] < packages[2]["size"] + 3 * (1.3 * h5_bytes(town_root) / HOUSES + 256_000)
 
     rows = project.query("SELECT house, downloaded, valid, count(*) AS n FROM episodes GROUP BY ALL ORDER BY ALL")
