@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from molmo_assets.cli import exports, folders, hub, recipes
+from molmo_assets.cli import episodes, exports, folders, hub, recipes
 from molmo_assets.cli.options import repeat_flags
 from molmo_assets.cli.output import fail
 from molmo_assets.errors import MolmoAssetsError, explain_os_error
@@ -26,6 +26,7 @@ app.command()(folders.repair)
 app.command()(folders.stats)
 app.command()(exports.convert)
 app.command()(exports.verify)
+app.command()(episodes.show)
 
 
 def main() -> None:

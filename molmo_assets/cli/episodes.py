@@ -1,0 +1,44 @@
+"""The command for one episode: show."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from molmo_assets.cli import output
+from molmo_assets.cli.options import HomeOption, JsonOption, absolute
+from molmo_assets.errors import UsageError
+from molmo_assets.files import write_bytes
+from molmo_assets.home import Home
+
+EpisodeArgument = Annotated[
+    str, typer.Argument(metavar="EPISODE", help="An episode_id or its start, or a sample's key or member name.")
+]
+
+
+def show(
+    episode: EpisodeArgument,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="[default: ./episode-<id>.html]")] = None,
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Whose source, if several have that id.")] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write one episode as a web page: cameras, depth, plots, verdict and lineage."""
+    from molmo_assets.report.episode_report import report_on
+    from molmo_assets.report.page import page_html
+
+    if out and absolute(out).is_dir():
+        raise UsageError(f"{out} is a folder. Give --out a file name, such as {out / 'episode.html'}.")
+    report = report_on(Home.locate(home), episode, recipe)
+    row, page = report.row, page_html(report)
+    target = absolute(out or Path(f"episode-{row['episode_id']}.html"))
+    write_bytes(target, page)
+    output.warn(report.warnings)
+    if as_json:
+        verdict = {name: row[name] for name in ("episode_id", "instruction", "valid", "reason", "detail")}
+        written = {"page": target, "bytes": len(page)}
+        return output.show_json(verdict | written | {"lineage": asdict(report.lineage), "warnings": report.warnings})
+    reason = f" ({row['reason']}): {row['detail']}" if row["reason"] else "."
+    output.show(f"Episode {row['episode_id']} is {report.verdict}{reason}", f"Wrote {target} ({decimal(len(page))}).")
