@@ -14,29 +14,29 @@ from molmo_assets.report.markdown import as_text, markdown_table
 from molmo_assets.video.container import open_video
 from molmo_assets.video.decoder import Clip, Picture
 
-MOST_EPISODES = 6
-_FRAMES = 4
-_FRAME_BOX = (144, 82)
+_MOST_EPISODES = 6
+_FRAMES = 3
+_FRAME_BOX = (136, 78)
 _GAP = 2
-_SHEET_BYTES = 24_000
-_TEXT_BYTES = 400
-_QUALITIES = (80, 60, 40, 25, 10, 0)
+_SHEET_BYTES = 24_500
+_TEXT_BYTES = 300
+_QUALITIES = (80, 70, 55, 45, 35, 25, 15, 5)
 
 
 def contact_sheet(entries: Iterable[tuple[Path, str | None]]) -> str:
     """A markdown table of the first few (video, caption) pairs. A bad video gets a sentence in place of frames."""
-    chosen = list(islice(entries, MOST_EPISODES))
+    chosen = list(islice(entries, _MOST_EPISODES))
     if not chosen:
         return "No episodes."
     share = _SHEET_BYTES // len(chosen) - _TEXT_BYTES
     rows = ([_frames_cell(Path(video), share), _short_text(caption or "")] for video, caption in chosen)
-    return markdown_table(["first to last frame", "instruction"], rows)
+    return markdown_table(["first, middle and last frame", "instruction"], rows)
 
 
 def _frames_cell(video: Path, most_bytes: int) -> str:
     try:
         gaps = ((0, 0), (0, _GAP), (0, 0))
-        strip = np.hstack([np.pad(each, gaps, constant_values=128) for each in _spread_frames(Clip(video))])[:, :-_GAP]
+        strip = np.hstack([np.pad(each, gaps, constant_values=255) for each in _spread_frames(Clip(video))])[:, :-_GAP]
         while True:
             for quality in _QUALITIES:
                 if len(cell := f"![frames](data:image/webp;base64,{_webp(strip, quality)})") <= most_bytes:

@@ -13,7 +13,7 @@ _JOINER = "\u2060"
 _TABLE_SYNTAX = {"|": "&#124;", "\\": "&#92;"}
 
 _MOST_BINS = 12
-_BAR_CELLS = 24
+_BAR_CELLS = 28
 _RANGE_COLUMNS = ("min", "q01", "mean", "q99", "max")
 
 
@@ -56,7 +56,7 @@ def action_ranges(names: Sequence[str], stats: Mapping[str, Sequence[float]]) ->
 
 def _cell(value: object) -> str:
     if isinstance(value, float | np.floating):
-        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+        return f"{value:,.0f}" if 1000 <= abs(float(value)) < 1e15 else f"{value:.4g}"
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return f"{value:,}"
     return "" if value is None else as_text(value)
@@ -64,5 +64,4 @@ def _cell(value: object) -> str:
 
 def _bar(share: float) -> str:
     """Even the rarest length gets a sliver."""
-    whole, eighths = divmod(int(np.ceil(share * _BAR_CELLS * 8)), 8)
-    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+    return "█" * round(share * _BAR_CELLS) or "▏" * (share > 0)

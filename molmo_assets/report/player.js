@@ -92,9 +92,9 @@ for (const figure of figures) figure.onclick = () => figure.classList.toggle("la
 // A clicked button must not keep the focus, or Space would press it again.
 document.onmousedown = (event) => event.target.closest("button") && event.preventDefault();
 document.onkeydown = (event) => {
-  if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("select")) return;
+  if (event.altKey || event.ctrlKey || event.metaKey) return;
   if (event.key in moves) goTo(wanted + moves[event.key] * (event.shiftKey ? 10 : 1));
-  else if (event.key === " " && !event.target.matches("button, summary")) toggle();
+  else if (event.key === " " && !event.target.matches("button, select, summary")) toggle();
   else return;
   event.preventDefault();
 };

@@ -6,7 +6,7 @@ from tests.support.hubs import REPO, FaultyHub
 from tests.support.truth import WRIST
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def finished(sample_repo, tmp_path_factory):
     """Franka's training shards, in every format. Do not change it."""
     project = Project(tmp_path_factory.mktemp("finished"))

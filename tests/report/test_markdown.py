@@ -88,7 +88,7 @@ def test_action_ranges_are_those_of_the_stored_actions(finished):
 
 
 def marks_in(strip):
-    width = (strip.shape[1] + 2) // 4
+    width = (strip.shape[1] + 2) // 3
     return [read_mark(strip[:, start : start + width - 2]) for start in range(0, strip.shape[1], width)]
 
 
@@ -110,16 +110,16 @@ def test_the_sheet_puts_frames_from_first_to_last_beside_their_own_caption(sampl
     for serial, (strip, caption) in zip(serials, rows, strict=False):
         last = STORED[serial].motion.steps - 1
         assert caption == f"[serial]({serial})"
-        assert marks_in(strip) == [(serial, WRIST_PLACE, round(last * n / 3)) for n in range(4)]
+        assert marks_in(strip) == [(serial, WRIST_PLACE, step) for step in (0, round(last / 2), last)]
 
 
 def test_skipping_to_keyframes_gives_the_same_frames(sample_houses, tmp_path):
     video = write_video(tmp_path / "a.mp4", decode(STORED[1].video(sample_houses, WRIST)), g="12")
-    assert [mark[2] for mark in marks_in(cells(contact_sheet([(video, None)]))[1][0])] == [0, 41, 82, 123]
+    assert [mark[2] for mark in marks_in(cells(contact_sheet([(video, None)]))[1][0])] == [0, 62, 123]
 
 
 def test_the_sheet_stays_small_for_noise_and_long_captions(tmp_path):
-    noise = np.random.default_rng(0).integers(0, 2, (4, 82, 144, 1), np.uint8).repeat(3, axis=-1) * 255
+    noise = np.random.default_rng(0).integers(0, 2, (4, 78, 136, 1), np.uint8).repeat(3, axis=-1) * 255
     sheet = contact_sheet([(write_video(tmp_path / "a.mp4", noise), "|界" * 5000)] * 6)
     assert len(sheet.encode()) < 25_000
     assert [(row[0].ndim, row[1][-1]) for row in cells(sheet)[1:]] == [(3, "…")] * 6

@@ -179,3 +179,14 @@ def test_text_from_the_data_stays_text(browser, finished, tmp_path):
         assert f"{text}_1" in page.locator("#state .key span").all_text_contents()
         assert page.locator("img, a").count() == 0
         assert page.locator("script").count() == 2
+
+
+def test_the_plots_still_work_in_a_browser_that_cannot_play_the_video(browser, finished, tmp_path):
+    show(finished, 2, tmp_path)
+    path = tmp_path / "page.html"
+    path.write_text(re.sub(r'"webm":"[^"]+"', '"webm":"AAAA"', path.read_text()))
+    with open_tab(browser, path.as_uri()) as tab:
+        tab.page.get_by_text("cannot play VP9").wait_for()
+        seen = scrub(tab.page, 9)
+    assert read_joint_mark(seen["state"]) == (2, 9)
+    assert set(seen["pictures"].values()) == {None}
