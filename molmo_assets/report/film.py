@@ -25,7 +25,7 @@ CODE_BITS, CODE_CELL = 20, 16
 """The bar code runs along the top: white is 1, and the low bit comes first."""
 
 _BUDGET_BYTES = 3_000_000
-_KEYFRAME_EVERY = 20  # A seek decodes from the last keyframe.
+_KEYFRAME_EVERY = 40  # A seek decodes from the last keyframe.
 _BLOCK = 16
 _BT601, _LIMITED_RANGE = 6, 1
 
