@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from rich.filesize import decimal
 
-from molmo_assets.cli.options import CamerasOption, FolderArgument, JsonOption, WorkersOption, absolute
+from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption, absolute
 from molmo_assets.cli.output import counted, show, show_json, warn
 
 OutArgument = Annotated[Path, typer.Argument(metavar="OUT", help="The export's folder.")]
@@ -44,6 +44,7 @@ def convert(
         Literal["structure", "sampled", "full"] | None,
         typer.Option(help="[default: full, or structure for videos that `validate` has decoded]"),
     ] = None,
+    decoder: DecoderOption = "auto",
     num_workers: WorkersOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -61,7 +62,7 @@ def convert(
         keys["latents"] = {"vae": vae, "text_encoder": text_encoder, "only": latents_only}
     export = export_from_flags(keys)
     with Bars() as bars, LocalExecutor(num_workers) as executor:
-        report = convert_folder(absolute(folder), absolute(out), export, video_check, executor, bars)
+        report = convert_folder(absolute(folder), absolute(out), export, video_check, executor, bars, decoder)
     warn([f"invalid ({each['reason']}): {each['detail']}" for each in report.rejections])
     warn(report.warnings)
     counts = report.counts

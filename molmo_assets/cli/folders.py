@@ -46,17 +46,22 @@ def validate(
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.quality.checks import Rules
     from molmo_assets.stages.postprocess import validate_folder
+    from molmo_assets.video.choice import choose_decoder
 
     words = check_visibility or []
     if len(words) % 2:
         raise UsageError("--check-visibility takes a camera and an object, as in: head_camera pickup_obj.")
+    decodes = not (no_video or index_only) and (video_check != "structure" or frames_to_check)
+    choice = choose_decoder("pyav" if decoder == "auto" and not decodes else decoder)
+    if decodes:
+        note(choice.why)
     rules = Rules(
         min_steps=min_steps,
         visibility=tuple(zip(words[::2], words[1::2], strict=True)),
         cameras={"*": tuple(cameras)} if cameras else None,
         video=None if no_video else video_check,
         frames_to_check=(0 if video_check == "structure" else 3) if frames_to_check is None else frames_to_check,
-        decoder=decoder,
+        decoder=choice.name,
         ignore_shipped_mask=ignore_shipped_mask,
     )
     with Bars() as bars, LocalExecutor(num_workers) as executor:

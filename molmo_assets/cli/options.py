@@ -17,7 +17,10 @@ PortOption = Annotated[int, typer.Option("--port", min=1, max=65535, metavar="N"
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A folder with houses somewhere below it.")]
 WorkersOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="[default: one for each usable core]")]
 CamerasOption = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these cameras.")]
-DecoderOption = Annotated[Literal["auto", "pyav", "decord"], typer.Option(help="auto is pyav.")]
+DecoderOption = Annotated[
+    Literal["auto", "pyav", "decord", "nvdec", "decord-gpu"],
+    typer.Option(help="auto is nvdec where a trial decode works, else pyav."),
+]
 
 _MOST_VALUES = {"--cameras": math.inf, "--keys": math.inf, "--group-by": math.inf, "--check-visibility": 2}
 

@@ -21,6 +21,8 @@ from molmo_assets.recipe.settings import Latents
 from molmo_assets.video.depth import FARTHEST_M
 
 MAX_PROMPT_TOKENS = 512
+_Clip = NDArray[Any] | list[Any]
+"""An array, or a list of colour pictures that are tensors on a GPU already."""
 
 
 def require_extra() -> None:
@@ -28,27 +30,43 @@ def require_extra() -> None:
         raise UsageError(f"latents: they need {', '.join(missing)}. In the checkout, run: pip install '.[latents]'")
 
 
-def encode_clips(settings: Latents, clips: Iterable[NDArray[Any]]) -> Iterator[NDArray[np.float32]]:
+def encode_clips(settings: Latents, clips: Iterable[_Clip]) -> Iterator[NDArray[np.float32]]:
     """From (T, H, W, 3) uint8 colour or (T, H, W, 1) metres, to normalised (C, 1 + ceil((T - 1) / 4), H / 8, W / 8)."""
     import torch
 
     vae = _vae(settings.vae)
     mean, std = (torch.tensor(values).view(-1, 1, 1, 1) for values in (vae.config.latents_mean, vae.config.latents_std))
-    for _, alike in groupby(map(_as_input, clips), key=lambda clip: clip.shape):
+    for (on_device, _), alike in groupby(map(_filled, clips), key=_kind):
         while batch := list(islice(alike, settings.batch)):
             try:
+                inputs = _device_input(batch) if on_device else torch.from_numpy(np.stack([*map(_as_input, batch)]))
                 with torch.inference_mode():
                     # The mode and not a sample, so that the same input gives the same bytes.
-                    encoded = vae.encode(torch.from_numpy(np.stack(batch)).to(vae.device)).latent_dist.mode()
+                    encoded = vae.encode(inputs.to(vae.device)).latent_dist.mode()
             except torch.OutOfMemoryError:
                 raise FatalError("The GPU ran out of memory. Lower latents.batch or compute.workers.") from None
             yield from ((encoded.float().cpu() - mean) / std).numpy()
 
 
+def _filled(clip: _Clip) -> Any:
+    """The VAE takes 4k + 1 frames, and drops any over in silence; so the last is repeated."""
+    more = -(len(clip) - 1) % 4
+    return clip + clip[-1:] * more if isinstance(clip, list) else np.concatenate([clip, *[clip[-1:]] * more])
+
+
+def _kind(clip: _Clip) -> tuple[bool, tuple[int, ...]]:
+    return isinstance(clip, list), (len(clip), *clip[0].shape[:2])
+
+
+def _device_input(batch: list[Any]) -> Any:
+    import torch
+
+    return torch.stack([torch.stack(clip) for clip in batch]).permute(0, 4, 1, 2, 3).float() / 127.5 - 1
+
+
 def _as_input(clip: NDArray[Any]) -> NDArray[np.float32]:
-    """The VAE takes 4k + 1 frames in [-1, 1], and drops any over in silence; so the last is repeated."""
-    filled = np.concatenate([clip, *[clip[-1:]] * (-(len(clip) - 1) % 4)])
-    scaled = filled.astype(np.float32) / np.float32(127.5 if clip.dtype == np.uint8 else FARTHEST_M / 2) - 1
+    """In [-1, 1], channels first."""
+    scaled = clip.astype(np.float32) / np.float32(127.5 if clip.dtype == np.uint8 else FARTHEST_M / 2) - 1
     return np.broadcast_to(scaled, (*scaled.shape[:3], 3)).transpose(3, 0, 1, 2)
 
 

@@ -78,7 +78,8 @@ class Radym(Format):
         if (points := take.episode.image_points) is not None:
             fields["object_info"] = zipped("object_info", (_object_info(points[time], view) for time in view.times))
         if self.settings.latents:
-            clip = np.stack([frame.to_ndarray() for frame in view.pictures("rgb24")])
+            tensors = list((view.pictures_on_device(range(take.frames)) or {}).values())
+            clip = tensors or np.stack([frame.to_ndarray() for frame in view.pictures("rgb24")])
             (latent,) = latents.encode_clips(self.settings.latents, [clip])
             fields["latent"] = scratch.put(latents.torch_bytes(latent[None]))
         return fields

@@ -1,7 +1,8 @@
 """An episode as one export sees it: its chosen cameras, cropped, resized and thinned, and its flat vectors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.vectors import Vectors
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
+from molmo_assets.video.decoder import Clip, load_decoder
 from molmo_assets.video.depth import decode_depth
 from molmo_assets.video.encode import h264, write_video
 from molmo_assets.video.framing import Framer, Framing
-from molmo_assets.video.pyav import as_picture, decoded_frames
+from molmo_assets.video.pyav import PyAVDecoder, as_picture
 
 SHARED_FRAME_BYTES = 320 << 20
 
@@ -26,16 +27,24 @@ SHARED_FRAME_BYTES = 320 << 20
 class Footage:
     """Decodes one episode's videos. For several exports it keeps as many as fit, so that they share a decode."""
 
-    def __init__(self, *, is_shared: bool = False) -> None:
+    def __init__(self, *, is_shared: bool = False, decoder: str = "auto") -> None:
+        self.decoder = decoder
         self._room = SHARED_FRAME_BYTES if is_shared else 0
         self._kept: dict[Path, list[av.VideoFrame]] = {}
+
+    @cached_property
+    def reader(self) -> PyAVDecoder:
+        """decord gives only RGB, and exports need the stored planes: for it, PyAV reads."""
+        found = load_decoder("pyav" if self.decoder.startswith("decord") else self.decoder)
+        assert isinstance(found, PyAVDecoder)
+        return found
 
     def frames(self, video: Path, steps: int) -> Iterator[av.VideoFrame]:
         if video in self._kept:
             yield from self._kept[video]
             return
         held, size, count = [], 0, 0
-        for count, frame in enumerate(decoded_frames(Clip(video)), 1):
+        for count, frame in enumerate(self.reader.stored_frames(Clip(video)), 1):
             size = size or steps * sum(plane.buffer_size for plane in frame.planes)
             if count > steps:
                 break
@@ -75,6 +84,12 @@ class View:
 
     def pictures(self, pixel_format: str) -> Iterator[av.VideoFrame]:
         return map(Framer(self.framing, pixel_format), self.source_frames())
+
+    def pictures_on_device(self, frames: Iterable[int]) -> dict[int, Any] | None:
+        """RGB tensors by exported frame, for the latent encoder. None unless a GPU decodes this camera."""
+        by_time = {self.times[frame]: frame for frame in frames}
+        found = self.footage.reader.on_device(Clip(self.camera.video), self.framing, self.times.stop, by_time)
+        return found and {by_time[time]: picture for time, picture in found.items()}
 
     def depths(self) -> Iterator[NDArray[np.float32]]:
         """Metres. The stored video is RGB, and never passes through YUV."""

@@ -1,5 +1,6 @@
 """The members of one episode's WebDataset windows. Each frame is encoded once, however many windows hold it."""
 
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ class Windows:
         self.language = scratch.put(npz_bytes(prompt=np.array(take.instruction)))
         self.stored: dict[tuple[str, int, int], Blob] = {}
         """By label, camera and frame (for `lowdim`, place)."""
+        self.on_device: dict[tuple[str, int, int], Any] = {}
+        """Likewise, the latent encoder's pictures where a GPU decodes them."""
 
     def frame_at(self, place: int) -> int:
         return min(max(place, self.kept[0]), self.kept[-1])
@@ -59,10 +62,12 @@ class Windows:
 
         # JPEG's range is 0 to 255, and video's 16 to 235: without the change, pictures turn pale.
         to_jpeg, to_rgb = Framer(view.framing, "yuv420p", full_range=True), Framer(view.framing, "rgb24")
-        for frame, picture in enumerate(view.source_frames()):
+        tensors = view.pictures_on_device(self.used) if self.settings.latents else None
+        self.on_device |= {("lat_rgb", cam, frame): picture for frame, picture in (tensors or {}).items()}
+        for frame, picture in enumerate(view.source_frames() if self.has_raw or not tensors else ()):
             if frame in self.used and self.has_raw:
                 store("rgb", frame, jpeg_bytes(to_jpeg(picture), self.settings.quality))
-            if frame in self.used and self.settings.latents:
+            if frame in self.used and self.settings.latents and not tensors:
                 store("lat_rgb", frame, to_rgb(picture).to_ndarray().tobytes())
         for frame, depth in enumerate(view.depths() if self.settings.depth else ()):
             if frame in self.used and self.has_raw:
@@ -137,7 +142,7 @@ class Windows:
         # A short last window is filled up, so that all windows' latents have one shape.
         frames = [self.frame_at(min(window.start + n, window[-1])) for n in range(self.buffer.length or len(window))]
         streams = [(label, cam) for label in ("lat_rgb", "lat_depth") for cam in range(len(self.take.views))]
-        streams = [(label, cam) for label, cam in streams if (label, cam, frames[0]) in self.stored]
+        streams = [each for each in streams if (*each, frames[0]) in ChainMap(self.stored, self.on_device)]
         clips = (self._clip(label, cam, frames) for label, cam in streams)
         start, members = window.start * self.take.stride, {}
         for (label, cam), latent in zip(streams, latents.encode_clips(settings, clips), strict=True):
@@ -149,6 +154,8 @@ class Windows:
         return members
 
     def _clip(self, label: str, cam: int, frames: list[int]) -> Any:
+        if (label, cam, frames[0]) in self.on_device:
+            return [self.on_device[label, cam, frame] for frame in frames]
         content = b"".join(self.stored[label, cam, frame].read() for frame in frames)
         values = np.frombuffer(content, np.uint8 if label == "lat_rgb" else np.float32)
         return values.reshape(len(frames), *self.take.views[cam].size[::-1], -1)

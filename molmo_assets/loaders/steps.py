@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
@@ -24,7 +24,8 @@ from molmo_assets.source.hub import Hub
 from molmo_assets.source.layout import DEPTH_SUFFIX, RELEASE, BatchFile, find_batch_files
 from molmo_assets.source.manifest import Release, choose_splits, in_parts, packages_of, require_parts
 from molmo_assets.video.bitstream import check_bitstream
-from molmo_assets.video.decoder import Clip, load_decoder
+from molmo_assets.video.choice import choose_decoder
+from molmo_assets.video.decoder import Clip, Decoder, load_decoder
 
 Step = dict[str, Any]
 _T = TypeVar("_T")
@@ -44,6 +45,7 @@ def stream_steps(
     alignment: Literal["next", "raw"] = "next",
     shuffle: bool = False,
     seed: int = 0,
+    decoder: str = "auto",
 ) -> Iterator[Step]:
     """Yields every step of every usable episode, a package at a time, writing nothing to disk.
 
@@ -52,10 +54,13 @@ def stream_steps(
     `cameras=[]` decodes none. `alignment="next"` gives each state the action taken from it, so T - 2
     steps; "raw" gives the T rows as stored. `shuffle` orders the packages by `seed`. Episodes that their
     file's mask rejects are skipped, and so are broken ones, each with a warning in the log.
+    `decoder` is auto, pyav, decord, nvdec or decord-gpu; the arrays are in host memory with each.
     """
     for name, given, choices in (("action", action, get_args(ActionKey)), ("alignment", alignment, ("next", "raw"))):
         if given not in choices:
             raise UsageError(f"{name}: '{given}' is not a choice. {suggest(str(given), choices)}")
+    if cameras != [] or decoder != "auto":
+        _log.info("%s", choose_decoder(decoder).why)
     choice = _Choice(_listed(config), split, _listed(parts), _listed(cameras), seed if shuffle else None)
     if (folder := Path(source).expanduser()).is_dir():
         houses = _houses_in_folder(folder, choice)
@@ -63,7 +68,7 @@ def stream_steps(
         houses = _houses_on_hub(source, revision, choice)
     else:
         raise UsageError(f"{source} is neither a folder nor a repo id such as {RELEASE}.")
-    return _Streamer(choice.cameras, action, alignment == "raw").steps(houses)
+    return _Streamer(choice.cameras, action, alignment == "raw", decoder).steps(houses)
 
 
 def _listed(given: _T | Sequence[_T] | None) -> list[_T] | None:
@@ -109,11 +114,16 @@ def _houses_in_folder(folder: Path, choice: _Choice) -> Iterator[House]:
 
 
 class _Streamer:
-    def __init__(self, cameras: list[str] | None, action: str, is_raw: bool) -> None:
+    def __init__(self, cameras: list[str] | None, action: str, is_raw: bool, decoder_name: str) -> None:
         self.cameras, self.action, self.is_raw = cameras, action, is_raw
-        self.decoder = load_decoder("auto")
+        self.decoder_name = decoder_name
         self.has_yielded = False
         self.misfits: list[str] = []
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        """Loaded by the process that iterates, since CUDA does not survive a fork."""
+        return load_decoder(self.decoder_name)
 
     def steps(self, houses: Iterable[House]) -> Iterator[Step]:
         for house in houses:

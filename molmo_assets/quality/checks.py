@@ -5,6 +5,7 @@ What makes an episode unreadable (missing groups, unequal lengths, cut JSON) is 
 
 import json
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,9 +100,14 @@ def check_videos(episode: Episode, rules: Rules) -> None:
         return
     decoder = load_decoder(rules.decoder)
     spaced = np.linspace(0, episode.steps - 1, rules.frames_to_check).round().astype(int).tolist()
-    for video in videos:
+
+    def check(video: Clip) -> None:
         check_bitstream(video)
         decoder.scan(video, every_frame=rules.video == "full", also=spaced)
+
+    with ThreadPoolExecutor(decoder.clips_at_once) as threads:
+        # In order, so that the reason is the first video's whichever thread ends first.
+        list((threads.map if decoder.clips_at_once > 1 else map)(check, videos))
 
 
 def check_frame_count(clip: Clip, episode: Episode) -> None:

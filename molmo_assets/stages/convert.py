@@ -32,6 +32,7 @@ from molmo_assets.stages.placed import note_placed
 from molmo_assets.stages.publish import publish_export
 from molmo_assets.stages.snapshot import take_snapshot
 from molmo_assets.stages.validate import judged_episodes, validate_shard
+from molmo_assets.video.choice import choose_decoder
 
 _WORK_FOLDER = ".molmo-assets-convert"
 _EPISODES_TRIED = 20
@@ -46,10 +47,17 @@ class ConvertReport:
 
 
 def convert_folder(
-    source: Path, out: Path, export: Export, video_check: VideoCheck | None, executor: Executor, progress: Progress
+    source: Path,
+    out: Path,
+    export: Export,
+    video_check: VideoCheck | None,
+    executor: Executor,
+    progress: Progress,
+    decoder: str = "auto",
 ) -> ConvertReport:
     """Receipts live inside `out` until the work is done, so a killed conversion resumes."""
     load_format(export)
+    choice = choose_decoder(decoder)
     earlier = _earlier_exports(source, out)
     by_place = _first_files(source)
     _refuse_misfits(source, export, by_place)
@@ -64,7 +72,10 @@ def convert_folder(
             "validate": {"video": video_check or "full"},
             "file": source,
         }
-    ).model_copy(update={"exports": (export,)})
+    )
+    compute = recipe.compute.model_copy(update={"decoder": choice.name})
+    recipe = recipe.model_copy(update={"exports": (export,), "compute": compute})
+    progress.say(choice.why)
     home = Home(out / _WORK_FOLDER)
     with explaining_os_errors(out):
         try:

@@ -33,6 +33,7 @@ class Conversion:
     cameras: Cameras | None
     """The recipe's own, for an export that names none."""
     cache: Path
+    decoder: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
                     episode = replace(episode, image_points=trajectory.image_points())
     except MolmoAssetsError as error:
         return [error] * len(task.exports)
-    footage = Footage(is_shared=len(task.exports) > 1)
+    footage = Footage(is_shared=len(task.exports) > 1, decoder=task.decoder)
     return [_convert(episode, export, folder, task, footage) for export, folder in task.exports]
 
 

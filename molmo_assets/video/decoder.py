@@ -1,5 +1,6 @@
 """What every decoder offers."""
 
+import logging
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from molmo_assets.errors import UsageError
+from molmo_assets.video.choice import GPU_DECODERS, choose_decoder
 
 Picture = NDArray[np.uint8]
 """(height, width, 3), RGB."""
@@ -37,6 +39,9 @@ class VideoInfo:
 class Decoder(Protocol):
     """Each method raises BadEpisode for a video that is missing, unreadable or damaged."""
 
+    clips_at_once: int
+    """On how many threads one worker should scan."""
+
     def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
         """The frames at `indices`, which ascend and may repeat; every frame for None."""
 
@@ -45,14 +50,22 @@ class Decoder(Protocol):
 
 
 def load_decoder(name: str) -> Decoder:
-    if name in ("auto", "pyav"):
-        from molmo_assets.video.pyav import PyAVDecoder
+    if name == "auto":
+        try:
+            return load_decoder(choose_decoder(name).name)
+        except UsageError as why:  # CUDA can work in a fresh process, yet not in this forked one.
+            logging.getLogger("molmo_assets").warning("Decoder: pyav. %s", why)
+            return load_decoder("pyav")
+    if name in GPU_DECODERS:
+        from molmo_assets.video.trial import proven_decoder
 
-        return PyAVDecoder()
-    if name == "decord":
+        return proven_decoder(name)
+    if choose_decoder(name).name == "decord":
         try:
             from molmo_assets.video.decord import DecordDecoder
         except ImportError:
             raise UsageError("decord is not installed: it has wheels for x86-64 only. Use pyav.") from None
         return DecordDecoder()
-    raise UsageError(f"This version has no decoder '{name}'. Use pyav or decord.")
+    from molmo_assets.video.pyav import PyAVDecoder
+
+    return PyAVDecoder()

@@ -11,7 +11,12 @@ from molmo_assets.video.decoder import Clip, Picture
 
 
 class DecordDecoder:
+    clips_at_once = 1
+
     def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
+        return self._read(clip, indices, decord.cpu())
+
+    def _read(self, clip: Clip, indices: Sequence[int] | None, device: object) -> Generator[Picture, None, None]:
         count = probe(clip).frames
         wanted = range(count) if indices is None else indices
         if wanted and wanted[-1] >= count:
@@ -19,7 +24,7 @@ class DecordDecoder:
             raise BadEpisode(Reason.FRAME_COUNT, f"{clip.label} has no frame {missing}.")
         source = str(clip.path.absolute()) if clip.content is None else io.BytesIO(clip.content)
         try:
-            reader = decord.VideoReader(source, num_threads=1)
+            reader = decord.VideoReader(source, device, num_threads=1)
             decoded = 0
             for index in wanted:
                 # Never seek: decord can land on the wrong frame in video with B-frames.

@@ -1,7 +1,8 @@
 """The default decoder. It is the one that can see damage which H.264 conceals."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
+from typing import Any
 
 import av
 import numpy as np
@@ -10,6 +11,7 @@ from av.video.reformatter import VideoReformatter
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
 from molmo_assets.video.decoder import Clip, Picture
+from molmo_assets.video.framing import Framing
 
 
 def decoded_frames(clip: Clip) -> Iterator[av.VideoFrame]:
@@ -33,13 +35,22 @@ def _undamaged(frame: av.VideoFrame, clip: Clip, index: int) -> av.VideoFrame:
 
 
 class PyAVDecoder:
+    clips_at_once = 1
+
+    def stored_frames(self, clip: Clip) -> Iterator[av.VideoFrame]:
+        return decoded_frames(clip)
+
+    def on_device(self, clip: Clip, framing: Framing, steps: int, times: Container[int]) -> dict[int, Any] | None:
+        """Framed RGB tensors by time, from a decoder that can leave them on a GPU."""
+        return None
+
     def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
         # With one keyframe in 250, seeking saves little, and decoding in order cannot miscount.
         wanted = None if indices is None else Counter(indices)
         if wanted is not None and not wanted:
             return
         reformatter = VideoReformatter()
-        for index, frame in enumerate(decoded_frames(clip)):
+        for index, frame in enumerate(self.stored_frames(clip)):
             for _ in range(1 if wanted is None else wanted.pop(index, 0)):
                 yield as_picture(frame, reformatter)
             if wanted is not None and not wanted:

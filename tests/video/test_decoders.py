@@ -15,14 +15,14 @@ from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip, VideoInfo, load_decoder
 from molmo_assets.video.depth import decode_depth, encode_depth
 from tests.support import truth
+from tests.support.gpu import NVDECS, decoder_named
 from tests.support.truth import STORED, WRIST
 
 
-@pytest.fixture(params=["pyav", "decord"])
-def decoder(request):
-    if request.param == "decord":
-        pytest.importorskip("decord", reason="decord has no wheel for this platform")
-    return load_decoder(request.param)
+@pytest.fixture(params=["pyav", "decord", *NVDECS, pytest.param("decord-gpu", marks=pytest.mark.gpu)])
+def decoder(request, tmp_path):
+    with decoder_named(request.param, tmp_path) as loaded:
+        yield loaded
 
 
 @pytest.fixture
