@@ -2,6 +2,7 @@
 
 Not even numpy's own constructors are handed out: given an object dtype, they read pointers from the
 file. Arrays are rebuilt here from checked parts, and every name off the list becomes an inert Config.
+Pickles in shards go through the same list, but there a name off it is an error.
 """
 
 import base64
@@ -108,16 +109,57 @@ class _Unpickler(pickle.Unpickler):
         return Config
 
 
+class _StrictArray(_Array):
+    objects: list[Any] | None = None
+    """One item: what an array of objects held. numpy never sees it."""
+
+    def __setstate__(self, state: Any) -> None:
+        _, shape, kind, _, content = state
+        if kind.code in ("O4", "O8") and len(shape) <= 1 and isinstance(content, list):
+            self.objects = [content] if shape else content
+        elif _Dtype.plain(kind) is None:
+            raise pickle.UnpicklingError(f"its arrays of {kind.code} are not on the allow-list")
+        else:
+            super().__setstate__(state)
+
+
+class _StrictUnpickler(_Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in _ALLOWED and (module, name) != ("numpy", "ndarray"):
+            raise pickle.UnpicklingError(f"{module}.{name} is not on the allow-list")
+        return (lambda *_: _StrictArray(0)) if name == "_reconstruct" else super().find_class(module, name)
+
+
+def _load(content: bytes, unpickler: type[_Unpickler]) -> Any:
+    for opcode, argument, _ in pickletools.genops(content):
+        # The unpickler makes room for any slot number that it is given.
+        if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
+            raise pickle.UnpicklingError("it asks for more room than it can fill")
+    return unpickler(io.BytesIO(content)).load()
+
+
+def _plain(value: Any, done: dict[int, Any]) -> Any:
+    """`done` keeps a pickle that repeats one list at every level from growing without bound."""
+    if id(value) not in done:
+        if isinstance(value, _StrictArray):
+            done[id(value)] = np.array(value) if value.objects is None else _plain(value.objects[0], done)
+        elif isinstance(value, dict):
+            done[id(value)] = {key: _plain(each, done) for key, each in value.items()}
+        elif isinstance(value, list | tuple):
+            done[id(value)] = type(value)(_plain(each, done) for each in value)
+    return done.get(id(value), value)
+
+
+def load_plain_pickle(content: bytes) -> Any:
+    """Numbers, text, containers and arrays. An array of objects gives a list, or the one value that it wraps."""
+    return _plain(_load(content, _StrictUnpickler), {})
+
+
 def load_frozen_config(encoded: object) -> Any:
     """None if it is absent or cannot be read."""
     if not isinstance(encoded, str) or len(encoded) > MAX_CONFIG_BYTES:
         return None
     try:
-        content = base64.b64decode(encoded)
-        for opcode, argument, _ in pickletools.genops(content):
-            # The unpickler makes room for any slot number that it is given.
-            if opcode.name.endswith("PUT") and int(argument or 0) > len(content):
-                return None
-        return _Unpickler(io.BytesIO(content)).load()
+        return _load(base64.b64decode(encoded), _Unpickler)
     except Exception:  # A damaged pickle can raise nearly anything.
         return None

@@ -1,0 +1,1 @@
+"""`ShardDataset`: roots give shards, the order picks samples from them, and spans read those."""

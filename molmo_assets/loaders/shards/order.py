@@ -1,0 +1,119 @@
+"""Which samples a worker reads in an epoch, and in what order. It is arithmetic alone, so a resume can replay it.
+
+A root is an endless row of samples: its shards in a seeded order, then in another, and so on. An epoch takes the
+next stretch of each root's row, and cuts it by rank and then by worker. A cut may fall inside a shard.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, count
+from random import Random
+from typing import TypeVar
+
+from molmo_assets.loaders.shards.roots import Shard
+from molmo_assets.loaders.shards.spans import Span
+
+_T = TypeVar("_T")
+Pick = tuple[Span, int]
+"""A sample, by its position in the span's shard."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    ranks: int
+    worker: int = 0
+    workers: int = 1
+
+    def next(self) -> "Seat":
+        worker, rank = divmod((self.worker * self.ranks + self.rank + 1) % (self.ranks * self.workers), self.ranks)
+        return Seat(rank, self.ranks, worker, self.workers)
+
+
+def portion(total: int, part: int, parts: int) -> int:
+    return total // parts + (part < total % parts)
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    edges = [0, *(round(total * (edge / sum(weights))) for edge in accumulate(weights))]
+    return [edges[n + 1] - edges[n] for n in range(len(weights))]
+
+
+def _cut(stretches: list[range], part: int, parts: int) -> list[range]:
+    """The remainders go to the parts in turn, so that a part's total is its `portion` of the whole."""
+    pieces, before = [], 0
+    for stretch in stretches:
+        sizes = [portion(before + len(stretch), n, parts) - portion(before, n, parts) for n in range(part + 1)]
+        pieces.append(stretch[sum(sizes[:-1]) : sum(sizes)])
+        before += len(stretch)
+    return pieces
+
+
+@dataclass(frozen=True)
+class Order:
+    roots: Sequence[Sequence[Shard]]
+    quotas: Sequence[int]
+    """How many samples an epoch takes from each root."""
+    mixes: bool
+    shuffle: int
+    seed: int
+
+    def share(self, epoch: int, seat: Seat) -> Iterator[Pick]:
+        stretches = [range(epoch * quota, (epoch + 1) * quota) for quota in self.quotas]
+        stretches = _cut(_cut(stretches, seat.rank, seat.ranks), seat.worker, seat.workers)
+        random = Random(f"{self.seed} {epoch} {seat.rank} {seat.worker}")
+        streams = [self._picks(root, stretch) for root, stretch in enumerate(stretches)]
+        if self.mixes and len(streams) > 1:
+            picks = _mixed(streams, list(map(len, stretches)), random)
+        else:
+            picks = (pick for stream in streams for pick in stream)
+        return _shuffled(picks, self.shuffle, random)
+
+    def share_and_more(self, epoch: int, seat: Seat) -> Iterator[Pick]:
+        """Goes on with the others' shares, for ever. A worker's own may be empty."""
+        while True:
+            yield from self.share(epoch, seat)
+            seat = seat.next()
+
+    def _picks(self, root: int, stretch: range) -> Iterator[Pick]:
+        size = sum(shard.samples for shard in self.roots[root])
+        for lap in count(stretch.start // size):
+            start = lap * size
+            if start >= stretch.stop:
+                return
+            for shard, positions in self._lap(root, lap):
+                if wanted := positions[max(0, stretch.start - start) : max(0, stretch.stop - start)]:
+                    span = Span(shard, wanted)
+                    yield from ((span, position) for position in wanted)
+                start += len(positions)
+
+    def _lap(self, root: int, lap: int) -> list[tuple[Shard, range]]:
+        pieces = [(shard, range(shard.samples)) for shard in self.roots[root]]
+        if not self.shuffle:
+            return pieces
+        random = Random(f"{self.seed} root {root} {lap}")
+        random.shuffle(pieces)
+        # Starting inside a shard moves the cuts, so that ranks get other samples even if there is one shard.
+        (first, positions), *others = pieces
+        turn = random.randrange(len(positions))
+        return [(first, positions[turn:]), *others, (first, positions[:turn])]
+
+
+def _mixed(streams: Sequence[Iterator[_T]], left: list[int], random: Random) -> Iterator[_T]:
+    for _ in range(sum(left)):
+        (chosen,) = random.choices(range(len(left)), left)
+        left[chosen] -= 1
+        yield next(streams[chosen])
+
+
+def _shuffled(items: Iterator[_T], size: int, random: Random) -> Iterator[_T]:
+    buffer: list[_T] = []
+    for item in items:
+        buffer.append(item)
+        if len(buffer) >= size:
+            chosen = random.randrange(len(buffer))
+            buffer[chosen], buffer[-1] = buffer[-1], buffer[chosen]
+            yield buffer.pop()
+    random.shuffle(buffer)
+    while buffer:
+        yield buffer.pop()
