@@ -74,13 +74,21 @@ class Camera:
     video: Path
     depth_video: Path | None
     stored_intrinsics: Floats | None
-    """(T, 3, 3), for a picture of another size: use `intrinsics`."""
+    """(T, 3, 3), perhaps for a picture of another size: use `intrinsics`."""
     world_from_camera: Floats | None
     """(T, 4, 4) with OpenCV axes: x right, y down, z forward."""
     masks: Callable[[int], NDArray[np.uint8]] | None = None
     """A frame's (H, W) labels, from a source that has them. MolmoBot has none, and no flow."""
     flow: Callable[[int], NDArray[np.float32]] | None = None
     """A frame's (H, W, 2) motion in pixels, back to the frame before."""
+    depths: Callable[[int], NDArray[np.float32]] | None = None
+    """A frame's (H, W) metres with 0 for no reading, from a source whose depth is not a video."""
+    has_exact_intrinsics: bool = False
+    """Whether the stored matrices describe the video itself, wherever their centre lies."""
+
+    @property
+    def has_depth(self) -> bool:
+        return self.depth_video is not None or self.depths is not None
 
     @property
     def videos(self) -> tuple[Path, ...]:
@@ -90,9 +98,11 @@ class Camera:
         """(T, 4): fx, fy, cx, cy for this camera's video, given that video's size.
 
         The release stores the matrix of a 480x480 picture with the same vertical field of view.
-        A matrix that already describes the video comes through unchanged.
+        A centred matrix that already describes the video comes through unchanged, as does any exact one.
         """
         stored = self.stored_intrinsics
+        if stored is not None and self.has_exact_intrinsics and (stored[:, [0, 1], [0, 1]] > 0).all():
+            return stored[:, [0, 1, 0, 1], [0, 1, 2, 2]]
         if stored is None or (stored[:, [0, 1, 1], [0, 1, 2]] <= 0).any():
             raise BadEpisode(Reason.CAMERA_INVALID, f"camera {self.name} has no usable intrinsics.")
         scale = height / (2 * stored[:, 1, 2])

@@ -1,0 +1,73 @@
+"""Runs the checks on a Radym clip, and describes it whether it passes or not."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from molmo_assets.episode import Camera, Episode
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.quality import checks
+from molmo_assets.quality.checks import Rules
+from molmo_assets.quality.verdicts import Verdict
+from molmo_assets.recipe.settings import cameras_for
+from molmo_assets.source.radym.episodes import ROBOT, read_clip, read_outline
+from molmo_assets.source.radym.layout import RadymClip
+from molmo_assets.video.container import probe
+from molmo_assets.video.decoder import Clip
+
+_SAMPLED_FRAMES = 3
+
+
+def describe_clip(clip: RadymClip) -> Verdict:
+    """What is known without opening a file."""
+    return Verdict(clip.episode_key, robot=ROBOT, cameras=tuple(clip.views))
+
+
+def rejected_clip(clip: RadymClip, verdict: Verdict, why: BadEpisode) -> Verdict:
+    # A stored verdict must not depend on where the collection lies.
+    return replace(verdict, reason=why.reason, detail=clip.about(why.sentence.replace(f"{clip.root}/", "")))
+
+
+def judge_clip(clip: RadymClip, rules: Rules) -> Verdict:
+    """Bad data gives a reason. Only a fault of the machine, such as a missing permission, raises."""
+    verdict = replace(describe_clip(clip), lacks_image_points=bool(rules.visibility))
+    chosen = cameras_for(rules.cameras, ROBOT)
+    try:
+        steps, scene = read_outline(clip, chosen)
+        verdict = replace(verdict, steps=steps, scene=scene)
+        episode = read_clip(clip, chosen)
+        checks.check_length(episode, rules.min_steps)
+        checks.check_cameras(episode, chosen)
+        for camera in episode.cameras.values() if rules.video else ():
+            _check_video(episode, camera, rules)
+            _check_zipped_pictures(clip, camera, _frames_to_decode(episode.steps, rules))
+    except BadEpisode as why:
+        return rejected_clip(clip, verdict, why)
+    return verdict
+
+
+def _check_video(episode: Episode, camera: Camera, rules: Rules) -> None:
+    try:
+        checks.check_videos(replace(episode, cameras={camera.name: camera}), replace(rules, cameras=None))
+    except BadEpisode as why:  # Every view's video has the same short label.
+        raise BadEpisode(why.reason, why.sentence.replace(Clip(camera.video).label, str(camera.video))) from None
+
+
+def _frames_to_decode(steps: int, rules: Rules) -> list[int]:
+    """`structure` takes the first, whose header is the only place that states a size."""
+    count = {"full": steps, "sampled": _SAMPLED_FRAMES}.get(rules.video or "", 1)
+    spaced = np.linspace(0, steps - 1, min(steps, max(count, rules.frames_to_check)))
+    return [round(frame) for frame in spaced]
+
+
+def _check_zipped_pictures(clip: RadymClip, camera: Camera, frames: list[int]) -> None:
+    video = probe(Clip(camera.video))
+    for field, read in (("depth", camera.depths), ("mask", camera.masks), ("flow", camera.flow)):
+        if read is None:
+            continue
+        for frame in frames:
+            height, width = read(frame).shape[:2]
+            # Masks and flow go into every export. Depth of another size fails only one that asks for depth.
+            if field != "depth" and (width, height) != (video.width, video.height):
+                sizes = f"{height}x{width}, but the video is {video.height}x{video.width}"
+                raise BadEpisode(Reason.RESOLUTION, f"frame {frame} of {clip.path(camera.name, field)} is {sizes}.")

@@ -1,0 +1,1 @@
+"""Collections in NVIDIA Lyra's Radym layout: `<view>/<field>/<key>.<ext>`."""

@@ -1,0 +1,121 @@
+"""A Radym clip as an episode: cameras and a caption, with no robot, states or actions."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from molmo_assets.episode import Camera, Episode, Floats, Scene
+from molmo_assets.errors import BadEpisode, Reason, suggest
+from molmo_assets.source.radym.layout import RadymClip
+from molmo_assets.source.radym.reader import INTRINSICS, POSE, Reader
+from molmo_assets.source.radym.storage import Storage, reading
+
+ROBOT = "unknown"
+_ZIPPED = {"depth": "exr", "mask": "png", "flow": "exr"}
+_STORAGE = Storage()
+
+
+def read_clip(clip: RadymClip, cameras: Sequence[str] | None = None) -> Episode:
+    """With only the named views, or all for None. It decodes nothing, and raises BadEpisode if their files disagree."""
+    steps, scene = read_outline(clip, cameras)
+    chosen = {name: _camera(clip, name, steps) for name in _chosen(clip, cameras)}
+    return Episode(clip.episode_key, ROBOT, steps, scene, None, chosen, (), (), {}, {})
+
+
+def read_outline(clip: RadymClip, cameras: Sequence[str] | None = None) -> tuple[int, Scene]:
+    """The number of frames, and the scene. Its instruction is the first caption that any view has."""
+    first, *others = (clip.path(name, "rgb") for name in _chosen(clip, cameras))
+    steps, fps = _frames_and_rate(first)
+    for video in others:
+        frames, rate = _frames_and_rate(video)
+        if frames != steps:
+            raise BadEpisode(Reason.FRAME_COUNT, f"{video} has {frames} frames, but {first} has {steps}.")
+        if not np.isclose(rate, fps, rtol=0.01):
+            raise BadEpisode(Reason.LENGTH_MISMATCH, f"{video} runs at {rate:.4g} fps, but {first} at {fps:.4g}.")
+    paths = (str(clip.path(name, "caption")) for name in (*_chosen(clip, cameras), *clip.views))
+    captions = (Reader(_STORAGE, 0).caption(path).strip() for path in paths if _STORAGE.exists(path))
+    return steps, Scene(instruction=next(filter(None, captions), None), step_ms=1000 / fps)
+
+
+def _chosen(clip: RadymClip, cameras: Sequence[str] | None) -> Sequence[str]:
+    for name in cameras or ():
+        if name not in clip.views:
+            raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, clip.views)}")
+    if not (chosen := list(clip.views) if cameras is None else cameras):
+        raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
+    return chosen
+
+
+def _frames_and_rate(video: Path) -> tuple[int, float]:
+    """From the mp4 index."""
+    options = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
+    with reading(str(video), Reason.VIDEO_MISSING):
+        video.stat()
+    with (
+        reading(str(video), Reason.VIDEO_UNREADABLE),
+        av.open(str(video), "r", format="mp4", options=options, metadata_errors="replace") as container,
+    ):
+        if not container.streams.video or not (rate := container.streams.video[0].average_rate):
+            raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{video} holds no video with a frame rate.")
+        return sum(not entry.is_discard for entry in container.streams.video[0].index_entries), float(rate)
+
+
+def _camera(clip: RadymClip, name: str, steps: int) -> Camera:
+    reader = Reader(_STORAGE, len(_ZIPPED))
+    poses = _every_row(reader, clip.path(name, "pose"), POSE, steps)
+    if not np.allclose(poses[:, 3], [0, 0, 0, 1], atol=1e-3):
+        raise BadEpisode(Reason.CAMERA_INVALID, f"{clip.path(name, 'pose')} has a pose that is not rigid.")
+    matrices = np.tile(np.eye(3), (steps, 1, 1))
+    matrices[:, [0, 1, 0, 1], [0, 1, 2, 2]] = _every_row(reader, clip.path(name, "intrinsics"), INTRINSICS, steps)
+    zips = {field: path for field in _ZIPPED if _STORAGE.exists(path := str(clip.path(name, field)))}
+    for field, path in zips.items():
+        found = reader.zipped_frames(path, _ZIPPED[field]) | ({0} if field == "flow" else set())
+        _require_every_frame(path, found, steps, Reason.FRAME_COUNT)
+    return Camera(
+        name=name,
+        video=clip.path(name, "rgb"),
+        depth_video=None,
+        stored_intrinsics=matrices,
+        world_from_camera=poses,
+        masks=partial(_labels, reader, zips["mask"]) if "mask" in zips else None,
+        flow=partial(_flow, reader, zips["flow"]) if "flow" in zips else None,
+        depths=partial(_depth_m, reader, zips["depth"]) if "depth" in zips else None,
+        has_exact_intrinsics=True,
+    )
+
+
+def _every_row(reader: Reader, path: Path, row_shape: tuple[int, ...], steps: int) -> Floats:
+    table = reader.table(str(path), row_shape)
+    _require_every_frame(str(path), set(table.frames.tolist()), steps, Reason.LENGTH_MISMATCH)
+    if not np.isfinite(table.rows).all():
+        raise BadEpisode(Reason.NOT_FINITE, f"{path} holds a value that is not finite.")
+    return table.rows.astype(np.float64)
+
+
+def _require_every_frame(path: str, found: set[int], steps: int, reason: Reason) -> None:
+    if odd := found ^ set(range(steps)):
+        fault = "has a" if min(odd) in found else "lacks"
+        raise BadEpisode(reason, f"{path} {fault} frame {min(odd)}, but the video has {steps} frames.")
+
+
+def _depth_m(reader: Reader, path: str, frame: int) -> NDArray[np.float32]:
+    """The sky is often stored as infinity, which is no reading."""
+    stored = reader.depth(path, frame).astype(np.float32)
+    return np.where(np.isfinite(stored) & (stored > 0), stored, np.float32(0))
+
+
+def _flow(reader: Reader, path: str, frame: int) -> NDArray[np.float32]:
+    return reader.flow(path, frame).astype(np.float32)
+
+
+def _labels(reader: Reader, path: str, frame: int) -> NDArray[np.uint8]:
+    stored = reader.mask(path, frame)
+    if stored.ndim == 3 and (stored[..., :3] == stored[..., :1]).all():
+        stored = stored[..., 0]
+    if stored.ndim != 2 or stored.max() > 255:
+        raise BadEpisode(Reason.VIDEO_UNREADABLE, f"frame {frame} of {path} is not one label from 0 to 255 a pixel.")
+    return stored.astype(np.uint8)
