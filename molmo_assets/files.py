@@ -3,10 +3,13 @@
 import filecmp
 import hashlib
 import os
+import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +19,7 @@ from molmo_assets.errors import FatalError
 
 FORMAT_VERSION = 1
 _PARTIAL = ".partial"
+_ABANDONED_AFTER_S = 24 * 3600
 
 
 def temporary_name(target: Path) -> Path:
@@ -25,10 +29,29 @@ def temporary_name(target: Path) -> Path:
     with os.scandir(target.parent) as entries:
         leftovers = [e.name for e in entries if e.name.startswith(prefix) and e.name.endswith(_PARTIAL)]
     for name in leftovers:
-        pid = name.removeprefix(prefix).partition("-")[0]
-        if pid.isdigit() and not _is_running(int(pid)):
+        if _is_abandoned(target.with_name(name), name.removeprefix(prefix)):
             target.with_name(name).unlink(missing_ok=True)
-    return target.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(3)}{_PARTIAL}")
+    return target.with_name(f"{prefix}{os.getpid()}-{_machine()}-{secrets.token_hex(3)}{_PARTIAL}")
+
+
+@cache
+def _machine() -> str:
+    """Names the processes whose ids mean something here. Containers on one host each have their own."""
+    boot, processes = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
+    on_linux = (boot.read_text(), processes.stat().st_ino) if boot.exists() and processes.exists() else None
+    return fingerprint(os.uname().nodename, on_linux)[:8]
+
+
+def _is_abandoned(partial: Path, writer: str) -> bool:
+    if not (match := re.match(r"(\d{1,9})-(\w+)", writer)):
+        return False
+    if match[2] == _machine():
+        return not _is_running(int(match[1]))
+    try:
+        # On shared storage only age tells. Not the modification time, which a new hard link inherits.
+        return time.time() - partial.lstat().st_ctime > _ABANDONED_AFTER_S
+    except FileNotFoundError:
+        return False
 
 
 def _is_running(pid: int) -> bool:

@@ -7,6 +7,9 @@ from typing import Protocol, TypeVar
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+RESULTS_HELD_PER_WORKER = 32
+"""How far workers may run ahead of one slow task."""
+
 
 @dataclass(frozen=True)
 class Lost:
@@ -15,7 +18,7 @@ class Lost:
     hung: bool
     cause: str
     killed: bool = False
-    """Whether it was ended from outside, as when memory runs out. That says little about the task."""
+    """Whether it was ended from outside, as when memory runs out or a node is lost. That says little about the task."""
 
 
 class Executor(Protocol):
@@ -24,5 +27,6 @@ class Executor(Protocol):
     ) -> Iterator[Result | Lost]:
         """Results in the order of the tasks, with a bounded number in flight.
 
-        `function` must be importable. An exception that it raises is raised here.
+        `function` must be importable. An exception that it raises is raised here, in the place of its result.
+        `timeout_s` counts from when a worker takes the task. Maps may be nested.
         """

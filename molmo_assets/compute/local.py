@@ -6,48 +6,36 @@ Workers are started afresh and never forked, because h5py and decord are not saf
 
 import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from molmo_assets.compute.executor import Lost, Result, Task
+from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Lost, Result, Task
+from molmo_assets.compute.limits import usable_workers
+from molmo_assets.compute.worker import result_of
 
 _TRIES = 2  # A worker can also be killed through no fault of its task.
-_RESULTS_HELD_PER_WORKER = 32
-_BYTES_PER_WORKER = 600 << 20
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def usable_workers(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """As many as the cores and the memory that this process may really use allow."""
-    cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    quota = _numbers_in(cgroup / "cpu.max") or _numbers_in(
-        cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
-    )
-    if len(quota) == 2:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
-    memory = min([memory, *_numbers_in(cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")])
-    return max(1, int(min(cores, memory // _BYTES_PER_WORKER)))
-
-
-def _numbers_in(*paths: Path) -> list[int]:
-    return [int(word) for path in paths if path.is_file() for word in path.read_text().split() if word.isdigit()]
-
-
-@dataclass
+@dataclass(frozen=True)
 class _Attempt:
+    order: bytes
+    timeout_s: float
+    outcomes: dict[int, bytes | Lost]
+    """Of the map that the task belongs to, by position."""
     position: int
-    task: Any
-    number: int
-    deadline: float
+    number: int = 1
+    deadline: float = math.inf
 
 
 class _Worker:
@@ -71,15 +59,19 @@ class _Worker:
 
 def _lost_to(status: int) -> Lost:
     cause = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-    return Lost(False, cause, killed=-status in (signal.SIGKILL, signal.SIGTERM))
+    return Lost(False, cause, killed=-status in _FROM_OUTSIDE)
 
 
 class LocalExecutor:
-    """Starts workers as they are needed, and keeps them until `close`. Maps may be nested."""
+    """Starts workers as they are needed, and keeps them until `close`. Use it from one thread at a time.
+
+    Nested maps share the workers, so that no more than `workers` tasks ever run.
+    """
 
     def __init__(self, workers: int | None = None) -> None:
         self.workers = workers or usable_workers()
         self._idle: list[_Worker] = []
+        self._busy: dict[_Worker, _Attempt] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -88,62 +80,78 @@ class LocalExecutor:
         self.close()
 
     def close(self) -> None:
+        # Ctrl-C between two results leaves a map unfinished, and its workers busy.
+        while self._busy:
+            worker, attempt = self._busy.popitem()
+            attempt.outcomes[attempt.position] = _lost_to(worker.end())
         while self._idle:
             self._idle.pop().end()
 
     def map(
         self, function: Callable[[Task], Result], tasks: Iterable[Task], *, timeout_s: float | None = None
     ) -> Iterator[Result | Lost]:
-        waiting = enumerate(tasks)
-        busy: dict[_Worker, _Attempt] = {}
-        results: dict[int, Result | Lost] = {}
-        following = 0
+        with closing(self.outcomes((pickle.dumps((function, task)) for task in tasks), timeout_s)) as outcomes:
+            for outcome in outcomes:
+                yield outcome if isinstance(outcome, Lost) else result_of(outcome)
 
-        def start(position: int, task: Task, number: int) -> None:
-            worker = self._idle.pop() if self._idle and number == 1 else _Worker()
-            busy[worker] = _Attempt(position, task, number, time.monotonic() + (timeout_s or math.inf))
-            try:
-                worker.connection.send((function, task))
-            except ConnectionError:
-                return  # It died while idle, which the next wait reports.
-
-        def lose(worker: _Worker, hung: bool) -> None:
-            attempt, status = busy.pop(worker), worker.end()
-            if attempt.number < _TRIES:
-                start(attempt.position, attempt.task, attempt.number + 1)
-            else:
-                results[attempt.position] = Lost(True, f"no result in {timeout_s:g} s") if hung else _lost_to(status)
-
-        def collect(worker: _Worker) -> None:
-            try:
-                succeeded, value = worker.connection.recv()
-            except (EOFError, ConnectionError):
-                return lose(worker, hung=False)
-            position = busy.pop(worker).position
-            self._idle.append(worker)
-            if not succeeded:
-                raise value
-            results[position] = value
-
+    def outcomes(self, orders: Iterable[bytes], timeout_s: float | None) -> Generator[bytes | Lost, None, None]:
+        """`map` without the pickling, for a caller that only passes tasks on."""
+        waiting = iter(orders)
+        outcomes: dict[int, bytes | Lost] = {}
+        started = following = 0
+        is_exhausted = False
         try:
-            while True:
-                while len(busy) < self.workers and len(results) < _RESULTS_HELD_PER_WORKER * self.workers:
-                    if (numbered := next(waiting, None)) is None:
-                        break
-                    start(*numbered, 1)
-                if following in results:
-                    yield results.pop(following)
+            while not is_exhausted or following < started:
+                has_room = len(self._busy) < self.workers and len(outcomes) < RESULTS_HELD_PER_WORKER * self.workers
+                if has_room and not is_exhausted:
+                    if (order := next(waiting, None)) is None:
+                        is_exhausted = True
+                        continue
+                    while len(self._busy) >= self.workers:  # The task may have come from another map.
+                        self._collect()
+                    self._start(_Attempt(order, timeout_s or math.inf, outcomes, started))
+                    started += 1
+                elif following in outcomes:
+                    yield outcomes.pop(following)
                     following += 1
-                    continue
-                if not busy:
-                    return
-                patience_s = min(attempt.deadline for attempt in busy.values()) - time.monotonic()
-                ready = wait([worker.connection for worker in busy], min(max(patience_s, 0), 60))
-                for worker, attempt in list(busy.items()):
-                    if worker.connection in ready:
-                        collect(worker)
-                    elif attempt.deadline <= time.monotonic():
-                        lose(worker, hung=True)
+                else:
+                    self._collect()
         finally:
-            for worker in busy:
+            for worker in [worker for worker, attempt in self._busy.items() if attempt.outcomes is outcomes]:
+                del self._busy[worker]
                 worker.end()
+
+    def _start(self, attempt: _Attempt) -> None:
+        worker = self._idle.pop() if self._idle and attempt.number == 1 else _Worker()
+        self._busy[worker] = replace(attempt, deadline=time.monotonic() + attempt.timeout_s)
+        try:
+            worker.connection.send_bytes(attempt.order)
+        except ConnectionError:
+            return  # It died while idle, which the next wait reports.
+
+    def _collect(self) -> None:
+        """Waits until a task of any map ends, or is overdue."""
+        patience_s = min(attempt.deadline for attempt in self._busy.values()) - time.monotonic()
+        ready = wait([worker.connection for worker in self._busy], min(max(patience_s, 0), 60))
+        now = time.monotonic()
+        for worker, attempt in list(self._busy.items()):
+            if worker.connection in ready:
+                self._receive(worker, attempt)
+            elif attempt.deadline <= now:
+                self._lose(worker, hung=True)
+
+    def _receive(self, worker: _Worker, attempt: _Attempt) -> None:
+        try:
+            attempt.outcomes[attempt.position] = worker.connection.recv_bytes()
+        except (EOFError, OSError):  # The second is for a worker that died while it was sending.
+            return self._lose(worker, hung=False)
+        del self._busy[worker]
+        self._idle.append(worker)
+
+    def _lose(self, worker: _Worker, *, hung: bool) -> None:
+        attempt, status = self._busy.pop(worker), worker.end()
+        if attempt.number < _TRIES:
+            self._start(replace(attempt, number=attempt.number + 1))
+        else:
+            lost = Lost(True, f"no result in {attempt.timeout_s:g} s") if hung else _lost_to(status)
+            attempt.outcomes[attempt.position] = lost

@@ -1,12 +1,36 @@
-"""The program that each local worker runs: take a task, send back what came of it."""
+"""The program that each worker runs: take a task, send back what came of it."""
 
 import os
+import pickle
 import queue
 import sys
 import threading
 import traceback
 from multiprocessing.connection import Connection
-from pickle import loads
+from typing import Any
+
+
+def perform(order: bytes) -> bytes:
+    """From a pickled function and task, to the outcome that `result_of` reads."""
+    try:
+        function, task = pickle.loads(order)
+        return pickle.dumps((True, function(task)))
+    except Exception as error:
+        trace = f"In a worker:\n{traceback.format_exc()}"
+        error.add_note(trace)
+        try:
+            pickle.loads(outcome := pickle.dumps((False, error)))
+        except Exception:
+            # To die of an error that cannot be sent would look like a crash of the decoder.
+            return pickle.dumps((False, RuntimeError(trace)))
+        return outcome
+
+
+def result_of(outcome: bytes) -> Any:
+    succeeded, value = pickle.loads(outcome)
+    if not succeeded:
+        raise value
+    return value
 
 
 def serve(connection: Connection) -> None:
@@ -21,13 +45,7 @@ def serve(connection: Connection) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        message = inbox.get()
-        try:
-            function, task = loads(message)
-            connection.send((True, function(task)))
-        except Exception as error:
-            error.add_note(f"In a worker:\n{traceback.format_exc()}")
-            connection.send((False, error))
+        connection.send_bytes(perform(inbox.get()))
 
 
 if __name__ == "__main__":

@@ -8,9 +8,12 @@ from functools import cache
 import dagster as dg
 from pydantic import Field
 
+from molmo_assets.compute.cluster import Cluster, Work, check_cluster, request_for
 from molmo_assets.compute.executor import Executor
 from molmo_assets.compute.local import LocalExecutor
-from molmo_assets.recipe.settings import Compute
+from molmo_assets.compute.ray import RayExecutor
+from molmo_assets.home import Home
+from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
 
 
@@ -22,12 +25,14 @@ class HubResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         description="The variable that holds the token. If it is unset, the saved login is used, or none.",
     )
     endpoint: str | None = Field(default=None, description="By default HF_ENDPOINT, or the public hub.")
+    home: str | None = Field(default=None, description="Runs that name the same home share one request budget.")
 
     @contextmanager
     def connect(self, repo: str | None) -> Iterator[Hub | None]:
         """Yields None for a source that is not a repo."""
         endpoint = (self.endpoint or usual_endpoint()).rstrip("/")
-        yield Hub(repo, endpoint, find_token(self.token_variable)) if repo else None
+        budgets = Home.locate(self.home).state / "hub" if self.home else None
+        yield Hub(repo, endpoint, find_token(self.token_variable), budgets=budgets) if repo else None
 
 
 class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
@@ -35,8 +40,17 @@ class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
 
     workers: int | None = Field(default=None, description="Overrides the recipe's compute.workers.")
 
-    def for_recipe(self, compute: Compute) -> Executor:
-        return _local_executor(self.workers or compute.workers)
+    def for_recipe(self, home: Home, recipe: Recipe, work: Work = "convert") -> Executor:
+        """On a cluster, `work` decides whether a task holds a share of a GPU."""
+        workers = self.workers or recipe.compute.workers
+        if recipe.compute.executor == "local":
+            return _local_executor(workers)
+        return RayExecutor(Cluster.of(home, recipe), request_for(recipe, work), workers)
+
+    def check(self, home: Home, recipe: Recipe) -> None:
+        """Fails, before any work, if the recipe's cluster cannot do it."""
+        if recipe.compute.executor == "ray":
+            check_cluster(home, recipe)
 
 
 @cache

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -17,9 +18,10 @@ import requests
 
 from molmo_assets import __version__
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError
+from molmo_assets.files import fingerprint
 from molmo_assets.recipe.settings import REPO_ID
 from molmo_assets.source.layout import RELEASE
-from molmo_assets.source.retries import Patience, RequestBudget, Transient, requested_wait_s
+from molmo_assets.source.retries import Patience, RequestBudget, SharedBudget, Transient, requested_wait_s
 
 TOKEN_VARIABLE = "HF_TOKEN"
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -53,8 +55,11 @@ def usual_endpoint() -> str:
 
 
 @cache
-def _budget(endpoint: str, bucket: _Bucket, has_token: bool) -> RequestBudget:
-    return RequestBudget(_ALLOWED[bucket, has_token])
+def _budget(endpoint: str, bucket: _Bucket, has_token: bool, folder: Path | None) -> RequestBudget | SharedBudget:
+    allowed = _ALLOWED[bucket, has_token]
+    if folder is None:
+        return RequestBudget(allowed)
+    return SharedBudget(folder / f"{bucket}-{fingerprint(endpoint, has_token)}.json", allowed)
 
 
 @dataclass
@@ -63,6 +68,8 @@ class Hub:
     endpoint: str = field(default_factory=usual_endpoint)
     token: str | None = field(default_factory=find_token, repr=False)
     patience: Patience = field(default_factory=Patience)
+    budgets: Path | None = None
+    """A folder in which processes count their requests together. Without it, each counts its own."""
     _threads: threading.local = field(default_factory=threading.local, repr=False)
     _has_answered: bool = field(default=False, repr=False)
 
@@ -112,7 +119,7 @@ class Hub:
         if not hasattr(self._threads, "session"):
             self._threads.session = requests.Session()
         session: requests.Session = self._threads.session
-        budget = _budget(self.endpoint, bucket, self.token is not None) if self.is_hub(url) else None
+        budget = _budget(self.endpoint, bucket, self.token is not None, self.budgets) if self.is_hub(url) else None
         sent = {"User-Agent": f"molmo-assets/{__version__}", **(headers or {})}
         try:
             prepared = session.prepare_request(requests.Request(method, url, headers=sent))

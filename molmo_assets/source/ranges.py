@@ -3,13 +3,14 @@
 import hashlib
 import threading
 from collections.abc import Generator
+from dataclasses import dataclass, field
 
 import requests
 import urllib3
 
 from molmo_assets.errors import MolmoAssetsError
 from molmo_assets.source.hub import REDIRECTS, Hub, HubFile
-from molmo_assets.source.retries import Transient
+from molmo_assets.source.retries import Patience, Transient
 
 CHUNK_BYTES = 256 << 10
 # A connection that gave this much has earned a fresh set of tries; a trickle has not.
@@ -55,14 +56,21 @@ class RemoteFile:
                 failures = 1 if position - began_at >= _REAL_PROGRESS_BYTES else failures + 1
                 self.hub.patience.wait_or_give_up(failures, fault, self.file.path)
 
-    def _current_link(self) -> str:
+    def forget(self, link: str) -> None:
+        """Has a link that was refused resolved again, unless that has happened already."""
+        with self._lock:
+            if self._link == link:
+                self._link = None
+
+    def link(self) -> str:
+        """It may be signed: never show it."""
         with self._lock:
             if self._link is None:
                 self._link = self.hub.link(self.commit, self.file.path)
             return self._link
 
     def _open(self, start: int, end: int) -> requests.Response:
-        link = self._current_link()
+        link = self.link()
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         response = self.hub.request("GET", link, headers)
         status, given = response.status_code, response.headers.get("Content-Range")
@@ -77,11 +85,38 @@ class RemoteFile:
         if status == 206:
             raise Transient(f"the server sent '{given}' when asked for '{expected}' without encoding")
         if status in REDIRECTS or (status in (400, 401, 403, 404, 410) and not self.hub.is_hub(link)):
-            with self._lock:
-                if self._link == link:  # Another thread may have renewed it already.
-                    self._link = None
+            self.forget(link)
             raise Transient(f"the download link is refused ({status}), though it was renewed")
         raise self.hub.refusal(response, self.file.path)
+
+
+class LinkRefused(Exception):
+    """Only the process that has the token can get a new link."""
+
+
+@dataclass(frozen=True)
+class SignedLink:
+    """All that a worker on another machine needs to read a file: no token, and no request to the hub."""
+
+    url: str = field(repr=False)
+    file: HubFile
+    repo: str
+    endpoint: str
+    patience: Patience
+
+    @classmethod
+    def of(cls, remote: RemoteFile) -> "SignedLink":
+        return cls(remote.link(), remote.file, remote.hub.repo, remote.hub.endpoint, remote.hub.patience)
+
+
+class LinkedFile(RemoteFile):
+    def __init__(self, signed: SignedLink) -> None:
+        # The hub has answered once, so a fault of the network is worth waiting out.
+        super().__init__(Hub(signed.repo, signed.endpoint, None, signed.patience, _has_answered=True), "", signed.file)
+        self._link = signed.url
+
+    def forget(self, link: str) -> None:
+        raise LinkRefused
 
 
 def _next_chunk(response: requests.Response, most: int) -> bytes:

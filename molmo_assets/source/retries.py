@@ -7,9 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock
+
 from molmo_assets.errors import FatalError, MolmoAssetsError
+from molmo_assets.files import read_document, write_document
 
 _T = TypeVar("_T")
 _log = logging.getLogger("molmo_assets")
@@ -100,3 +104,45 @@ class RequestBudget:
     def pause(self, seconds: float) -> None:
         """Follows the hub's own count, which also sees other processes and machines."""
         self._closed_until = max(self._closed_until, time.monotonic() + seconds)
+
+
+@dataclass(frozen=True)
+class SharedBudget:
+    """The same, for all the processes and machines that count their requests in one file."""
+
+    file: Path
+    requests: int
+    window_s: float = 300.0
+
+    def spend(self) -> None:
+        while wait_s := self._try_to_spend():
+            _wait(wait_s, "the hub's rate limit is reached")
+
+    def pause(self, seconds: float) -> None:
+        with self._lock():
+            now = time.time()
+            sent, closed_until = self._read(now)
+            self._write(now, sent, max(closed_until, now + seconds))
+
+    def _try_to_spend(self) -> float:
+        """How long to wait before trying again, or 0 if the request is now counted."""
+        with self._lock():
+            now = time.time()
+            sent, closed_until = self._read(now)
+            free_at = max(closed_until, sent[-self.requests] + self.window_s if len(sent) >= self.requests else 0.0)
+            self._write(now, sent if free_at > now else [*sent, now], closed_until)
+            return max(0.0, free_at - now)
+
+    def _lock(self) -> FileLock:
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.file.with_suffix(".lock"))
+
+    def _read(self, now: float) -> tuple[list[float], float]:
+        stored = read_document(self.file) or {"at": now, "sent": [], "closed_until": 0.0}
+        # A clock that was wrong, perhaps by years, must not close the hub for that long.
+        ahead_s = stored["at"] - now if stored["at"] > now + self.window_s else 0.0
+        sent = [moment - ahead_s for moment in stored["sent"]]
+        return [moment for moment in sent if moment + self.window_s > now], stored["closed_until"] - ahead_s
+
+    def _write(self, now: float, sent: list[float], closed_until: float) -> None:
+        write_document(self.file, {"at": now, "sent": sent, "closed_until": closed_until})

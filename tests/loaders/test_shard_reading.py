@@ -100,8 +100,9 @@ def test_a_window_is_arrays_in_which_each_frame_sits_with_its_own_action_and_pos
 
 def test_a_windows_depth_is_that_of_its_frames(house, tmp_path):
     convert(house, tmp_path, "webdataset", "--cameras", WRIST, "--depth", "--buffer", "4s40")
-    marks = [[truth.read_mark(frame, 0.3)[2] for frame in sample["depth"][0]] for sample in ShardDataset(tmp_path)]
-    assert marks == [list(range(5)), list(range(40, 45))]
+    marks = [[truth.read_mark(frame, 0.3)[::2] for frame in sample["depth"][0]] for sample in ShardDataset(tmp_path)]
+    # Serial 4's short video is another camera's.
+    assert marks == [[(serial, start + t) for t in range(5)] for serial in (4, 5) for start in (0, 40)]
 
 
 def test_pictures_are_those_that_other_readers_see_and_can_stay_undecoded(exports):

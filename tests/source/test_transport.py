@@ -1,5 +1,6 @@
 """Every fault of the hub ends in the right bytes or a clear error."""
 
+import json
 from itertools import pairwise
 
 import pytest
@@ -7,6 +8,7 @@ from huggingface_hub import HfApi, hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
+from molmo_assets.defs.resources import HubResource
 from molmo_assets.demo.sample import FRANKA
 from molmo_assets.errors import FatalError, MolmoAssetsError
 from molmo_assets.source import retries
@@ -14,7 +16,7 @@ from molmo_assets.source.download import MAX_GAP_BYTES, merge_ranges
 from molmo_assets.source.hub import Hub
 from molmo_assets.source.layout import Package
 from molmo_assets.source.manifest import Release
-from molmo_assets.source.retries import RequestBudget
+from molmo_assets.source.retries import RequestBudget, SharedBudget
 from tests.support.hubs import QUICK, REPO, FaultyHub
 
 SHARD = f"{FRANKA}/train_shards/00000.tar"
@@ -42,7 +44,7 @@ def naps(monkeypatch):
 
     class Clock:
         sleep = staticmethod(taken.append)
-        monotonic = staticmethod(lambda: sum(taken))
+        monotonic = time = staticmethod(lambda: sum(taken))
 
     monkeypatch.setattr(retries, "time", Clock)
     return taken
@@ -123,6 +125,41 @@ def test_the_budget_keeps_every_window_within_the_limit(naps):
         budget.spend()
         times.append(sum(naps))
     assert times == [0, 0, 0, 300, 300, 300, 600, 600]
+
+
+def test_budgets_that_share_a_file_keep_within_the_limit_together(naps, tmp_path):
+    budgets, times = [SharedBudget(tmp_path / "budget.json", 3) for _ in range(2)], []
+    for budget in budgets * 4:
+        budget.spend()
+        times.append(sum(naps))
+    assert times == [0, 0, 0, 300, 300, 300, 600, 600]
+    budgets[0].pause(55)
+    budgets[1].spend()
+    assert sum(naps) == 655
+
+
+def test_processes_that_spend_at_once_are_all_counted(executor, tmp_path):
+    assert list(executor.map(SharedBudget.spend, [SharedBudget(tmp_path / "budget.json", 100)] * 60)) == [None] * 60
+    assert len(json.loads((tmp_path / "budget.json").read_text())["sent"]) == 60
+
+
+@pytest.mark.parametrize(
+    ("stored", "wait_s"), [("{", 0), ('{"format_version": 1, "at": 1e9, "sent": [1e9], "closed_until": 1e9}', 300)]
+)
+def test_a_damaged_file_or_a_wrong_clock_costs_at_most_one_window(naps, tmp_path, stored, wait_s):
+    (tmp_path / "budget.json").write_text(stored)
+    SharedBudget(tmp_path / "budget.json", 1).spend()
+    assert sum(naps) == wait_s
+
+
+def test_runs_in_one_home_count_their_requests_there_without_the_token(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    for _ in range(2):
+        with HubResource(home=str(tmp_path)).connect(REPO) as client:
+            client.commit("main")
+    (file,) = tmp_path.glob("state/hub/*.json")
+    assert len(json.loads(file.read_text())["sent"]) == len(hub.requests) == 2
+    assert "hf_secret" not in file.name + file.read_text()
 
 
 @pytest.mark.parametrize("where", ["/revision/", "/resolve/"])

@@ -10,6 +10,7 @@ import boto3
 import pytest
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
+from werkzeug.wrappers import Response
 
 from molmo_assets import storage
 
@@ -41,8 +42,8 @@ class S3:
             environ.pop("HTTP_RANGE", None)
         elif fault:
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
-            start_response(f"{fault} Fault", [("Content-Type", "application/xml")])
-            return [f"<Error><Code>{_CODES[fault]}</Code><Message>about {key_id}</Message></Error>".encode()]
+            body = f"<Error><Code>{_CODES[fault]}</Code><Message>about {key_id}</Message></Error>"
+            return Response(body, fault, mimetype="application/xml")(environ, start_response)
         return self.app(environ, start_response)
 
     def begin(self):

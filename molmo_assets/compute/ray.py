@@ -1,0 +1,121 @@
+"""Tasks on the workers of a Ray cluster, with the same meaning as on local ones."""
+
+import logging
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from molmo_assets.compute.cluster import Cluster, Request
+from molmo_assets.compute.connection import connect
+from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Lost, Result, Task
+from molmo_assets.compute.node import Needs, remote_entry
+from molmo_assets.compute.worker import result_of
+from molmo_assets.errors import FatalError
+
+_log = logging.getLogger("molmo_assets")
+_IN_FLIGHT_PER_SLOT = 2  # One running and one queued, so that no worker waits for this process.
+_POLL_S = 1.0
+_CANCEL_S = 5.0
+
+
+@dataclass(frozen=True)
+class RayExecutor:
+    cluster: Cluster
+    request: Request
+    workers: int | None = None
+    """The most tasks that a map has in flight; by default, enough to fill the cluster."""
+    grace_s: float = 300.0
+    """How long to wait for a new node, once the last that can meet the request is lost."""
+
+    def map(
+        self, function: Callable[[Task], Result], tasks: Iterable[Task], *, timeout_s: float | None = None
+    ) -> Iterator[Result | Lost]:
+        waiting, following = enumerate(tasks), 0
+        with self.cluster.needs() as needs, closing(_Flight(self, needs, timeout_s)) as flight:
+            while True:
+                while flight.has_room() and (numbered := next(waiting, None)):
+                    flight.send(_Sent(numbered[0], pickle.dumps((function, numbered[1]))))
+                if following in flight.outcomes:
+                    outcome = flight.outcomes.pop(following)
+                    yield outcome if isinstance(outcome, Lost) else result_of(outcome)
+                    following += 1
+                elif flight.running:
+                    flight.collect()
+                else:
+                    return
+
+
+@dataclass(frozen=True)
+class _Sent:
+    position: int
+    order: bytes
+    is_resent: bool = False
+
+
+class _Flight:
+    """The tasks of one map that are on the cluster."""
+
+    def __init__(self, executor: RayExecutor, needs: Needs, timeout_s: float | None) -> None:
+        self.running: dict[Future[Any], tuple[Any, _Sent]] = {}
+        """Each with Ray's reference. Ray's own `wait` and `get` would turn Dagster's Ctrl-C into a SystemError."""
+        self.outcomes: dict[int, bytes | Lost] = {}
+        self._executor, self._needs, self._timeout_s = executor, needs, timeout_s
+        self._ray = connect(executor.cluster.address)
+        self._entry = remote_entry().options(num_cpus=executor.request.cpus, num_gpus=executor.request.gpus)
+        self._slots = executor.cluster.slots(executor.request)
+        self._counted_at = time.monotonic()
+        self._empty_since: float | None = None
+
+    def has_room(self) -> bool:
+        most = self._executor.workers or _IN_FLIGHT_PER_SLOT * self._slots
+        return len(self.running) < most and len(self.outcomes) < RESULTS_HELD_PER_WORKER * min(most, self._slots)
+
+    def send(self, sent: _Sent) -> None:
+        reference = self._entry.remote(*self._needs.call(sent.order, self._timeout_s))
+        self.running[reference.future()] = reference, sent
+
+    def collect(self) -> None:
+        if time.monotonic() - self._counted_at > _POLL_S:
+            self._count_slots()
+        for future in wait(self.running, _POLL_S, FIRST_COMPLETED).done:
+            (_, sent), outcome = self.running.pop(future), self._outcome_of(future)
+            if isinstance(outcome, Lost) and outcome.killed and not sent.is_resent:
+                self.send(replace(sent, is_resent=True))  # A node that is shutting down can take both tries.
+            else:
+                self.outcomes[sent.position] = outcome
+
+    def close(self) -> None:
+        """Waits for the tasks to end, since the caller may next remove the folders that they write to."""
+        if self.running and self._ray.is_initialized():
+            for reference, _ in self.running.values():
+                self._ray.cancel(reference, force=True)
+            wait(self.running, _CANCEL_S)
+
+    def _outcome_of(self, future: Future[Any]) -> bytes | Lost:
+        try:
+            outcome: bytes | Lost | str = future.result()
+        except self._ray.exceptions.RayTaskError as error:
+            raise FatalError(f"A Ray node cannot start a worker: {error.cause!r}. Check that node.") from None
+        except self._ray.exceptions.RayError as error:
+            # Ray has retried it already. Whatever was lost, it was not the task's doing.
+            return Lost(False, f"Ray reports {type(error).__name__}", killed=True)
+        if isinstance(outcome, str):
+            raise FatalError(outcome)
+        return outcome
+
+    def _count_slots(self) -> None:
+        try:
+            self._slots = self._executor.cluster.slots(self._executor.request)
+        except FatalError:
+            if self._empty_since is None:
+                self._empty_since = time.monotonic()
+                _log.warning("Waiting up to %.0f s: no Ray node is left for this work.", self._executor.grace_s)
+            if time.monotonic() - self._empty_since >= self._executor.grace_s:
+                raise
+        else:
+            self._empty_since = None
+        self._counted_at = time.monotonic()

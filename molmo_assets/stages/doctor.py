@@ -1,0 +1,155 @@
+"""Looks at what this machine and the home's recipes need, and says how to mend what is missing."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from rich.filesize import decimal
+
+from molmo_assets.compute.cluster import check_cluster, request_for
+from molmo_assets.compute.executor import Lost
+from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.home import Home
+from molmo_assets.recipe.registry import registered_recipes
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token
+from molmo_assets.source.layout import RELEASE
+from molmo_assets.source.retries import Patience
+
+State = Literal["ok", "warning", "broken"]
+"""`warning` is for what does not work, but is not needed either."""
+
+_LEAST_FREE_BYTES = 100 * 10**6
+_AMPLE_FREE_BYTES = 10 * 10**9
+_BRIEFLY = Patience(tries=1, longest_wait_s=2, stall_s=10)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    subject: str
+    state: State
+    detail: str
+    remedy: str | None = None
+
+
+def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Finding]:
+    """`served_here` are the repos that need no hub."""
+    registered = registered_recipes(home)
+    local = [recipe for recipe in registered.recipes if recipe.compute.executor == "local"]
+    sources = [recipe.source for recipe in registered.recipes]
+    repos = sorted({(each.repo, each.revision) for each in sources if each.repo and each.repo not in served_here})
+    for problem in registered.problems:
+        yield Finding("recipe", "", "broken", problem, "Correct the file, or remove it.")
+    needed = {"pyav", *(recipe.compute.decoder for recipe in local)}
+    for name, usable, detail, remedy in _decoders():
+        yield Finding("decoder", name, "ok" if usable else _lacking(name in needed), detail, None if usable else remedy)
+    yield _gpu(is_needed="nvdec" in needed)
+    yield _local_executor()
+    yield from _clusters(home, [recipe for recipe in registered.recipes if recipe not in local])
+    yield from _token_and_hub(repos)
+    yield _disk(home.root)
+
+
+def _lacking(is_needed: bool) -> State:
+    return "broken" if is_needed else "warning"
+
+
+def _from_error(check: str, subject: str, state: State, error: MolmoAssetsError) -> Finding:
+    """Our errors give the cause in their first sentence, and then the remedy."""
+    cause, stop, remedy = str(error).partition(". ")
+    return Finding(check, subject, state, cause + stop.strip(), remedy or "Mend that, and run this again.")
+
+
+def _decoders() -> Iterator[tuple[str, bool, str, str]]:
+    """For each: its name, whether it is usable, a detail and a remedy."""
+    import av
+
+    from molmo_assets.video.decoder import Clip, load_decoder
+    from molmo_assets.video.encode import h264, write_video
+
+    with tempfile.TemporaryDirectory() as folder:
+        clip = Clip(Path(folder, "test.mp4"))
+        write_video(clip.path, [av.VideoFrame(64, 64, "yuv420p") for _ in range(3)], (64, 64), 10, h264(3))
+        for name in ("pyav", "decord", "nvdec"):
+            try:
+                count = len(list(load_decoder(name).frames(clip)))
+                yield name, count == 3, f"Decoded {count} of 3 test frames.", "Install it again."
+            except MolmoAssetsError as error:
+                yield name, False, str(error), "Choose another compute.decoder."
+
+
+def _gpu(*, is_needed: bool) -> Finding:
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    try:
+        cards = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        cards = []
+    if cards:
+        return Finding("gpu", "", "ok", "; ".join(cards))
+    remedy = "For nvdec or fast latents, install NVIDIA's driver, and give any container the GPU."
+    return Finding("gpu", "", _lacking(is_needed), "nvidia-smi is missing, or lists no GPU.", remedy)
+
+
+def _local_executor() -> Finding:
+    with LocalExecutor() as executor:
+        (result,) = executor.map(abs, [-1], timeout_s=60)
+    if isinstance(result, Lost):
+        detail = f"A worker cannot start ({result.cause})."
+        return Finding("executor", "local", "broken", detail, "Check the free memory, and install molmo-assets again.")
+    return Finding("executor", "local", "ok", f"The usable cores and memory allow {executor.workers} at once.")
+
+
+def _clusters(home: Home, recipes: Sequence[Recipe]) -> Iterator[Finding]:
+    if not recipes and not find_spec("ray"):
+        remedy = "For more than one machine, run `pip install 'molmo-assets[ray]'`."
+        yield Finding("executor", "ray", "warning", "Ray is not installed.", remedy)
+    for recipe in recipes:
+        try:
+            nodes, request = check_cluster(home, recipe), request_for(recipe, "convert")
+        except MolmoAssetsError as error:
+            yield _from_error("executor", recipe.name, "broken", error)
+        else:
+            slots = sum(node.slots(request) for node in nodes)
+            detail = f"Ray at {recipe.compute.address} runs {slots} at once, with {request} each."
+            yield Finding("executor", recipe.name, "ok", detail)
+
+
+def _token_and_hub(repos: Sequence[tuple[str, str]]) -> Iterator[Finding]:
+    token, lacking = None, _lacking(bool(repos))
+    try:
+        token = find_token()
+    except MolmoAssetsError as error:
+        yield _from_error("token", "", lacking, error)
+    else:
+        origin = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else "the saved login"
+        remedy = f"For private repos and a higher rate limit, set {TOKEN_VARIABLE} or run `hf auth login`."
+        absent = Finding("token", "", "warning", "There is none. Public repos need none.", remedy)
+        yield Finding("token", "", "ok", f"Found in {origin}.") if token else absent
+    for repo, revision in repos or [(RELEASE, "main")]:
+        try:
+            commit = Hub(repo, token=token, patience=_BRIEFLY).commit(revision)
+        except MolmoAssetsError as error:
+            yield _from_error("hub", repo, lacking, error)
+        else:
+            yield Finding("hub", repo, "ok", f"{revision} is at {commit[:10]}.")
+
+
+def _disk(root: Path) -> Finding:
+    existing = next(folder for folder in (root, *root.parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        remedy = "Check its permissions, or choose another --home."
+        return Finding("disk", "", "broken", f"{existing} is not a folder that you may write to.", remedy)
+    free = shutil.disk_usage(existing).free
+    detail = f"{decimal(free)} free for {root}."
+    if free >= _AMPLE_FREE_BYTES:
+        return Finding("disk", "", "ok", detail)
+    remedy = "One shard takes over 2 GB, and so can each export of it. Free some space, or choose another --home."
+    return Finding("disk", "", _lacking(free < _LEAST_FREE_BYTES), detail, remedy)
