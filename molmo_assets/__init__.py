@@ -10,14 +10,16 @@ from molmo_assets.errors import MolmoAssetsError
 
 if TYPE_CHECKING:
     from molmo_assets.defs.definitions import build_definitions
+    from molmo_assets.loaders.radym import RadymDataset
     from molmo_assets.loaders.shards.dataset import ShardDataset
     from molmo_assets.loaders.steps import stream_steps
 
 __version__ = "0.1.0"
-__all__ = ["MolmoAssetsError", "ShardDataset", "build_definitions", "stream_steps"]
+__all__ = ["MolmoAssetsError", "RadymDataset", "ShardDataset", "build_definitions", "stream_steps"]
 
 # Loaded on first use: a worker process or `--help` should not pay for importing Dagster.
 _LAZY = {
+    "RadymDataset": "molmo_assets.loaders.radym",
     "ShardDataset": "molmo_assets.loaders.shards.dataset",
     "build_definitions": "molmo_assets.defs.definitions",
     "stream_steps": "molmo_assets.loaders.steps",

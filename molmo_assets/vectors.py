@@ -13,7 +13,7 @@ from molmo_assets.robots import in_vector_order, is_gripper
 
 RELATIVE_KEYS = {"joint_pos_rel", "ee_twist"}
 _POSE_AXES = ("x", "y", "z", "qw", "qx", "qy", "qz")
-_AXES = {"ee_pose": _POSE_AXES, "ee_twist": ("vx", "vy", "vz", "wx", "wy", "wz")}
+AXES = {"ee_pose": _POSE_AXES, "ee_twist": ("vx", "vy", "vz", "wx", "wy", "wz")}
 _END_FLAG = "done"  # A policy's own signal, which it logs beside the move groups.
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -76,7 +76,7 @@ def action_vectors(episode: Episode, key: str) -> Vectors:
         else:
             columns[name] = _with_held_target(found, len(rows), _starts(episode, key, name))
     ordered = {name: columns[name] for name in in_vector_order(episode.robot, columns)}
-    return _flatten(ordered, _AXES.get(key, ()), int(filled.sum()))
+    return _flatten(ordered, AXES.get(key, ()), int(filled.sum()))
 
 
 def state_vectors(episode: Episode, kind: str) -> Vectors:

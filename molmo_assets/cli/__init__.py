@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from molmo_assets.cli import episodes, exports, folders, hub, recipes
+from molmo_assets.cli import catalog, doctor, episodes, exports, folders, hub, recipes
 from molmo_assets.cli.options import repeat_flags
 from molmo_assets.cli.output import fail
 from molmo_assets.errors import MolmoAssetsError, explain_os_error
@@ -17,7 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (recipes.demo, recipes.run, recipes.status, recipes.ui):
+for command in (
+    recipes.demo,
+    recipes.run,
+    catalog.plan,
+    recipes.status,
+    recipes.ui,
+    catalog.query,
+    episodes.show,
+    doctor.doctor,
+):
     app.command()(command)
 app.command("list")(hub.list_hub)
 app.command()(hub.download)
@@ -26,7 +35,6 @@ app.command()(folders.repair)
 app.command()(folders.stats)
 app.command()(exports.convert)
 app.command()(exports.verify)
-app.command()(episodes.show)
 
 
 def main() -> None:

@@ -137,4 +137,5 @@ def _show_status(standing: dict[str, Any]) -> None:
         show(
             f"  export    {export['name']}: {amounts}{skipped}{missing}",
             *(f"            {f}" for f in export["folders"]),
+            *([f"            also at {export['to']}"] if export["to"] else []),
         )

@@ -15,7 +15,19 @@ from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export, Recipe, identifier
-from molmo_assets.stages import agenda, catalog, export, index, listing, publish, scouted, selection, snapshot, validate
+from molmo_assets.stages import (
+    agenda,
+    catalog,
+    export,
+    index,
+    listing,
+    publish,
+    scouted,
+    selection,
+    snapshot,
+    upload,
+    validate,
+)
 from molmo_assets.stages.fetch import Supply
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import STAGE_VERSIONS
@@ -43,10 +55,12 @@ class RecipeAssets:
         def hub_snapshot(context: Context, hub: HubResource, executor: DecodeExecutor) -> Result:
             """The source pinned to a commit. Materialize it first: it adds a partition for each shard."""
             with explaining(context), hub.connect(self.recipe.source.repo) as connection:
-                executor.check(self.home, self.recipe)
+                self.progress.say(decoder := executor.check(self.home, self.recipe))
+                for destination in filter(None, (each.to for each in self.recipe.exports)):
+                    upload.require_destination(destination)
                 job, receipt = snapshot.take_snapshot(self.home, self.recipe, connection)
                 register_partitions(context.instance, job)
-                return report(context, receipt)
+                return report(context, receipt, {"decoder": decoder})
 
         @self._asset("manifest", after="selection" if self.recipe.select.episodes else "hub_snapshot", kind="parquet")
         def manifest(context: Context) -> Result:

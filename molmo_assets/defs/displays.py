@@ -11,12 +11,12 @@ from molmo_assets.compute.executor import Executor, Lost
 from molmo_assets.files import read_document
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
 from molmo_assets.recipe.settings import Export
+from molmo_assets.report.contact_sheet import sheet_of_episodes
 from molmo_assets.report.markdown import action_ranges, as_text, length_histogram, table
-from molmo_assets.report.samples import sheet_of_episodes
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.judging import EPISODE_TIMEOUT_S
 from molmo_assets.stages.receipts import Receipt
-from molmo_assets.stages.validate import judged_episodes
+from molmo_assets.stages.validate import batch_file_of, judged_episodes
 
 _EPISODES_PICTURED = 4
 _ROWS_PREVIEWED = 8
@@ -28,7 +28,8 @@ def of_verdicts(job: Job, shard: Shard, executor: Executor) -> dict[str, Any]:
     if not (used := [row for row in judged_episodes(job, shard) if row["used"]]):
         return {}
     pictured = used[:: max(1, len(used) // _EPISODES_PICTURED)][:_EPISODES_PICTURED]
-    (sheet,) = executor.map(sheet_of_episodes, [(job.recipe, job.store.raw, pictured)], timeout_s=EPISODE_TIMEOUT_S)
+    task = [(batch_file_of(job, row), row["traj"]) for row in pictured], job.recipe.cameras
+    (sheet,) = executor.map(sheet_of_episodes, [task], timeout_s=EPISODE_TIMEOUT_S)
     shown = {"lengths": _md(length_histogram(row["steps"] for row in used))}
     return shown if not sheet or isinstance(sheet, Lost) else shown | {"contact_sheet": _md(sheet)}
 

@@ -15,6 +15,7 @@ from molmo_assets.compute.ray import RayExecutor
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
+from molmo_assets.video.choice import choose_decoder
 
 
 class HubResource(dg.ConfigurableResource):  # type: ignore[type-arg]
@@ -47,10 +48,12 @@ class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
             return _local_executor(workers)
         return RayExecutor(Cluster.of(home, recipe), request_for(recipe, work), workers)
 
-    def check(self, home: Home, recipe: Recipe) -> None:
-        """Fails, before any work, if the recipe's cluster cannot do it."""
-        if recipe.compute.executor == "ray":
-            check_cluster(home, recipe)
+    def check(self, home: Home, recipe: Recipe) -> str:
+        """Fails, before any work, if the recipe's cluster or decoder cannot do it. Says what will decode."""
+        if recipe.compute.executor == "local":
+            return choose_decoder(recipe.compute.decoder).why
+        check_cluster(home, recipe)
+        return f"Decoder: {recipe.compute.decoder}, on the cluster's workers."
 
 
 @cache

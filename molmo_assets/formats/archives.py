@@ -73,16 +73,18 @@ def npz_bytes(*, compress: bool = False, pickled: bool = False, **arrays: Any) -
     return buffer.getvalue()
 
 
-def write_stacked_npz(target: Path, name: str, shape: tuple[int, ...], slices: Iterable[NDArray[np.float32]]) -> Blob:
-    """One float32 array, from its slices, so that it is never in memory whole."""
+def write_stacked_npz(
+    target: Path, name: str, shape: tuple[int, ...], slices: Iterable[NDArray[Any]], dtype: str
+) -> Blob:
+    """One array, from its slices, so that it is never in memory whole."""
     with (
         target.open("wb") as file,
         _npz(file, True) as archive,
         archive.open(f"{name}.npy", "w", force_zip64=True) as member,
     ):
-        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
         for values in slices:
-            member.write(values.astype("<f4", copy=False).tobytes())
+            member.write(values.astype(dtype, copy=False).tobytes())
     return Blob.of_file(target)
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from molmo_assets.episode import Camera, Episode
 from molmo_assets.errors import BadEpisode, Reason, UsageError
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.formats.take import Footage, Take, View
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.recipe.settings import Export
-from molmo_assets.vectors import RELATIVE_KEYS, action_vectors, state_vectors
+from molmo_assets.vectors import RELATIVE_KEYS, Vectors, action_vectors, state_vectors
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip
 from molmo_assets.video.framing import Framing
@@ -135,8 +137,11 @@ class Format(ABC):
         ]
         if not views:
             raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
-        if self.settings.depth and not any(view.camera.depth_video for view in views):
+        if self.settings.depth and not any(view.camera.has_depth for view in views):
             views[0].require_depth()
+        if not episode.stored_actions:
+            nothing = Vectors(np.empty((episode.steps, 0)), (), ())
+            return Take(episode, views, nothing, nothing)
         return Take(
             episode, views, action_vectors(episode, self.settings.action), state_vectors(episode, self.settings.state)
         )

@@ -22,8 +22,17 @@ from molmo_assets.geometry import quaternions_xyzw
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip
 
-_EXTENSIONS = {"video": "mp4", "metas": "json", "camera": "txt", "action": "npy", "depth": "npz"}
-_WITH_DEPTH = "-depth"
+_EXTENSIONS = {
+    "video": "mp4",
+    "metas": "json",
+    "camera": "txt",
+    "action": "npy",
+    "depth": "npz",
+    "mask": "npz",
+    "flow": "npz",
+}
+_PER_PIXEL = ("depth", "mask", "flow")
+"""Only some samples have these. A folder's name says which, since the reader pairs tars by position."""
 _ASPECT_RATIOS = ((16, 9), (4, 3), (1, 1), (3, 4), (9, 16))
 _STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS, _STOCK_FPS = 121, 4, (10, 60)
 _POST_TRAINING_FRAMES = 93
@@ -40,10 +49,10 @@ class Cosmos(Format):
     }
 
     def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
-        action = scratch.put(archives.npy_bytes(take.at_frames(take.action)))
+        action = scratch.put(archives.npy_bytes(take.at_frames(take.action))) if take.has_actions else None
         return [self._sample(take, view, action, scratch) for view in take.views]
 
-    def _sample(self, take: Take, view: View, action: Blob, scratch: Scratch) -> Sample:
+    def _sample(self, take: Take, view: View, action: Blob | None, scratch: Scratch) -> Sample:
         key = f"{take.episode.key.id}-{view.camera.name.replace('.', '_')}"
         camera = scratch.put(_camera_lines(view))
         video = view.video(scratch.new_path(), take.fps, transcode=self.settings.video == "transcode")
@@ -51,18 +60,26 @@ class Cosmos(Format):
             "video": Blob.of_file(video),
             "metas": scratch.put(_metas(take, view)),
             "camera": camera,
-            "action": action,
-        }
+        } | ({"action": action} if action else {})
         bucket = _aspect_folder(*view.size)
-        if self.settings.depth and view.camera.depth_video:
-            # The reader pairs tars by position, so samples with depth cannot share any with samples without.
-            bucket += _WITH_DEPTH
-            shape = (take.frames, *view.size[::-1])
-            members["depth"] = archives.write_stacked_npz(scratch.new_path(), "depth", shape, view.depths())
+        for name, (channels, dtype, frames) in self._per_pixel(view).items():
+            bucket += f"-{name}"
+            shape = (take.frames, *view.size[::-1], *channels)
+            members[name] = archives.write_stacked_npz(scratch.new_path(), name, shape, frames, dtype)
         if self.settings.layout == "folder":
             members["metas"] = scratch.put(take.instruction.encode())
             members = {_loose_path(name, key): blob for name, blob in members.items()}
         return Sample(key, scratch.put_members(members), bucket, {"dropped_for": self._why_cosmos_drops(take)})
+
+    def _per_pixel(self, view: View) -> dict[str, tuple[tuple[int, ...], str, Iterable[Any]]]:
+        fields: dict[str, tuple[tuple[int, ...], str, Iterable[Any]]] = {}
+        if self.settings.depth and view.camera.has_depth:
+            fields["depth"] = (), "<f4", view.depths()
+        if view.mask(0) is not None:
+            fields["mask"] = (), "|u1", map(view.mask, view.times)
+        if view.flow(0) is not None:
+            fields["flow"] = (2,), "<f4", map(view.flow, view.times)
+        return fields
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
         if self.settings.layout == "folder":
@@ -109,6 +126,7 @@ class Cosmos(Format):
 
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         expected = _Expected(len(group["action_names"]), self.settings.frame_stride)
+        always = ["video", "metas", "camera", *["action"] * bool(expected.action_width)]
         held: dict[Path, dict[str, int]] = defaultdict(dict)
         for episode in episodes:
             for key, file in zip(episode["keys"], episode["files"], strict=True):
@@ -116,14 +134,14 @@ class Cosmos(Format):
         if self.settings.layout == "folder":
             for key, steps in (sample for samples in held.values() for sample in samples.items()):
                 paths = {name: folder / _loose_path(name, key) for name in _EXTENSIONS}
-                paths = {name: path for name, path in paths.items() if name != "depth" or path.exists()}
+                paths = {name: path for name, path in paths.items() if name in always or path.exists()}
                 yield Check(list(paths.values()), partial(expected.check_files, paths, steps))
             return
         for wdinfo in map(folder.joinpath, group["wdinfo"]):
             root = wdinfo.parent
             own = {file.name: samples for file, samples in held.items() if file.parts[-3] == root.name}
             yield Check([wdinfo], partial(_check_wdinfo, wdinfo, own))
-            names = [name for name in _EXTENSIONS if name != "depth" or root.name.endswith(_WITH_DEPTH)]
+            names = [*always, *root.name.split("-")[1:]]
             for tar, samples in own.items():
                 paths = {name: root / name / tar for name in names}
                 yield Check(list(paths.values()), partial(expected.check_tars, paths, samples))
@@ -203,8 +221,9 @@ class _Expected:
         actions = (len(range(0, steps - 2, self.stride)), self.action_width)
         expect(f"{key}: the number of frames", video.frames, frames)
         expect(f"{key}: the camera's shape", np.loadtxt(io.BytesIO(contents["camera"]), ndmin=2).shape, (frames, 11))
-        expect(f"{key}: the action's shape", np.load(io.BytesIO(contents["action"])).shape, actions)
+        if self.action_width:
+            expect(f"{key}: the action's shape", np.load(io.BytesIO(contents["action"])).shape, actions)
         shape = frames, video.height, video.width
-        if "depth" in contents:
-            expect(f"{key}: the depth's shape", archives.first_array_shape(io.BytesIO(contents["depth"])), shape)
+        for name in contents.keys() & _PER_PIXEL:
+            expect(f"{key}: the {name}'s shape", archives.first_array_shape(io.BytesIO(contents[name]))[:3], shape)
         return shape

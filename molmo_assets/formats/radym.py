@@ -48,8 +48,9 @@ class Radym(Format):
             blobs = self._fields(take, view, scratch)
             members |= {_path(number, name, key): blob for name, blob in blobs.items()}
             fields.append(list(blobs))
-        vectors = archives.npz_bytes(action=take.at_frames(take.action), state=take.at_frames(take.state))
-        members[f"action/{key}.npz"] = scratch.put(vectors)
+        if take.has_actions:
+            vectors = archives.npz_bytes(action=take.at_frames(take.action), state=take.at_frames(take.state))
+            members[f"action/{key}.npz"] = scratch.put(vectors)
         return [Sample(key, scratch.put_members(members), facts={"fields": fields})]
 
     def _fields(self, take: Take, view: View, scratch: Scratch) -> dict[str, Blob]:
@@ -68,7 +69,7 @@ class Radym(Format):
             "intrinsics": indexed(view.intrinsics()),
             "caption": scratch.put(take.instruction.encode()),
         }
-        if self.settings.depth and view.camera.depth_video:
+        if self.settings.depth and view.camera.has_depth:
             fields["depth"] = zipped("depth", (exr_bytes({"Z": depth}) for depth in view.depths()))
         if view.mask(0) is not None:
             fields["mask"] = zipped("mask", (png_bytes(m) for m in map(view.mask, view.times) if m is not None))

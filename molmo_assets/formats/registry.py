@@ -24,6 +24,7 @@ COMMON_KEYS = {
     "frame_stride",
     "resize",
     "crop",
+    "to",
 }
 
 
@@ -31,10 +32,5 @@ def load_format(settings: Export) -> "Format":
     """Raises UsageError, starting with the key at fault, for settings that the format cannot follow."""
     kind: type[Format] = getattr(import_module(f"molmo_assets.formats.{settings.format}"), _FORMATS[settings.format][0])
     for key in sorted(settings.changed().keys() - COMMON_KEYS - kind.keys):
-        cause = (
-            "this version cannot write to other places yet"
-            if key == "to"
-            else f"the {settings.format} format does not take this key"
-        )
-        raise UsageError(f"{key}: {cause}. Remove it.")
+        raise UsageError(f"{key}: the {settings.format} format does not take this key. Remove it.")
     return kind(settings)

@@ -92,9 +92,12 @@ class View:
         return found and {by_time[time]: picture for time, picture in found.items()}
 
     def depths(self) -> Iterator[NDArray[np.float32]]:
-        """Metres. The stored video is RGB, and never passes through YUV."""
-        for frame in self._frames(self.require_depth()):
-            yield self.framing.nearest(decode_depth(as_picture(frame)))
+        """Metres. A stored depth video is RGB, and never passes through YUV."""
+        self.require_depth()
+        if self.camera.depths:
+            return map(self.framing.nearest, map(self.camera.depths, self.times))
+        frames = self._frames(self.camera.videos[-1])
+        return (self.framing.nearest(decode_depth(as_picture(frame))) for frame in frames)
 
     def mask(self, time: int) -> NDArray[np.uint8] | None:
         return self.framing.nearest(self.camera.masks(time)) if self.camera.masks else None
@@ -105,12 +108,10 @@ class View:
             return None
         return np.asarray(self.framing.nearest(self.camera.flow(time)) * self.framing.scale, dtype=np.float32)
 
-    def require_depth(self) -> Path:
-        if self.camera.depth_video is None:
-            raise BadEpisode(
-                Reason.DEPTH_MISSING, f"its camera {self.camera.name} has no depth: only wrist cameras do."
-            )
-        return self.camera.depth_video
+    def require_depth(self) -> None:
+        if not self.camera.has_depth:
+            hint = "" if self.camera.has_exact_intrinsics else ": only wrist cameras do"
+            raise BadEpisode(Reason.DEPTH_MISSING, f"its camera {self.camera.name} has no depth{hint}.")
 
     def video(self, spare_path: Path, fps: float, *, transcode: bool, keyframe_every: int = 32) -> Path:
         """The source's own file, if it will do."""
@@ -129,10 +130,14 @@ class Take:
     episode: Episode
     views: Sequence[View]
     action: Vectors
-    """(T - 2, D), at the episode's own rate."""
+    """(T - 2, D), at the episode's own rate. From a source without actions, (T, 0)."""
     state: Vectors
     more_stats: Summaries = field(default_factory=Summaries)
     """For a format to add to. They are merged over the export, beside those of `action` and `state`."""
+
+    @property
+    def has_actions(self) -> bool:
+        return bool(self.action.names)
 
     @property
     def stride(self) -> int:

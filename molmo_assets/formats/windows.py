@@ -123,11 +123,16 @@ class Windows:
             "action_is_pad": chunk["is_pad"],
             "state": self.states[self.frame_at(place)],
         }
-        return self._values(place, cam) | robot | {"language": np.array(self.take.instruction)}
+        return (
+            self._values(place, cam)
+            | (robot if self.take.has_actions else {})
+            | {"language": np.array(self.take.instruction)}
+        )
 
     def _of_window(self, window: range, cam: int) -> _Members:
+        acts = self.take.has_actions and not cam
         rows = {
-            (place * self.take.stride, cam): self._values(place, cam) | ({} if cam else {"action": self._chunk(place)})
+            (place * self.take.stride, cam): self._values(place, cam) | ({"action": self._chunk(place)} if acts else {})
             for place in window
         }
         labels = [label for label in next(iter(rows.values())) if label != "is_pad" or self.buffer.pads]

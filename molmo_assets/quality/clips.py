@@ -1,5 +1,6 @@
 """Runs the checks on a Radym clip, and describes it whether it passes or not."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,15 @@ _SAMPLED_FRAMES = 3
 def describe_clip(clip: RadymClip) -> Verdict:
     """What is known without opening a file."""
     return Verdict(clip.episode_key, robot=ROBOT, cameras=tuple(clip.views))
+
+
+def outline_clip(clip: RadymClip) -> Verdict:
+    """Adds the length and scene of the first view that can be read. It rejects nothing: a recipe may skip views."""
+    for view in clip.views:
+        with suppress(BadEpisode):
+            steps, scene = read_outline(clip, [view])
+            return replace(describe_clip(clip), steps=steps, scene=scene)
+    return replace(describe_clip(clip), reason=Reason.VIDEO_UNREADABLE, detail=clip.about("no view can be read."))
 
 
 def rejected_clip(clip: RadymClip, verdict: Verdict, why: BadEpisode) -> Verdict:

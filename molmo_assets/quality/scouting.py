@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from molmo_assets.errors import BadEpisode
 from molmo_assets.quality.checks import Rules
+from molmo_assets.quality.clips import outline_clip
 from molmo_assets.quality.verdicts import FileVerdicts, describe_file, judge_episode
 from molmo_assets.recipe.settings import ANY_ROBOT
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import BatchFile
+from molmo_assets.source.radym.layout import ClipFile
 
 _FOR_ANY_RECIPE = Rules(cameras={ANY_ROBOT: ()}, video=None)
 
@@ -24,6 +26,8 @@ class ScoutedFile:
 
 
 def scout_file(file: BatchFile) -> ScoutedFile:
+    if isinstance(file, ClipFile):
+        return ScoutedFile(FileVerdicts(file, (outline_clip(file.clip),)), {0: None})
     described = describe_file(file, _FOR_ANY_RECIPE)
     if described.error:
         return ScoutedFile(described)

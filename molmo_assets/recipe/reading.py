@@ -1,5 +1,6 @@
 """From a YAML file to a Recipe, or to a message with the file, the line, the key and the remedy."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_recipe(path: Path) -> Recipe:
-    """A relative `source.folder` is taken from the recipe file's own folder."""
+    """A relative `source.folder` or `to` is taken from the recipe file's own folder."""
     content = _read_content(path)
     try:
         given = yaml.load(content, _Loader)
@@ -54,10 +55,23 @@ def read_recipe(path: Path) -> Recipe:
         recipe = Recipe.model_validate(given | {"file": path})
     except ValidationError as error:
         raise UsageError(_explain_problems(path, content, error.errors())) from None
-    if recipe.source.folder is None:
-        return recipe
-    folder = (path.parent / recipe.source.folder.expanduser()).resolve()
-    return recipe.model_copy(update={"source": recipe.source.model_copy(update={"folder": folder})})
+    return _anchored(recipe, path.parent)
+
+
+def _anchored(recipe: Recipe, base: Path) -> Recipe:
+    def place(given: Path | str) -> Path:
+        return (base / os.path.expanduser(given)).resolve()  # noqa: PTH111 (Path raises for an unknown ~user)
+
+    source = recipe.source
+    changes: dict[str, Any] = {}
+    if source.folder:
+        changes["source"] = source.model_copy(update={"folder": place(source.folder)})
+    if recipe.exports:
+        changes["exports"] = tuple(
+            each.model_copy(update={"to": str(place(each.to))}) if each.to and "://" not in each.to else each
+            for each in recipe.exports
+        )
+    return recipe.model_copy(update=changes)
 
 
 def export_from_flags(keys: dict[str, Any]) -> Export:

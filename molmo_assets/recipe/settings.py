@@ -178,6 +178,8 @@ class Compute(Settings):
     workers: Count | None = None
     decoder: DecoderName = "auto"
     address: StrictStr | None = None
+    cpus: Annotated[float, Field(strict=True, ge=0.01, allow_inf_nan=False)] = 1.0
+    gpus: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
     downloads: Count = 2
 
 
@@ -201,7 +203,7 @@ class Export(Settings):
     crop: Annotated[tuple[int, int, int, int], BeforeValidator(_borders)] | None = None
     depth: StrictBool = False
     video: Literal["copy", "transcode"] = "copy"
-    to: StrictStr | None = None
+    to: Annotated[StrictStr, Field(min_length=1)] | None = None
     latents: Annotated[Latents | None, BeforeValidator(_on_or_off)] = None
     buffer: Annotated[StrictStr, BeforeValidator(_as_text)] = "-1"
     horizon: Annotated[Count, Field(le=10_000)] = 16

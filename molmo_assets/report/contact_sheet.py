@@ -1,7 +1,8 @@
 """A few real frames of some episodes, small enough for Dagster's event log."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ import av
 import numpy as np
 
 from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.recipe.settings import Cameras, cameras_for
 from molmo_assets.report.markdown import as_text, markdown_table
+from molmo_assets.source.episodes import read_episode
+from molmo_assets.source.layout import BatchFile
 from molmo_assets.video.container import open_video
 from molmo_assets.video.decoder import Clip, Picture
 
@@ -21,6 +25,18 @@ _GAP = 2
 _SHEET_BYTES = 24_500
 _TEXT_BYTES = 300
 _QUALITIES = (80, 70, 55, 45, 35, 25, 15, 5)
+
+
+def sheet_of_episodes(task: tuple[Sequence[tuple[BatchFile, int]], Cameras | None]) -> str:
+    """Runs in a worker. Each episode shows another of its cameras. Empty if their files are gone."""
+    episodes, cameras = task
+    entries = []
+    for number, (file, traj) in enumerate(episodes):
+        with suppress(BadEpisode, OSError):
+            episode = read_episode(file, traj, cameras)
+            chosen = episode.choose_cameras(cameras_for(cameras, episode.robot))
+            entries.append((chosen[number % len(chosen)].video, episode.scene.instruction))
+    return contact_sheet(entries) if entries else ""
 
 
 def contact_sheet(entries: Iterable[tuple[Path, str | None]]) -> str:

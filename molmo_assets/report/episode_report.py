@@ -10,7 +10,7 @@ from molmo_assets.report.film import Film, make_film
 from molmo_assets.report.finding import Found, Record, Wanted, find_episode
 from molmo_assets.report.lineage import Lineage, trace
 from molmo_assets.report.plots import Series, action_series, state_series
-from molmo_assets.report.reading import read_episode
+from molmo_assets.report.reading import salvage_episode
 
 _NO_RECIPE = "No recipe of this home holds it now, so its files and exports cannot be found. Run its recipe again."
 
@@ -40,7 +40,7 @@ def report_on(home: Home, name: str, recipe: str | None = None) -> EpisodeReport
     wanted = Wanted.parse(name)
     found = find_episode(home, wanted.id_prefix, recipe)
     lineage, unread = trace(home, found)
-    episode, problems = read_episode(found.jobs[0].store.raw, found.row) if found.jobs else (None, [_NO_RECIPE])
+    episode, problems = salvage_episode(found.jobs[0], found.row) if found.jobs else (None, [_NO_RECIPE])
     notes = [*found.notes, *problems, *unread]
     if wanted.sample and not any(wanted.sample in export.keys for export in lineage.exports):
         notes.append(f"No export has a sample {wanted.sample} now. This is the episode that its key names.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from molmo_assets.episode import ActionKey, Episode, Floats, Row
 from molmo_assets.robots import in_vector_order
-from molmo_assets.vectors import _AXES
+from molmo_assets.vectors import AXES
 
 Plot = dict[str, list[float | None]]
 """One move group: by dimension, the value at each step."""
@@ -28,13 +28,13 @@ def state_series(episode: Episode) -> list[Series]:
         for step in zip(*episode.end_effectors.values(), strict=True)
     ]
     logs = {"qpos": episode.qpos, "qvel": episode.qvel, "end_effector": poses}
-    return _series(episode.robot, logs, {"end_effector": _AXES["ee_pose"]})
+    return _series(episode.robot, logs, {"end_effector": AXES["ee_pose"]})
 
 
 def action_series(episode: Episode) -> list[Series]:
     """The value at step t is the action taken from frame t."""
     keys = sorted(episode.stored_actions, key=lambda key: key != _FIRST_ACTION)
-    return _series(episode.robot, {key: episode.actions(key) for key in keys}, _AXES)
+    return _series(episode.robot, {key: episode.actions(key) for key in keys}, AXES)
 
 
 def _series(robot: str, logs: Mapping[str, Sequence[Row]], axes: Mapping[str, Sequence[str]]) -> list[Series]:

@@ -13,13 +13,19 @@ from molmo_assets.errors import BadEpisode
 from molmo_assets.report.finding import Record
 from molmo_assets.source.h5 import Trajectory, open_batch, reading
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
+from molmo_assets.source.radym.layout import ClipFile
+from molmo_assets.stages.job import Job
+from molmo_assets.stages.validate import batch_file_of
 
 _T = TypeVar("_T")
 
 
-def read_episode(raw: Path, row: Record) -> tuple[Episode | None, list[str]]:
+def salvage_episode(job: Job, row: Record) -> tuple[Episode | None, list[str]]:
     """The episode of a catalog row, with `{}` for each lost step, and a sentence for each part that is lost."""
-    file = BatchFile(raw / (row["h5"] or ""), row["config"], row["split"], row["part"], row["house"])
+    file = batch_file_of(job, row)
+    if isinstance(file, ClipFile):
+        videos = {name: Camera(name, file.clip.path(name, "rgb"), None, None, None) for name in file.clip.views}
+        return Episode(file.key(0), row["robot"], row["steps"] or 0, Scene(), None, videos, [], [], {}, {}), []
     if not file.path.is_file():
         why = f"{file.path} is no longer on disk" if row["downloaded"] else "its package is not downloaded"
         return None, [f"There are no pictures or plots, because {why}."]

@@ -1,4 +1,4 @@
-"""A folder source, seen as packages: one for each house."""
+"""A folder source, seen as packages: one for each house, or for each Radym clip."""
 
 import os
 import time
@@ -11,6 +11,10 @@ from pathlib import Path
 from molmo_assets.files import fingerprint
 from molmo_assets.source.layout import Package, find_batch_files
 from molmo_assets.source.manifest import NotOffered
+from molmo_assets.source.radym.layout import find_clips
+
+_HOUSES = "houses with traj*.h5 files"
+_CLIPS = "Radym clips such as views/0/rgb/<key>.mp4"
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,17 @@ class _Entry:
     """When a file was last added. A copied file can keep an old time of its own."""
 
 
-def packages_in_folder(folder: Path, settle_s: float) -> tuple[dict[tuple[str, str], list[Package]], dict[str, str]]:
+def packages_in_folder(
+    folder: Path, layout: str, settle_s: float
+) -> tuple[dict[tuple[str, str], list[Package]], dict[str, str]]:
     """The packages by config and split; and a fingerprint of each one's files, by path."""
+    entries, sought = (_clips, _CLIPS) if layout == "radym" else (_houses, _HOUSES)
     if not folder.is_dir():
-        raise NotOffered("folder", f"{folder} is not a folder. Give a folder that holds houses with h5 files.")
+        raise NotOffered("folder", f"{folder} is not a folder. Give a folder that holds {sought}.")
     packages: dict[tuple[str, str], list[Package]] = defaultdict(list)
     stamps: dict[str, str] = {}
     is_empty = True
-    for entry in _houses(folder):
+    for entry in entries(folder):
         is_empty, changed_at = False, max([entry.changed_at, *(found.st_mtime for found in entry.files.values())])
         if entry.path not in stamps and abs(time.time() - changed_at) >= settle_s:
             listing = sorted((name, found.st_size, found.st_mtime_ns) for name, found in entry.files.items())
@@ -39,7 +46,7 @@ def packages_in_folder(folder: Path, settle_s: float) -> tuple[dict[tuple[str, s
             package = Package(entry.config, entry.split, entry.path, 0, 0, size, size, entry.part)
             packages[entry.config, entry.split].append(package)
     if is_empty:
-        raise NotOffered("folder", f"{folder} holds no traj*.h5 files. Give a folder that holds houses.")
+        raise NotOffered("folder", f"{folder} holds no {sought}. Check the path, and source.format.")
     if not packages:
         raise NotOffered(
             "folder", f"everything in {folder} has changed in the last {settle_s:g} s. Wait for it to settle."
@@ -59,3 +66,11 @@ def _houses(folder: Path) -> Iterator[_Entry]:
             files = {each.name: each.stat() for each in data if each.is_file()}
         path = house.relative_to(folder).as_posix()
         yield _Entry(file.config, file.split, file.part, path, files, house.stat().st_mtime)
+
+
+def _clips(folder: Path) -> Iterator[_Entry]:
+    for clip in find_clips(folder):
+        key, files = clip.episode_key, {str(path.relative_to(clip.root)): path.stat() for path in clip.files()}
+        # Clips share their folders, so only a file's own change of status tells when it arrived.
+        arrived = max((found.st_ctime for found in files.values()), default=0)
+        yield _Entry(key.config, key.split, key.part, clip.name, files, arrived)

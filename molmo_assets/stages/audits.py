@@ -11,8 +11,9 @@ from molmo_assets.catalog.tables import catalog_files, read_table
 from molmo_assets.errors import BadEpisode
 from molmo_assets.files import read_document
 from molmo_assets.source.h5 import open_batch
-from molmo_assets.source.layout import split_folder
+from molmo_assets.source.layout import Package, split_folder
 from molmo_assets.source.manifest import in_parts, packages_of
+from molmo_assets.source.radym.layout import clip_at
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import shard_steps
@@ -31,11 +32,17 @@ def packages_against_manifest(job: Job, shard: Shard) -> list[str]:
     listed = packages_of(rows, shard.config, shard.split)
     due = chosen_packages(job, shard) if job.recipe.select.is_used else listed
     if job.is_folder:
-        absent = [package for package in due if not (job.store.raw / package.path).exists()]
+        absent = [package for package in due if not _is_in_folder(job, package)]
     else:
         absent = [package for package in due if job.ledger(shard).contents(package) is None]
     problems = [f"{package.name} is in the manifest, but was not unpacked." for package in absent]
     return problems + [f"{package.name} is not in the manifest." for package in set(due) - set(listed)]
+
+
+def _is_in_folder(job: Job, package: Package) -> bool:
+    if job.recipe.source.format == "radym":
+        return bool(clip_at(job.store.raw, package.path).files())
+    return (job.store.raw / package.path).exists()
 
 
 def index_against_masks(job: Job, shard: Shard) -> list[str]:

@@ -117,7 +117,7 @@ def _run(job: Job, export: Export, earlier: Sequence[Path], executor: Executor, 
         progress.end_shard(shard.key, succeeded=True)
     for shard in misfits:
         warnings += export_shard(job, shard, export, executor, progress).warnings
-    published = publish_export(job, export)
+    published = publish_export(job, export, progress)
     return ConvertReport(list(folders), published.counts, rejections, warnings + published.warnings)
 
 

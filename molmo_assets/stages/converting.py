@@ -2,14 +2,14 @@
 
 import shutil
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
 
 from molmo_assets.episode import Episode
-from molmo_assets.errors import BadEpisode, MolmoAssetsError, explaining_os_errors
+from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.files import checksum_of, fingerprint
 from molmo_assets.formats.base import Checksum, Pack, Sample
 from molmo_assets.formats.grouping import Kind, group_folder
@@ -18,7 +18,7 @@ from molmo_assets.formats.scratch import Scratch
 from molmo_assets.formats.take import Footage, Take
 from molmo_assets.quality.summary import Summaries, Summary
 from molmo_assets.recipe.settings import Cameras, Export, cameras_for
-from molmo_assets.source.h5 import open_batch
+from molmo_assets.source.episodes import read_episode
 from molmo_assets.source.layout import BatchFile
 
 _UNNAMED = "@content@"
@@ -48,12 +48,9 @@ class Converted:
 def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
     """A result for each export. One export's error is not another's."""
     try:
-        with explaining_os_errors(task.file.path), open_batch(task.file) as batch:
-            trajectory = batch.trajectory(task.traj)
-            episode = trajectory.episode()
-            if any(load_format(export).needs_image_points for export, _ in task.exports):
-                with suppress(BadEpisode):  # Rows that were cut off when stored cost the points, not the episode.
-                    episode = replace(episode, image_points=trajectory.image_points())
+        with explaining_os_errors(task.file.path):
+            with_points = any(load_format(export).needs_image_points for export, _ in task.exports)
+            episode = read_episode(task.file, task.traj, task.cameras, with_points=with_points)
     except MolmoAssetsError as error:
         return [error] * len(task.exports)
     footage = Footage(is_shared=len(task.exports) > 1, decoder=task.decoder)
@@ -75,8 +72,8 @@ def _convert(
     except MolmoAssetsError as error:
         return error
     actions = take.action.values[:: take.stride if load_format(export).strides_actions else 1]
-    own = {"action": Summary.of(actions), "state": Summary.of(take.state.values[:: take.stride])}
-    stats = Summaries(own | take.more_stats.by_name)
+    vectors = {"action": actions, "state": take.state.values[:: take.stride]} if take.has_actions else {}
+    stats = Summaries({name: Summary.of(values) for name, values in vectors.items()} | take.more_stats.by_name)
     return Converted(Kind.of(take), group_folder(take, export.group_by), samples, stats, take.action.filled_rows)
 
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -22,6 +21,7 @@ from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token
 from molmo_assets.source.layout import RELEASE
 from molmo_assets.source.retries import Patience
+from molmo_assets.video.choice import GPU_DECODERS, available_decoders
 
 State = Literal["ok", "warning", "broken"]
 """`warning` is for what does not work, but is not needed either."""
@@ -49,9 +49,10 @@ def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Finding]:
     for problem in registered.problems:
         yield Finding("recipe", "", "broken", problem, "Correct the file, or remove it.")
     needed = {"pyav", *(recipe.compute.decoder for recipe in local)}
-    for name, usable, detail, remedy in _decoders():
-        yield Finding("decoder", name, "ok" if usable else _lacking(name in needed), detail, None if usable else remedy)
-    yield _gpu(is_needed="nvdec" in needed)
+    for each in available_decoders():
+        state = "ok" if each.usable else _lacking(each.name in needed)
+        yield Finding("decoder", each.name, state, each.detail, each.remedy or None)
+    yield _gpu(is_needed=not needed.isdisjoint(GPU_DECODERS))
     yield _local_executor()
     yield from _clusters(home, [recipe for recipe in registered.recipes if recipe not in local])
     yield from _token_and_hub(repos)
@@ -66,24 +67,6 @@ def _from_error(check: str, subject: str, state: State, error: MolmoAssetsError)
     """Our errors give the cause in their first sentence, and then the remedy."""
     cause, stop, remedy = str(error).partition(". ")
     return Finding(check, subject, state, cause + stop.strip(), remedy or "Mend that, and run this again.")
-
-
-def _decoders() -> Iterator[tuple[str, bool, str, str]]:
-    """For each: its name, whether it is usable, a detail and a remedy."""
-    import av
-
-    from molmo_assets.video.decoder import Clip, load_decoder
-    from molmo_assets.video.encode import h264, write_video
-
-    with tempfile.TemporaryDirectory() as folder:
-        clip = Clip(Path(folder, "test.mp4"))
-        write_video(clip.path, [av.VideoFrame(64, 64, "yuv420p") for _ in range(3)], (64, 64), 10, h264(3))
-        for name in ("pyav", "decord", "nvdec"):
-            try:
-                count = len(list(load_decoder(name).frames(clip)))
-                yield name, count == 3, f"Decoded {count} of 3 test frames.", "Install it again."
-            except MolmoAssetsError as error:
-                yield name, False, str(error), "Choose another compute.decoder."
 
 
 def _gpu(*, is_needed: bool) -> Finding:

@@ -75,10 +75,8 @@ def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Pr
         each.clean_up()
         each.scratch.mkdir(parents=True)
     rows = [row for row in judged_episodes(job, first.shard) if row["used"]]
-    tasks = [
-        Conversion(batch_file_of(job, row), row["traj"], targets, job.recipe.cameras, job.home.state / "cache")
-        for row in rows
-    ]
+    shared = job.recipe.cameras, job.home.state / "cache", job.recipe.compute.decoder
+    tasks = [Conversion(batch_file_of(job, row), row["traj"], targets, *shared) for row in rows]
     progress.begin(f"convert {', '.join(each.export.name for each in exports)}", len(tasks), "episodes")
     for row, results in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
         for index, each in enumerate(exports):

@@ -18,6 +18,7 @@ from molmo_assets.source.hub import Hub, HubFile
 from molmo_assets.source.layout import BatchFile, Package, is_batch_file, natural_order, shard_path
 from molmo_assets.source.ledger import is_wanted
 from molmo_assets.source.manifest import packages_of, shard_is_absent
+from molmo_assets.source.radym.layout import ClipFile
 from molmo_assets.source.ranges import RemoteFile
 from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job, Shard, Wanted
@@ -25,6 +26,7 @@ from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import plan_shard
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size
 from molmo_assets.stages.running import run_stage
+from molmo_assets.stages.spreading import download_on
 
 _ERRORS_SHOWN = 5
 
@@ -111,7 +113,11 @@ def fetch_packages(supply: Supply, wanted: Wanted) -> list[ShardDownload]:
     require_free_disk(job.store.raw, missing, job.fetched_cameras)
     supply.progress.begin("download", sum(package.size for package in missing), "bytes")
     with download_slot(job) if missing else nullcontext():
-        download(fetches, supply.progress)
+        if job.recipe.compute.executor == "ray":
+            for fetch in fetches:
+                download_on(supply.executor, fetch, supply.progress)
+        else:
+            download(fetches, supply.progress)
     for shard, fetch in zip(wanted, fetches, strict=True):
         for package in fetch.fetched:
             head_file(job, shard, package).unlink(missing_ok=True)
@@ -159,6 +165,8 @@ def _stamp_of(file: Path, shipped_size: int) -> Stamp:
 
 def batch_files(job: Job, shard: Shard, package: Package) -> list[BatchFile]:
     """The h5 files of a package that has been downloaded, in tar order."""
+    if job.recipe.source.format == "radym":
+        return [ClipFile.at(job.store.raw, package.path)]
     if job.is_folder:
         paths = sorted((job.store.raw / package.path).iterdir(), key=lambda path: natural_order(path.name))
         held = (path for path in paths if is_batch_file(path.name))

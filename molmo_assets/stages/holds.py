@@ -48,7 +48,7 @@ def hold(job: Job, wanted: Wanted) -> int | None:
                         write_document(_file(job, key), {"packages": held | claim})
                     if job.recipe.disk_budget:
                         with suppress(Timeout):  # Another run of this recipe is keeping it safe already.
-                            _working_on.append(_work_lock(job, key).acquire(blocking=False).lock)  # type: ignore[arg-type]
+                            _working_on.append(_work_lock(job, key).acquire(blocking=False).lock)
                 return spare
         time.sleep(_POLL_S)
 

@@ -9,8 +9,10 @@ from molmo_assets.compute.executor import Executor, Lost
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.progress import Progress
 from molmo_assets.quality.checks import Rules
+from molmo_assets.quality.clips import describe_clip, judge_clip
 from molmo_assets.quality.verdicts import FileVerdicts, Verdict, describe_file, judge_episode
 from molmo_assets.source.layout import BatchFile
+from molmo_assets.source.radym.layout import ClipFile
 
 EPISODE_TIMEOUT_S = 120.0
 """About a hundred times what the longest released episode takes."""
@@ -18,7 +20,7 @@ EPISODE_TIMEOUT_S = 120.0
 
 def describe_files(files: Iterable[BatchFile], rules: Rules, executor: Executor) -> list[FileVerdicts]:
     files = list(files)
-    results = executor.map(partial(describe_file, rules=rules), files, timeout_s=EPISODE_TIMEOUT_S)
+    results = executor.map(partial(_describe, rules=rules), files, timeout_s=EPISODE_TIMEOUT_S)
     return [
         FileVerdicts(file, error=f"{file.label} cannot be read ({result.cause}).", is_machine_fault=result.killed)
         if isinstance(result, Lost)
@@ -32,7 +34,7 @@ def judge_described(
 ) -> Iterator[FileVerdicts]:
     """Advances `progress` by one for each episode."""
     tasks = [(each.file, verdict, rules) for each in described for verdict in each.episodes if verdict.valid]
-    results = executor.map(_judge_and_measure if measured else _judge, tasks, timeout_s=EPISODE_TIMEOUT_S)
+    results = executor.map(partial(_judge, measured=measured), tasks, timeout_s=EPISODE_TIMEOUT_S)
     for each in described:
         judged = []
         for verdict in each.episodes:
@@ -50,12 +52,15 @@ def lost_episode(lost: Lost) -> BadEpisode:
     return BadEpisode(Reason.DECODER_CRASHED, f"decoding it crashed twice ({lost.cause}).")
 
 
-def _judge(task: tuple[BatchFile, Verdict, Rules]) -> Verdict:
-    return judge_episode(*task)
+def _describe(file: BatchFile, rules: Rules) -> FileVerdicts:
+    return FileVerdicts(file, (describe_clip(file.clip),)) if isinstance(file, ClipFile) else describe_file(file, rules)
 
 
-def _judge_and_measure(task: tuple[BatchFile, Verdict, Rules]) -> Verdict:
-    return judge_episode(*task, measured=True)
+def _judge(task: tuple[BatchFile, Verdict, Rules], measured: bool) -> Verdict:
+    file, verdict, rules = task
+    if isinstance(file, ClipFile):
+        return judge_clip(file.clip, rules)
+    return judge_episode(file, verdict, rules, measured=measured)
 
 
 @dataclass

@@ -101,7 +101,8 @@ def _of_filter(job: Job, packages: dict[Shard, list[Package]]) -> dict[Shard, _O
 
 def _of_quota(job: Job) -> dict[Shard, _Outlook]:
     """As if every package that is not scouted yet gave its full share, so the run may need more."""
-    draw, outlooks = Draw(job), defaultdict(_Outlook)
+    draw = Draw(job)
+    outlooks: dict[Shard, _Outlook] = defaultdict(_Outlook)
     for split in sorted({shard.split for shard in job.listed}):
         for pick in draw.picks(draw.order(split), scout=lambda _: None):
             outlook = outlooks[pick.shard]

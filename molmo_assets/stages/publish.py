@@ -20,15 +20,17 @@ from molmo_assets.formats.description import (
 )
 from molmo_assets.formats.grouping import Kind, refuse_mixture
 from molmo_assets.formats.registry import FORMAT_VERSIONS, load_format
+from molmo_assets.progress import Progress
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.placed import note_placed, placed_splits, remove_unlisted
 from molmo_assets.stages.plan import ShardPlan, plan, publish_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
+from molmo_assets.stages.upload import is_uploaded, upload_export
 
 
-def publish_export(job: Job, export: Export, grace_s: float = 0) -> Receipt:
+def publish_export(job: Job, export: Export, progress: Progress, grace_s: float = 0) -> Receipt:
     """Lists whichever shards are ready, and says which are not. For `grace_s`, see `remove_unlisted`."""
     with explaining_os_errors(job.home.root), job.home.lock(f"recipes/{job.recipe.name}/{export.name}"):
         stage, shards = export.shards_asset, plan(job, check_files=False)
@@ -37,7 +39,10 @@ def publish_export(job: Job, export: Export, grace_s: float = 0) -> Receipt:
                 del each.done[stage]
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
-        receipt = publish_step(job, export, shards).bring_up_to_date(lambda: _publish(job, export, shards))
+        step = publish_step(job, export, shards)
+        if (earlier := step.receipt()) and step.is_intact() and not _is_mirrored(job, export, earlier.notes["splits"]):
+            step.file("receipt.json").unlink()
+        receipt = step.bring_up_to_date(lambda: _publish(job, export, shards, progress))
         for split in placed_splits(job, export):
             if split not in receipt.notes["splits"]:
                 # It would go on passing for a match to the other splits, with older settings.
@@ -47,13 +52,27 @@ def publish_export(job: Job, export: Export, grace_s: float = 0) -> Receipt:
         return receipt
 
 
-def _publish(job: Job, export: Export, shards: list[ShardPlan]) -> Outcome:
+def _destination(export: Export, split: str) -> str:
+    return f"{(export.to or '').rstrip('/')}/{split}"
+
+
+def _is_mirrored(job: Job, export: Export, splits: list[str]) -> bool:
+    return not export.to or all(
+        is_uploaded(job.export_folder(export, split), _destination(export, split), recipe=job.recipe.name)
+        for split in splits
+    )
+
+
+def _publish(job: Job, export: Export, shards: list[ShardPlan], progress: Progress) -> Outcome:
     counts: Counter[str] = Counter()
     outputs, warnings, splits = [], [], []
     for split in sorted({each.shard.split for each in shards if export.shards_asset in each.done}):
         publication = _Publication(job, export, split, [each for each in shards if each.shard.split == split])
         document = publication.write()
         counts.update(document["counts"])
+        if export.to:
+            sent = upload_export(publication.folder, _destination(export, split), progress, recipe=job.recipe.name)
+            counts.update({name: sent[name] for name in ("files_uploaded", "bytes_uploaded")})
         outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
         warnings += [f"{export.name}/{split}: {warning}" for warning in document["warnings"]]
         splits.append(split)

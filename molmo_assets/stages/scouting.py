@@ -149,7 +149,7 @@ class _Scout:
         ordinals, is_counting = count(), True
         for each in files:
             file, is_counting = each.verdicts.file, is_counting and each.counted is not None
-            h5 = PurePosixPath(package.path if job.is_folder else package.folder / file.house, file.path.name)
+            h5 = file.path.relative_to(job.store.raw) if job.is_folder else package.folder / file.house / file.path.name
             for number, row in enumerate(episode_rows(each.verdicts, h5=str(h5), **place)):
                 seen = each.sightings[row["traj"]]
                 row["sightings"] = None if seen is None else orjson.dumps(seen).decode()

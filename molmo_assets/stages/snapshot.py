@@ -114,7 +114,7 @@ def _is_stored(home: Home, name: str) -> bool:
 
 def _of_folder(home: Home, recipe: Recipe, keep: bool, settle_s: float) -> Job:
     folder = recipe.source.folder or Path()
-    houses, stamps = packages_in_folder(folder, settle_s)
+    houses, stamps = packages_in_folder(folder, recipe.source.format, settle_s)
     wanted = choose_splits(houses, recipe.source.configs, recipe.source.splits, str(folder))
     sizes = {"/".join(pair): math.ceil(len(houses[pair]) / HOUSES_PER_BUCKET) for pair in wanted}
     store = store_for_folder(home, folder, sizes, keep=keep)

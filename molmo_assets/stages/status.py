@@ -57,5 +57,6 @@ def _exports(job: Job, shards: list[ShardPlan]) -> list[dict[str, Any]]:
         folders = [str(job.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
         is_complete = receipt is not None and not receipt.counts["shards_missing"]
         facts = {"name": export.name, "format": export.format, "complete": is_complete, "folders": folders}
+        facts["to"] = export.to
         exports.append(facts | (receipt.counts if receipt else {}))
     return exports

@@ -11,6 +11,7 @@ from molmo_assets.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.progress import Progress
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.verdicts import FileVerdicts
+from molmo_assets.source.episodes import file_of_row
 from molmo_assets.source.layout import BatchFile, Package, natural_order
 from molmo_assets.stages.fetch import batch_files
 from molmo_assets.stages.job import Job, Shard, Wanted
@@ -58,7 +59,7 @@ def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progres
             warnings.append(f"{shard.key}: {reasons.total()} of {len(rows)} episodes are invalid.")
         misfit = next((row["detail"] for row in rows if row["reason"] in MISFITS and not counts["valid"]), None)
         found = {"reasons": dict(reasons.most_common()), "unreadable_files": unreadable, "misfit": misfit}
-        return Outcome(counts, by_size(step.file("parquet")), found, warnings + [misfit] * bool(misfit))
+        return Outcome(counts, by_size(step.file("parquet")), found, [*warnings, misfit] if misfit else warnings)
 
     return run_stage(job, shard, "validation_mask", work)
 
@@ -105,4 +106,4 @@ def judged_episodes(job: Job, shard: Shard) -> list[Row]:
 
 
 def batch_file_of(job: Job, row: dict[str, Any]) -> BatchFile:
-    return BatchFile(job.store.raw / row["h5"], row["config"], row["split"], row["part"], row["house"])
+    return file_of_row(job.store.raw, job.recipe.source.format, row)

@@ -30,7 +30,11 @@ def houses_in(project, *arguments):
 
 def test_nothing_downloads_until_the_user_turns_it_on(town, start):
     daemon = start(schedule="0 2 * * *")
-    on = [each.name for each in (*daemon.repository.sensor_defs, *daemon.repository.schedule_defs) if each.default_status.value == "RUNNING"]
+    on = [
+        each.name
+        for each in (*daemon.repository.sensor_defs, *daemon.repository.schedule_defs)
+        if each.default_status.value == "RUNNING"
+    ]
     assert (on, daemon.tick(REFRESH)[0], town.requests) == ([REFRESH], [], [])
     assert daemon.repository.get_schedule_def("mugs_schedule").cron_schedule == "0 2 * * *"
 
@@ -39,13 +43,17 @@ def test_a_wrong_cron_line_is_refused(project):
     assert "schedule: 'nightly' is not a cron line" in project.run(schedule="nightly", status=2)["error"]
 
 
-def test_requests_are_capped_failures_are_bounded_and_the_export_says_what_is_missing(town, project, start, monkeypatch):
+def test_requests_are_capped_failures_are_bounded_and_the_export_says_what_is_missing(
+    town, project, start, monkeypatch
+):
     monkeypatch.setattr(ticks, "MOST_RUNS_WAITING", 2)
     daemon = start(source={"max_shards": 3})
     town.fail((418, {}), where="00000.tar", times=99)
     assert daemon.turn(HUB) == [0, 1]
     assert (daemon.turn(REFRESH), houses_in(project)) == ([PUBLISH], [2, 3])
-    shown = daemon.instance.get_latest_materialization_event(dg.AssetKey(["mugs", "cosmos"])).asset_materialization.metadata
+    shown = daemon.instance.get_latest_materialization_event(
+        dg.AssetKey(["mugs", "cosmos"])
+    ).asset_materialization.metadata
     assert [shown[name].value for name in ("complete", "shards_missing", "share_of_shards")] == [False, 2, 1 / 3]
     assert [daemon.turn(HUB) for _ in range(3)] == [[0, 2], [0], []]
     assert "failed 3 times" in daemon.tick(HUB)[1]
@@ -60,7 +68,9 @@ def test_a_shard_that_is_being_worked_on_is_not_requested_again(town, start):
     assert [request.partition_key[-1] for request in daemon.tick(HUB)[0]] == ["1"]
 
 
-def test_lost_files_and_removed_shards_are_followed_without_pulling_files_from_under_a_job(town, town_root, project, start, tmp_path):
+def test_lost_files_and_removed_shards_are_followed_without_pulling_files_from_under_a_job(
+    town, town_root, project, start, tmp_path
+):
     windows = {"format": "webdataset", "cameras": [WRIST]}
     daemon = start(source={"max_shards": 2}, exports=[windows, {"format": "lerobot", "cameras": [WRIST]}])
     assert daemon.turn(HUB) + daemon.turn(REFRESH) + daemon.turn(HUB) == [0, 1, PUBLISH]
@@ -72,7 +82,11 @@ def test_lost_files_and_removed_shards_are_followed_without_pulling_files_from_u
     town.publish(pack_town(tmp_path / "second", [house_package(house_of(town_root, n)) for n in (4, 5)]))
     assert daemon.turn(HUB) + daemon.turn(REFRESH) == [0, PUBLISH]
     assert houses_in(project, "webdataset") == houses_in(project, "lerobot") == [4, 5]
-    assert len(daemon.instance.get_dynamic_partitions("mugs_shards")) == len(list(project.export("webdataset").glob("*.tar"))) == 1
+    assert (
+        len(daemon.instance.get_dynamic_partitions("mugs_shards"))
+        == len(list(project.export("webdataset").glob("*.tar")))
+        == 1
+    )
     assert len(list(running_job)) == 4 * len(VALID)
     assert videos.items() < truth.checksums(project.export("lerobot") / "videos").items()
     assert len(list(project.export("lerobot").glob("data/*/*.parquet"))) == 1
@@ -84,7 +98,9 @@ def test_lost_files_and_removed_shards_are_followed_without_pulling_files_from_u
 
 def test_the_folder_sensor_waits_for_a_house_to_settle(town_root, project, start, tmp_path):
     def arrive(number):
-        return shutil.copytree(house_of(town_root, number), tmp_path / "growing" / f"house_{number}", copy_function=shutil.copy)
+        return shutil.copytree(
+            house_of(town_root, number), tmp_path / "growing" / f"house_{number}", copy_function=shutil.copy
+        )
 
     def settle(house):
         for path in (house, *house.iterdir()):
@@ -102,8 +118,12 @@ def test_the_folder_sensor_waits_for_a_house_to_settle(town_root, project, start
     assert (daemon.turn("mugs_folder_sensor") + daemon.turn(REFRESH), houses_in(project)) == ([0, PUBLISH], [0, 1])
 
 
-@pytest.mark.parametrize(("select", "first", "episodes"), [({}, "mugs_shard", 12), ({"episodes": 2}, "mugs_selection", 2)])
-def test_a_scheduled_round_is_carried_to_its_end_only_while_the_schedule_is_on(town, project, start, monkeypatch, select, first, episodes):
+@pytest.mark.parametrize(
+    ("select", "first", "episodes"), [({}, "mugs_shard", 12), ({"episodes": 2}, "mugs_selection", 2)]
+)
+def test_a_scheduled_round_is_carried_to_its_end_only_while_the_schedule_is_on(
+    town, project, start, monkeypatch, select, first, episodes
+):
     monkeypatch.setattr(ticks, "MOST_RUNS_WAITING", 1)
     daemon = start(source={"max_shards": 2}, schedule="0 2 * * *", select=select)
     monkeypatch.setattr(automation, "REFRESH_INTERVAL_S", 0)

@@ -28,7 +28,10 @@ def test_all_checks_pass_and_the_materializations_show_small_tables_and_pictures
     done = {key.path[1]: event.asset_materialization for key, event in events.items()}
     assert len(done) == 8
     assert all(each.tags["dagster/data_version"] and each.tags["dagster/code_version"] for each in done.values())
-    assert all(spec.description and spec.kinds and spec.group_name == "mugs" for spec in daemon.definitions.resolve_all_asset_specs())
+    assert all(
+        spec.description and spec.kinds and spec.group_name == "mugs"
+        for spec in daemon.definitions.resolve_all_asset_specs()
+    )
     verdicts, catalog = done["validation_mask"].metadata, done["catalog"].metadata
     assert "| frame\\_count | 1 |" in verdicts["reasons"].value
     assert verdicts["contact_sheet"].value.count("data:image/webp") == 4
@@ -42,7 +45,11 @@ def test_all_checks_pass_and_the_materializations_show_small_tables_and_pictures
 
 def test_too_many_invalid_episodes_block_what_follows(hub, project):
     with dg.instance_for_test() as instance:
-        daemon = Daemon(project.recipe(source={"max_shards": 1}, validate={"max_invalid": 0.1, "video": "structure"}), project.home, instance)
+        daemon = Daemon(
+            project.recipe(source={"max_shards": 1}, validate={"max_invalid": 0.1, "video": "structure"}),
+            project.home,
+            instance,
+        )
         (result,) = daemon.launch(daemon.tick("mugs_hub_sensor")[0])
         assert daemon.tick("mugs_hub_sensor")[0] == []
     assert outcomes([result]) == {"package_count": True, "invalid_share": False}
@@ -60,10 +67,14 @@ def test_a_package_that_was_not_unpacked_is_named(job):
     for receipt in job.store.state.glob("packages/**/*.json"):
         if "house_7" in receipt.read_text():
             receipt.unlink()
-    assert audits.packages_against_manifest(job, job.shards[0]) == ["part0/house_7.tar.zst is in the manifest, but was not unpacked."]
+    assert audits.packages_against_manifest(job, job.shards[0]) == [
+        "part0/house_7.tar.zst is in the manifest, but was not unpacked."
+    ]
 
 
 def test_a_mask_that_differs_from_the_index_is_named(job):
     with h5py.File(STORED[5].h5(job.store.raw), "r+") as file:
         file["valid_traj_mask"][0] = True
-    assert audits.index_against_masks(job, job.shards[0]) == [f"{STORED[5].h5(job.store.raw)}: its mask does not pass just traj_1."]
+    assert audits.index_against_masks(job, job.shards[0]) == [
+        f"{STORED[5].h5(job.store.raw)}: its mask does not pass just traj_1."
+    ]

@@ -11,7 +11,12 @@ from molmo_assets import build_definitions
 
 class Daemon:
     def __init__(self, recipe, home, instance):
-        self.definitions, self.instance, self.cursors, self.spent = build_definitions(recipe, home=home), instance, {}, set()
+        self.definitions, self.instance, self.cursors, self.spent = (
+            build_definitions(recipe, home=home),
+            instance,
+            {},
+            set(),
+        )
         self.repository = self.definitions.get_repository_def()
 
     def tick(self, name):
@@ -33,7 +38,11 @@ class Daemon:
             self.spent.add(request.run_key)
             job = self.repository.get_job(request.job_name)
             quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
-            keys = {"tags": request.tags, "partition_key": request.partition_key, "asset_selection": request.asset_selection}
+            keys = {
+                "tags": request.tags,
+                "partition_key": request.partition_key,
+                "asset_selection": request.asset_selection,
+            }
             results.append(job.execute_in_process(quiet, self.instance, raise_on_error=False, **keys))
         return results
 
@@ -46,4 +55,6 @@ class Daemon:
         location = InProcessCodeLocationOrigin(LoadableTargetOrigin(module_name="molmo_assets.cli.location"))
         origin = RemoteInstigatorOrigin(RemoteRepositoryOrigin(location, "__repository__"), schedule)
         data = ScheduleInstigatorData("0 2 * * *", 0.0)
-        self.instance.add_instigator_state(InstigatorState(origin, InstigatorType.SCHEDULE, InstigatorStatus.RUNNING, data))
+        self.instance.add_instigator_state(
+            InstigatorState(origin, InstigatorType.SCHEDULE, InstigatorStatus.RUNNING, data)
+        )

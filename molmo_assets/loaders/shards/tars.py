@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator
 from http.client import IncompleteRead
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from molmo_assets.errors import MolmoAssetsError, explain_os_error
+from molmo_assets.formats.description import RETIRED_FOLDER
 from molmo_assets.storage import Location
 from molmo_assets.storage_faults import Missing
 
@@ -47,7 +49,11 @@ class LocalTar:
 
     def _open(self) -> int:
         if self._descriptor is None:
-            self._descriptor = os.open(self.location.url, os.O_RDONLY)
+            path = Path(self.location.url)
+            try:
+                self._descriptor = os.open(path, os.O_RDONLY)
+            except FileNotFoundError:  # A refresh may have replaced it since it was listed.
+                self._descriptor = os.open(path.parent / RETIRED_FOLDER / path.name, os.O_RDONLY)
             status = os.fstat(self._descriptor)
             stamp = status.st_ino, status.st_size, status.st_mtime_ns
             if self._stamp not in (None, stamp):

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from molmo_assets.episode import EpisodeKey
 from molmo_assets.errors import UsageError
-from molmo_assets.source.layout import natural_order
+from molmo_assets.source.layout import BatchFile, natural_order
 from molmo_assets.source.radym.storage import Storage, is_url, location_of
 
 CONFIG = "radym"
@@ -142,3 +142,25 @@ def clip_at(root: Path, name: str) -> RadymClip:
     storage, folder = Storage(), below(location, path.parent)
     views = _views_among(storage, folder, storage.entries(folder)) if storage.exists(folder) else ()
     return RadymClip(Path(location), Tree(path.parent, views, True), path.name)
+
+
+@dataclass(frozen=True)
+class ClipFile(BatchFile):
+    """A clip, where the pipeline expects an h5 file: one of a single episode. `path` only names it."""
+
+    clip: RadymClip
+
+    @classmethod
+    def at(cls, root: Path, name: str) -> "ClipFile":
+        key = (clip := clip_at(root, name)).episode_key
+        return cls(root / name, key.config, key.split, key.part, key.house, clip)
+
+    @property
+    def label(self) -> str:
+        return self.clip.name
+
+    def about(self, traj: int, sentence: str) -> str:
+        return self.clip.about(sentence)
+
+    def key(self, traj: int) -> EpisodeKey:
+        return self.clip.episode_key
