@@ -46,4 +46,4 @@ class Clearance:
     def allows(self, package: str, ordinal: int | None) -> bool:
         """An episode whose ordinal is not known is allowed only where all are."""
         words = self._allowed.get(package, "").split()
-        return "*" in words or ordinal in map(int, words)
+        return "*" in words or ordinal in [int(word) for word in words]

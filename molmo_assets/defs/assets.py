@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 
@@ -33,7 +33,10 @@ from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import STAGE_VERSIONS
 
 Context = dg.AssetExecutionContext
-Result = dg.MaterializeResult[Any]
+if TYPE_CHECKING:
+    Result = dg.MaterializeResult[Any]
+else:
+    Result = dg.MaterializeResult  # With a parameter, Dagster refuses it on an asset that has checks.
 
 GRACE_S = 24 * 3600
 """How long a refresh that nobody typed keeps the files that it replaces, for jobs that are reading them."""
