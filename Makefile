@@ -5,7 +5,10 @@ FETCH_T5 := import huggingface_hub as h; print(h.snapshot_download("google-t5/t5
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint test-latents conformance bench
+# Workers and commands start hundreds of times, and would compile the package each time.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint test-latents conformance bench stress
 
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)

@@ -4,6 +4,7 @@ import socket
 import tempfile
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 # Before any library reads them. Port 9 is closed, so a test that forgets its hub reaches nothing.
@@ -50,18 +51,32 @@ def executor():
 
 
 @pytest.fixture(scope="session")
-def sample_houses(tmp_path_factory, executor):
-    """The demo's sample in the official layout, with small pictures. Do not change it: use `houses`."""
-    root = tmp_path_factory.mktemp("houses")
-    write_houses(root, [batch.scaled(0.3) for batch in SAMPLE], executor, Progress())
-    return root
+def made_once(tmp_path_factory):
+    """Gives a folder that `make` has filled. Parallel test processes share it, so never change it."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+
+    def made(name, make):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                (base / name).mkdir(exist_ok=True)
+                make(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
+    return made
 
 
 @pytest.fixture(scope="session")
-def sample_repo(tmp_path_factory, sample_houses):
-    repo = tmp_path_factory.mktemp("repo")
-    pack_repo(sample_houses, repo)
-    return repo
+def sample_houses(made_once, executor):
+    """The demo's sample in the official layout, with small pictures. To change it, use `houses`."""
+    batches = [batch.scaled(0.3) for batch in SAMPLE]
+    return made_once("houses", lambda root: write_houses(root, batches, executor, Progress()))
+
+
+@pytest.fixture(scope="session")
+def sample_repo(made_once, sample_houses):
+    return made_once("repo", lambda repo: pack_repo(sample_houses, repo))
 
 
 @pytest.fixture
@@ -90,8 +105,8 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def town_root(tmp_path_factory, executor):
-    return write_town(tmp_path_factory.mktemp("town"), executor).parent
+def town_root(made_once, executor):
+    return made_once("town", lambda root: write_town(root, executor))
 
 
 @pytest.fixture

@@ -94,7 +94,8 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
 
     with Bars() as bars:
         report = run_recipe(home, recipe, HubWithSample(home=str(home.root)), bars)
-    standing = recipe_status(home, recipe)
+    with home.lock("catalog"):  # Another recipe may be rewriting it.
+        standing = recipe_status(home, recipe)
     failures = [{"shard": each.shard, "stage": each.stage, "error": str(each.error)} for each in report.failures]
     warn(report.warnings)
     for each in report.failures:

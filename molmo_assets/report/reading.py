@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 
 def salvage_episode(job: Job, row: Record) -> tuple[Episode | None, list[str]]:
     """The episode of a catalog row, with `{}` for each lost step, and a sentence for each part that is lost."""
-    file = batch_file_of(job, row)
+    file = batch_file_of(job, row | {"h5": row["h5"] or ""})
     if isinstance(file, ClipFile):
         videos = {name: Camera(name, file.clip.path(name, "rgb"), None, None, None) for name in file.clip.views}
         return Episode(file.key(0), row["robot"], row["steps"] or 0, Scene(), None, videos, [], [], {}, {}), []

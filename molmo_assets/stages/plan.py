@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from molmo_assets.files import fingerprint
+from molmo_assets.files import fingerprint, read_document
 from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import Export
@@ -145,13 +145,22 @@ def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
     jobs = [job, *filter(None, (Job.find(job.home, recipe) for recipe in others))]
     jobs.sort(key=lambda each: (each.trainer_folder != each.store.raw, each.recipe.name))
     planned = [(each, plan(each, check_files=False)) for each in jobs]
-    states = []
-    for each, shards in planned:
-        for shard in shards:
-            is_contested = len(jobs) > 1 and each.ledger(shard.shard).earlier_uploads()
-            if is_contested and each.recipe.keep_raw and not shard.steps["downloaded"].is_intact():
+    for each, shards in planned if len(jobs) > 1 else ():
+        for shard in shards if each.recipe.keep_raw else ():
+            if each.ledger(shard.shard).earlier_uploads() and not shard.steps["downloaded"].is_intact():
                 shard.done.clear()  # Another recipe has put another upload of the shard in its place.
-            states.append([each.recipe.name, *map(shard.state_of, each.recipe.shard_stages[1:])])
-        if each.recipe.select.episodes:
-            states.append([each.recipe.name, fingerprint(each.picks)])
-    return Step(fingerprint(STAGE_VERSIONS["catalog"], states), job.home.state / "catalog", job.home.root), planned
+    wanted = fingerprint(STAGE_VERSIONS["catalog"], [(each.recipe.name, catalog_share(each, s)) for each, s in planned])
+    return Step(wanted, job.home.state / "catalog", job.home.root), planned
+
+
+def catalog_share(job: Job, shards: list[ShardPlan]) -> str:
+    """The fingerprint of what one recipe adds to the catalog."""
+    stages = job.recipe.shard_stages[1:]
+    return fingerprint([[shard.state_of(stage) for stage in stages] for shard in shards], job.picks)
+
+
+def is_in_catalog(job: Job, shards: list[ShardPlan]) -> bool:
+    """Whether the catalog has this recipe's present work, however far the other recipes have moved on."""
+    step = Step("", job.home.state / "catalog", job.home.root)
+    merged = (read_document(step.file("receipt.json")) or {"notes": {}})["notes"].get("shares", {})
+    return merged.get(job.recipe.name) == catalog_share(job, shards) and step.is_intact()

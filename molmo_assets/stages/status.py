@@ -6,7 +6,7 @@ from typing import Any
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import ShardPlan, catalog_step, publish_step, selection_step
+from molmo_assets.stages.plan import ShardPlan, is_in_catalog, plan, publish_step, selection_step
 from molmo_assets.stages.running import last_failure
 
 
@@ -14,8 +14,8 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
     head = {"recipe": recipe.name, "source": recipe.source.repo or str(recipe.source.folder)}
     if (job := Job.find(home, recipe)) is None:
         return head | {"state": "not run", "shards": None}
-    catalog, planned = catalog_step(job)
-    shards, is_merged = next(shards for each, shards in planned if each is job), catalog.is_done()
+    shards = plan(job, check_files=False)
+    is_merged = is_in_catalog(job, shards)
     verdicts = [each.done["validation_mask"] for each in shards if "validation_mask" in each.done]
     episodes: Counter[str] = Counter(episodes=0, valid=0, invalid=0, unreadable_files=0)
     reasons: Counter[str] = Counter()

@@ -9,9 +9,9 @@ import pytest
 
 from molmo_assets.demo.packing import tar_bytes
 from molmo_assets.demo.sample import FRANKA, RBY1
-from molmo_assets.formats import take
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.converting import Conversion, convert_episode
+from molmo_assets.video.pyav import PyAVDecoder
 from tests.support import truth
 from tests.support.commands import cli, convert, start_cli
 from tests.support.truth import SHOULDER, STORED, WRIST
@@ -160,8 +160,10 @@ def test_a_killed_conversion_resumes(exports, house, tmp_path):
 
 
 def test_exports_of_one_episode_share_a_decode(house, tmp_path, monkeypatch):
-    decoded, decode = [], take.decoded_frames
-    monkeypatch.setattr(take, "decoded_frames", lambda clip: decoded.append(clip.path) or decode(clip))
+    decoded, decode = [], PyAVDecoder.stored_frames
+    monkeypatch.setattr(
+        PyAVDecoder, "stored_frames", lambda self, clip: decoded.append(clip.path) or decode(self, clip)
+    )
     targets = [(Export.model_validate({"format": name, "resize": "64x96"}), tmp_path / name) for name in FLAGS]
     for _, folder in targets:
         folder.mkdir()

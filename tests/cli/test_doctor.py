@@ -31,7 +31,7 @@ def broken(project):
 def test_a_sound_machine_passes_and_the_token_is_used_but_never_shown(hub, project, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     result = cli("doctor", "--home", project.home)
-    for line in ("decoder pyav: Decoded 3", "executor local", "token: Found in HF_TOKEN", "hub allenai", "disk"):
+    for line in ("decoder pyav: av is installed", "executor local", "token: Found in HF_TOKEN", "hub allenai", "disk"):
         assert f"ok       {line}" in result.out
     assert "hf_secret" not in result.out + result.err + str(doctor(project))
     assert hub.requests[0].headers["Authorization"] == "Bearer hf_secret"

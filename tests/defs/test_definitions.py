@@ -45,6 +45,7 @@ def test_the_asset_graph(project):
 
 
 def test_each_materialization_carries_counts_bytes_and_seconds(hub, project):
+    project.stores_runs = True
     project.run(source={"max_shards": 1})
     with dg.DagsterInstance.from_config(str(project.home / "dagster")) as instance:
         assert instance.get_dynamic_partitions("mugs_shards") == [f"{FRANKA}/train/00000"]
@@ -53,7 +54,8 @@ def test_each_materialization_carries_counts_bytes_and_seconds(hub, project):
     assert len(recorded) == 8
     assert all(each["bytes"].value > 0 and each["seconds"].value >= 0 for each in recorded.values())
     assert recorded["downloaded"]["bytes_fetched"].value == hub.traffic["shard_bytes"]
-    assert [recorded["validation_mask"][name].value for name in ("valid", "reasons")] == [4, {"frame_count": 1}]
+    assert recorded["validation_mask"]["valid"].value == 4
+    assert recorded["validation_mask"]["reasons"].value.endswith("| frame\\_count | 1 |")
     assert recorded["cosmos"]["samples"].value == 20
 
 

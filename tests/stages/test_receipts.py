@@ -103,6 +103,7 @@ def test_deleted_files_come_back_and_only_their_package_is_fetched(hub, project)
 
 
 def test_losing_the_dagster_instance_or_moving_the_home_loses_no_work(hub, project):
+    project.stores_runs = True
     project.run(source=ONE_SHARD)
     shutil.rmtree(project.home / "dagster")
     project.home = project.home.rename(project.home.with_name("moved"))

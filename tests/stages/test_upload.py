@@ -215,3 +215,24 @@ def test_a_destination_that_cannot_work_is_explained_without_a_credential(s3, tm
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     explained(f"{s3.url}/to", "no usable credentials")
+
+
+def test_a_recipe_keeps_its_destination_up_to_date_and_a_loader_reads_it_there(s3, house, project, executor):
+    keys = {
+        "source": {"folder": str(house)},
+        "cameras": [WRIST],
+        "exports": [{"format": "cosmos", "to": f"{s3.url}/out"}],
+    }
+    assert project.run(**keys)["exports"][0]["files_uploaded"] == len(s3.objects("out/train")) == 7
+    samples = ShardDataset(f"{s3.url}/out/train", keys=["action"])
+    assert sorted(truth.read_joint_mark(sample["action"][0, 0]) for sample in samples) == [(4, 1), (5, 1)]
+    assert project.bare(executor, **keys) == {}
+    s3.put("out/train/export.json", b"{}")
+    with pytest.raises(UsageError, match="is not from molmo-assets"):
+        project.bare(executor, **keys)
+
+
+def test_a_destination_that_cannot_be_reached_stops_the_run_before_any_work(s3, hub, project):
+    s3.fault = lambda _: 403
+    error = project.run(exports=[{"format": "cosmos", "to": f"{s3.url}/out"}], status=1)["error"]
+    assert (s3.url in error, hub.shard_bytes_since_last_asked()) == (True, 0)

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from unittest import mock
 
 import pyarrow.parquet as pq
@@ -15,6 +16,7 @@ from molmo_assets.cli import main
 from molmo_assets.demo.sample import FRANKA
 from tests.support.bare import run_bare
 from tests.support.hubs import REPO
+from tests.support.shortcuts import recorded_in, warm_workers
 
 
 @dataclass
@@ -34,6 +36,7 @@ def cli(*arguments, status=0, answer=""):
     with (
         mock.patch.object(sys, "argv", ["molmo-assets", *map(str, arguments)]),
         mock.patch.object(sys, "stdin", io.StringIO(answer)),
+        warm_workers(),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):
@@ -63,6 +66,14 @@ class Project:
     def __init__(self, folder):
         self.folder = folder
         self.home = folder / "home"
+        self.stores_runs = False
+        """Whether Dagster keeps its record in the home, which takes longer than small data's work does."""
+
+    @cached_property
+    def instance(self):
+        import dagster
+
+        return dagster.DagsterInstance.ephemeral()
 
     def recipe(self, name="mugs", source=None, **keys):
         """By default: Franka's two training shards, as one Cosmos export."""
@@ -73,7 +84,8 @@ class Project:
         return path
 
     def run(self, *arguments, status=0, **keys):
-        return cli("run", self.recipe(*arguments, **keys), "--home", self.home, "--json", status=status).json
+        with contextlib.nullcontext() if self.stores_runs else recorded_in(self.instance):
+            return cli("run", self.recipe(*arguments, **keys), "--home", self.home, "--json", status=status).json
 
     def bare(self, executor, *arguments, **keys):
         return run_bare(self.recipe(*arguments, **keys), self.home, executor)

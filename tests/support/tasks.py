@@ -25,11 +25,11 @@ def act(order):
     return os.getpid() if order == "pid" else order
 
 
-def judge_but_crash_or_hang(task):
+def judge_but_crash_or_hang(task, **_):
     """Stands for a decoder that crashes on every traj_0 and hangs on every traj_1."""
     verdict = task[1]
     return act({0: "crash", 1: "hang"}.get(verdict.key.traj, verdict))
 
 
-def be_killed(_):
+def be_killed(_, **__):
     act("kill")

@@ -18,17 +18,26 @@ class Daemon:
             set(),
         )
         self.repository = self.definitions.get_repository_def()
+        self.resources = {"hub": self.definitions.resources["hub"]}
 
     def tick(self, name):
         """The requests, and the reason if there are none."""
-        context = dg.build_sensor_context(self.instance, cursor=self.cursors.get(name), repository_def=self.repository)
+        context = dg.build_sensor_context(
+            self.instance,
+            self.cursors.get(name),
+            definitions=self.definitions,
+            resources=self.resources,
+            instance_ref=self.instance.get_ref(),
+        )
         with context:
             result = self.repository.get_sensor_def(name).evaluate_tick(context)
         self.cursors[name] = result.cursor
         return result.run_requests, result.skip_message
 
     def schedule(self, name):
-        with dg.build_schedule_context(self.instance, repository_def=self.repository) as context:
+        with dg.build_schedule_context(
+            self.instance, repository_def=self.repository, resources=self.resources
+        ) as context:
             return self.repository.get_schedule_def(name).evaluate_tick(context).run_requests
 
     def launch(self, requests):
