@@ -83,6 +83,8 @@ class Camera:
     """A frame's (H, W, 2) motion in pixels, back to the frame before."""
     depths: Callable[[int], NDArray[np.float32]] | None = None
     """A frame's (H, W) metres with 0 for no reading, from a source whose depth is not a video."""
+    caption: str | None = None
+    """From a source that describes each camera apart."""
     has_exact_intrinsics: bool = False
     """Whether the stored matrices describe the video itself, wherever their centre lies."""
 

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import fsspec
-
 from molmo_assets.errors import UsageError, explaining_os_errors, suggest
 from molmo_assets.files import fingerprint, replacing
 from molmo_assets.storage_faults import Missing, explain, is_transient
@@ -158,6 +156,8 @@ class Location:
         return _filesystems[key]
 
     def _connect(self, options: dict[str, Any]) -> Any:
+        import fsspec
+
         try:
             filesystem, _ = fsspec.url_to_fs(self.url, skip_instance_cache=True, use_listings_cache=False, **options)
         except ImportError as error:

@@ -10,11 +10,12 @@ import duckdb
 import pyarrow as pa
 
 from molmo_assets.catalog.tables import EPISODES, PACKAGES
-from molmo_assets.errors import UsageError
+from molmo_assets.errors import MolmoAssetsError, UsageError
 
 MAX_FILTER_CHARACTERS = 100_000
 _SCHEMAS = {"episodes": EPISODES, "packages": PACKAGES}
 _ROWS_AT_ONCE = 2048
+_CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 # Only a valid episode is ever chosen, and it is then downloaded. So a filter sees each as it would end up.
 _AS_IF_CHOSEN = {"valid": True, "downloaded": True, "reason": None, "detail": None}
 
@@ -24,7 +25,10 @@ def _connect(tables: Mapping[str, Path]) -> duckdb.DuckDBPyConnection:
     # DuckDB takes brackets and stars in a path for a pattern.
     patterns = {name: "".join(f"[{c}]" if c in "[*?" else c for c in str(path)) for name, path in tables.items()}
     for name, pattern in patterns.items():
-        connection.read_parquet(pattern, hive_partitioning=False).create_view(name)
+        try:
+            connection.read_parquet(pattern, hive_partitioning=False).create_view(name)
+        except duckdb.Error:
+            raise MolmoAssetsError(f"{tables[name]} is damaged. Run any recipe again, which rewrites it.") from None
     allowed = ", ".join("'" + str(path).replace("'", "''") + "'" for path in (*tables.values(), *patterns.values()))
     for setting in (f"allowed_paths = [{allowed}]", "enable_external_access = false", "lock_configuration = true"):
         connection.execute(f"SET {setting}").fetchall()
@@ -51,7 +55,9 @@ def answering(sql: str, tables: Mapping[str, Path]) -> Iterator[tuple[list[str],
     with _explaining("The query", *tables), _connect(tables) as connection:
         statements = connection.extract_statements(sql)
         if [each.type for each in statements] != [duckdb.StatementType.SELECT]:
-            raise UsageError("The query must be one SELECT, as in: SELECT count(*) FROM episodes")
+            raise UsageError(
+                "The query must be one SELECT, as in: SELECT count(*) FROM episodes. Give a PIVOT an IN list."
+            )
         result = connection.execute(sql)
         names = [column[0] for column in result.description]
         first = result.fetchmany(_ROWS_AT_ONCE)  # Most errors show here, before anything is printed.
@@ -90,7 +96,9 @@ class Filter:
         return {episode_id for (episode_id,) in found}
 
     def _refuse_what_is_not_in_the_row(self, where: str) -> None:
-        ((tree,),) = self._connection.execute("SELECT json_serialize_sql(?)", [f"SELECT {where}"]).fetchall()
+        # Without the brackets, a last word that lacks its AND would pass for the result's name.
+        self._connection.extract_statements(bracketed := f"SELECT (\n{where}\n)")
+        ((tree,),) = self._connection.execute("SELECT json_serialize_sql(?)", [bracketed]).fetchall()
         nodes: list[dict[str, Any]] = []
         try:
             json.loads(tree, object_hook=nodes.append)
@@ -101,6 +109,8 @@ class Filter:
                 "select.where: it sees one episode at a time, and can read no table, file or URL. "
                 "Find the values with `molmo-assets query`, and write them in."
             )
+        for name in _CLOCKS.intersection(name.lower() for node in nodes for name in node.get("column_names", ())):
+            raise UsageError(f"select.where: {name} changes between runs. Write the value in.")
         if called := {str(node["function_name"]).lower() for node in nodes if "function_name" in node}:
             unsteady = "SELECT DISTINCT function_name FROM duckdb_functions() WHERE stability <> 'CONSISTENT'"
             for name in called.intersection(name for (name,) in self._connection.execute(unsteady).fetchall()):

@@ -90,7 +90,10 @@ def _print_json(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
     keys = [name if name not in names[:place] else f"{name}_{place}" for place, name in enumerate(names)]
     print("[", end="")
     for number, row in enumerate(rows):
-        text = orjson.dumps(dict(zip(keys, row, strict=True)), plain, orjson.OPT_NON_STR_KEYS).decode()
+        try:
+            text = orjson.dumps(cells := dict(zip(keys, row, strict=True)), plain, orjson.OPT_NON_STR_KEYS).decode()
+        except orjson.JSONEncodeError:  # As for integers past 64 bits.
+            text = json.dumps(cells, default=plain, skipkeys=True)
         print(",\n " * bool(number) + text, end="")
     print("]")
 

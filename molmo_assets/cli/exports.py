@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption, absolute
 from molmo_assets.cli.output import counted, show, show_json, warn
+from molmo_assets.errors import UsageError
 
 OutArgument = Annotated[Path, typer.Argument(metavar="OUT", help="The export's folder.")]
 
@@ -84,6 +85,8 @@ def verify(out: OutArgument, num_workers: WorkersOption = None, as_json: JsonOpt
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.stages.verify import verify_all
 
+    if out.parts and out.parts[0].endswith(":"):
+        raise UsageError("verify reads folders, not URLs. Verify the export in the home, or a copy of it on a disk.")
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         folders, report = verify_all(absolute(out), executor, bars)
     warn(report.warnings)

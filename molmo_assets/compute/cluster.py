@@ -14,6 +14,7 @@ from molmo_assets.errors import FatalError, UsageError, explaining_os_errors
 from molmo_assets.files import temporary_name
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Compute, Recipe
+from molmo_assets.video.choice import GPU_DECODERS
 
 Work = Literal["files", "validate", "convert"]
 """`files` needs no GPU: downloading, writing masks and verifying."""
@@ -36,7 +37,7 @@ class Request:
 
 def request_for(recipe: Recipe, work: Work) -> Request:
     compute = recipe.compute
-    share = _NVDEC_SHARE if compute.decoder == "nvdec" else 0.0
+    share = _NVDEC_SHARE if compute.decoder in GPU_DECODERS else 0.0
     if work == "convert" and any(export.latents for export in recipe.exports):
         share = _LATENTS_SHARE
     # A share that was given is for all decoding, unless it is clear that only the latents need it.

@@ -9,12 +9,15 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from molmo_assets.compute.cluster import Cluster, Request
+from molmo_assets.compute.cluster import Cluster, Request, request_for
 from molmo_assets.compute.connection import connect
 from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Lost, Result, Task
 from molmo_assets.compute.node import Needs, remote_entry
 from molmo_assets.compute.worker import result_of
 from molmo_assets.errors import FatalError
+from molmo_assets.home import Home
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.video.choice import choose_decoder
 
 _log = logging.getLogger("molmo_assets")
 _IN_FLIGHT_PER_SLOT = 2  # One running and one queued, so that no worker waits for this process.
@@ -119,3 +122,12 @@ class _Flight:
         else:
             self._empty_since = None
         self._counted_at = time.monotonic()
+
+
+def decoder_on_cluster(home: Home, recipe: Recipe) -> str:
+    """Tries the recipe's decoder in a task like those that will use it, and says what came of that."""
+    executor = RayExecutor(Cluster.of(home, recipe), request_for(recipe, "validate"))
+    (choice,) = executor.map(choose_decoder, [recipe.compute.decoder])
+    if isinstance(choice, Lost):
+        raise FatalError(f"A Ray worker was lost while it tried the decoder ({choice.cause}). See `ray status`.")
+    return f"{choice.why} That is on a worker of the cluster."

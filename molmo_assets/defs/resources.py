@@ -11,7 +11,7 @@ from pydantic import Field
 from molmo_assets.compute.cluster import Cluster, Work, check_cluster, request_for
 from molmo_assets.compute.executor import Executor
 from molmo_assets.compute.local import LocalExecutor
-from molmo_assets.compute.ray import RayExecutor
+from molmo_assets.compute.ray import RayExecutor, decoder_on_cluster
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
@@ -53,7 +53,7 @@ class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
         if recipe.compute.executor == "local":
             return choose_decoder(recipe.compute.decoder).why
         check_cluster(home, recipe)
-        return f"Decoder: {recipe.compute.decoder}, on the cluster's workers."
+        return decoder_on_cluster(home, recipe)
 
 
 @cache

@@ -141,7 +141,9 @@ class Format(ABC):
             views[0].require_depth()
         if not episode.stored_actions:
             nothing = Vectors(np.empty((episode.steps, 0)), (), ())
-            return Take(episode, views, nothing, nothing)
+            loses_flow = self.settings.frame_stride > 1 and any(view.camera.flow for view in views)
+            losses = {"Flow is left out, since it is not known across the frames that frame_stride skips."}
+            return Take(episode, views, nothing, nothing, losses=losses if loses_flow else set())
         return Take(
             episode, views, action_vectors(episode, self.settings.action), state_vectors(episode, self.settings.state)
         )

@@ -16,6 +16,7 @@ import orjson
 from molmo_assets.files import write_document
 from molmo_assets.formats import archives
 from molmo_assets.formats.base import Check, Finished, Format, Group, Mismatch, Pack, Sample, expect
+from molmo_assets.formats.description import PER_PIXEL_KEYS
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.formats.take import Take, View
 from molmo_assets.geometry import quaternions_xyzw
@@ -31,8 +32,6 @@ _EXTENSIONS = {
     "mask": "npz",
     "flow": "npz",
 }
-_PER_PIXEL = ("depth", "mask", "flow")
-"""Only some samples have these. A folder's name says which, since the reader pairs tars by position."""
 _ASPECT_RATIOS = ((16, 9), (4, 3), (1, 1), (3, 4), (9, 16))
 _STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS, _STOCK_FPS = 121, 4, (10, 60)
 _POST_TRAINING_FRAMES = 93
@@ -67,7 +66,7 @@ class Cosmos(Format):
             shape = (take.frames, *view.size[::-1], *channels)
             members[name] = archives.write_stacked_npz(scratch.new_path(), name, shape, frames, dtype)
         if self.settings.layout == "folder":
-            members["metas"] = scratch.put(take.instruction.encode())
+            members["metas"] = scratch.put(take.caption(view).encode())
             members = {_loose_path(name, key): blob for name, blob in members.items()}
         return Sample(key, scratch.put_members(members), bucket, {"dropped_for": self._why_cosmos_drops(take)})
 
@@ -169,7 +168,7 @@ def _aspect_folder(width: int, height: int) -> str:
 
 def _metas(take: Take, view: View) -> bytes:
     # Cosmos takes any other field of a window for a caption style, and fails on it.
-    window = {"start_frame": 0, "end_frame": take.frames, "qwen2p5_7b_caption": take.instruction}
+    window = {"start_frame": 0, "end_frame": take.frames, "qwen2p5_7b_caption": take.caption(view)}
     return orjson.dumps(
         {
             "framerate": take.fps,
@@ -224,6 +223,6 @@ class _Expected:
         if self.action_width:
             expect(f"{key}: the action's shape", np.load(io.BytesIO(contents["action"])).shape, actions)
         shape = frames, video.height, video.width
-        for name in contents.keys() & _PER_PIXEL:
+        for name in contents.keys() & PER_PIXEL_KEYS:
             expect(f"{key}: the {name}'s shape", archives.first_array_shape(io.BytesIO(contents[name]))[:3], shape)
         return shape

@@ -9,6 +9,8 @@ EXPORT_FILE = "export.json"
 EPISODES_FILE = "episodes.parquet"
 RETIRED_FOLDER = ".retired"
 """Beside a file that a refresh has replaced: where it stays a while, for jobs that are already running."""
+PER_PIXEL_KEYS = ("depth", "mask", "flow")
+"""Only some Cosmos samples have these. A folder's name says which, since the reader pairs tars by position."""
 
 CONVENTIONS = {
     "alignment": "the action at time t is the one taken from frame t; an episode of T frames has T - 2 actions",

@@ -67,7 +67,7 @@ class Radym(Format):
             "rgb": Blob.of_file(video),
             "pose": indexed(np.linalg.inv(view.camera_from_world())),
             "intrinsics": indexed(view.intrinsics()),
-            "caption": scratch.put(take.instruction.encode()),
+            "caption": scratch.put(take.caption(view).encode()),
         }
         if self.settings.depth and view.camera.has_depth:
             fields["depth"] = zipped("depth", (exr_bytes({"Z": depth}) for depth in view.depths()))

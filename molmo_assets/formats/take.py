@@ -134,6 +134,8 @@ class Take:
     state: Vectors
     more_stats: Summaries = field(default_factory=Summaries)
     """For a format to add to. They are merged over the export, beside those of `action` and `state`."""
+    losses: set[str] = field(default_factory=set)
+    """For a format to add to: a sentence on each thing of the source that it has to leave out."""
 
     @property
     def has_actions(self) -> bool:
@@ -154,6 +156,9 @@ class Take:
     @property
     def instruction(self) -> str:
         return self.episode.scene.instruction or ""
+
+    def caption(self, view: View) -> str:
+        return view.camera.caption or self.instruction
 
     def at_frames(self, vectors: Vectors) -> NDArray[np.float32]:
         """Row i belongs to exported frame i."""

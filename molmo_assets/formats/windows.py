@@ -33,11 +33,19 @@ class Windows:
         self.has_raw = not (settings.latents and settings.latents.only)
         self.poses = [view.camera_from_world().astype(np.float32) for view in take.views]
         self.intrinsics = [_matrices(view) for view in take.views]
-        self.language = scratch.put(npz_bytes(prompt=np.array(take.instruction)))
+        self.language = [scratch.put(npz_bytes(prompt=np.array(take.caption(view)))) for view in take.views]
+        self.has_masks = self._all_views_have("masks", [view.camera.masks for view in take.views])
+        self.has_flow = self._all_views_have("flow", [view.camera.flow for view in take.views])
         self.stored: dict[tuple[str, int, int], Blob] = {}
         """By label, camera and frame (for `lowdim`, place)."""
         self.on_device: dict[tuple[str, int, int], Any] = {}
         """Likewise, the latent encoder's pictures where a GPU decodes them."""
+
+    def _all_views_have(self, what: str, fields: list[Any]) -> bool:
+        """The reader rejects a sample in which only some cameras have a label."""
+        if any(fields) and not all(fields):
+            self.take.losses.add(f"Clips with {what} in only some of the chosen views are written without {what}.")
+        return all(fields)
 
     def frame_at(self, place: int) -> int:
         return min(max(place, self.kept[0]), self.kept[-1])
@@ -75,9 +83,9 @@ class Windows:
             if frame in self.used and self.settings.latents:
                 store("lat_depth", frame, depth.tobytes())
         for frame in sorted(self.used):
-            if (mask := view.mask(view.times[frame])) is not None:
+            if self.has_masks and (mask := view.mask(view.times[frame])) is not None:
                 store("mask", frame, png_bytes(mask))
-            if (flow := view.flow(view.times[frame])) is not None:
+            if self.has_flow and (flow := view.flow(view.times[frame])) is not None:
                 store("optical_flow", frame, npz_bytes(compress=True, data=flow))
 
     def _at(self, place: int, cam: int) -> str:
@@ -96,7 +104,7 @@ class Windows:
                 self.stored["lowdim", cam, place] = self.scratch.put(npz_bytes(**self._lowdim(place, cam)))
             members[f"lowdim.{at}.npz"] = self.stored["lowdim", cam, place]
         elif self.has_raw:
-            members[f"language.{at}.npz"] = self.language
+            members[f"language.{at}.npz"] = self.language[cam]
         return members
 
     def _values(self, place: int, cam: int) -> dict[str, Any]:
@@ -126,7 +134,7 @@ class Windows:
         return (
             self._values(place, cam)
             | (robot if self.take.has_actions else {})
-            | {"language": np.array(self.take.instruction)}
+            | {"language": np.array(self.take.caption(self.take.views[cam]))}
         )
 
     def _of_window(self, window: range, cam: int) -> _Members:

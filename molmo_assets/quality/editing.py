@@ -12,7 +12,16 @@ import numpy as np
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.files import FORMAT_VERSION, fingerprint, replacing
 from molmo_assets.quality.stats import STATS_GROUP, TrajectoryStats
-from molmo_assets.source.h5 import DECODED_MARK, MASK, OWN_MASK_MARK, SHIPPED_MASK, Batch, open_batch, reading
+from molmo_assets.source.h5 import (
+    DECODED_MARK,
+    MASK,
+    OWN_MASK_MARK,
+    SHIPPED_MASK,
+    Batch,
+    open_batch,
+    reading,
+    record_shipped_mask,
+)
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
 
 _NAME_BYTES = 100
@@ -104,9 +113,6 @@ class Editor:
     def _changing(self) -> Iterator[None]:
         with reading(self.batch.file.label):
             if SHIPPED_MASK not in self.batch.h5:
-                # Commercial ordinals count on the shipped mask, and on knowing when there was none.
-                shipped = self.batch.mask()
-                self.batch.h5[SHIPPED_MASK] = np.zeros(0, dtype=bool) if shipped is None else shipped
-                self.batch.h5[SHIPPED_MASK].attrs["format_version"] = FORMAT_VERSION
+                record_shipped_mask(self.batch.h5, self.batch.mask())
             self.has_changed = True
             yield

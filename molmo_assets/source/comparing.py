@@ -1,11 +1,12 @@
 """Tells whether an h5 file that is already on disk can stay."""
 
+import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from molmo_assets.source.h5 import MASK, SHIPPED_MASK
+from molmo_assets.source.h5 import MASK, SHIPPED_MASK, record_shipped_mask
 
 
 def can_be_opened(path: Path) -> bool:
@@ -26,6 +27,18 @@ def holds_the_same_episodes(held: Path, shipped: Path) -> bool:
             return paths == _episode_datasets(old) and all(_bytes(old[path]) == _bytes(new[path]) for path in paths)
     except (OSError, RuntimeError, KeyError, ValueError):
         return False
+
+
+def keep_held_file(held: Path, shipped: Path) -> None:
+    """Removes `shipped`, or puts a copy of `held` there, if a mask by another tool would pass for the shipped one."""
+    with h5py.File(held, "r", locking=False) as old, h5py.File(shipped, "r", locking=False) as new:
+        mask = np.array(new.get(MASK, []), dtype=bool)
+        is_clear = SHIPPED_MASK in old or np.array_equal(old.get(MASK, []), mask)
+    if is_clear:
+        return shipped.unlink()
+    shutil.copyfile(held, shipped)
+    with h5py.File(shipped, "r+", locking=False) as copy:
+        record_shipped_mask(copy, mask)
 
 
 def _episode_datasets(file: h5py.File) -> list[str]:

@@ -26,6 +26,14 @@ MIN_SPAN_BYTES = 1 << 20
 MAX_SPAN_BYTES = 128 << 20
 
 
+@dataclass(frozen=True)
+class Room:
+    """The most bytes that some downloads may write together."""
+
+    bytes: int
+    written: dict[tuple[Package, str], int] = field(default_factory=dict)
+
+
 @dataclass
 class ShardDownload:
     """Packages to fetch from one shard, and how it went."""
@@ -36,8 +44,7 @@ class ShardDownload:
     cameras: Collection[str] | None = None
     heads: Mapping[Package, Path] = field(default_factory=dict)
     """Files with the first bytes of packages, which need not be fetched again."""
-    room: int | None = None
-    """The most bytes that may be written."""
+    room: Room | None = None
     fetched: list[Package] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -101,7 +108,6 @@ class _Fetcher:
         self._stop = stop
         self._is_unreachable = False
         self._owners = self._ledger.recorded_files()
-        self._written: dict[tuple[Package, str], int] = {}
 
     def fetch(self, span: Sequence[Package], *, is_retry: bool = False) -> None:
         if self._is_unreachable:
@@ -180,11 +186,11 @@ class _Fetcher:
         self._shard.fetched.append(package)
 
     def _take_room(self, package: Package, path: str, size: int) -> None:
-        if self._shard.room is not None:
-            self._written[package, path] = size
-            if sum(list(self._written.values())) > self._shard.room:
+        if room := self._shard.room:
+            room.written[package, path] = size
+            if sum(list(room.written.values())) > room.bytes:
                 raise MolmoAssetsError(
-                    f"{self._shard.remote.file.path} unpacks to more than the {decimal(self._shard.room)} that "
+                    f"{self._shard.remote.file.path} unpacks to more than the {decimal(room.bytes)} that "
                     "disk_budget leaves for it. Raise the budget, or choose fewer cameras."
                 )
 
@@ -199,10 +205,10 @@ def _spare_prepared_files(staging: Path, destination: Path) -> None:
     """An h5 file that another tool downloaded has no receipt, but may hold its user's masks and stats."""
     for shipped in list(staging.rglob("*.h5")):
         if (held := destination / shipped.relative_to(staging)).exists():
-            from molmo_assets.source.comparing import holds_the_same_episodes
+            from molmo_assets.source.comparing import holds_the_same_episodes, keep_held_file
 
             if holds_the_same_episodes(held, shipped):
-                shipped.unlink()
+                keep_held_file(held, shipped)
 
 
 def _move_in(staging: Path, destination: Path) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from molmo_assets.episode import Camera, Episode, Floats, ImagePoints, Row, Scene
 from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
+from molmo_assets.files import FORMAT_VERSION
 from molmo_assets.robots import robot_with
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
 
@@ -50,6 +51,12 @@ def open_batch(file: BatchFile, content: IO[bytes] | None = None, mode: str = "r
         h5 = h5py.File(content, mode) if content else h5py.File(file.path, "r", locking=False)
     with h5:
         yield Batch(file, h5)
+
+
+def record_shipped_mask(h5: h5py.File, mask: NDArray[np.bool_] | None) -> None:
+    """Commercial ordinals count on the shipped mask, and on knowing when there was none."""
+    h5[SHIPPED_MASK] = np.zeros(0, dtype=bool) if mask is None else mask
+    h5[SHIPPED_MASK].attrs["format_version"] = FORMAT_VERSION
 
 
 class Batch:

@@ -67,11 +67,13 @@ class Ledger:
             is_wanted(path, cameras) and self.lacks(package, path, size) for path, size in contents.items()
         )
 
-    def evict(self, names: Collection[str]) -> None:
+    def evict(self, names: Collection[str], is_spared: Callable[[str, Path], bool]) -> None:
         """Removes those packages' files. Their receipts stay, and tell what fetching them again would bring."""
         for receipt in filter(None, map(read_document, self.folder.glob("*/*.json"))):
             if receipt["package"] in names:
-                self._remove_files(receipt)
+                folder = self.root / receipt["folder"]
+                unwanted = [name for name in receipt["files"] if not is_spared(receipt["package"], folder / name)]
+                self._remove_files(receipt | {"files": unwanted})
 
     def _remove_files(self, receipt: dict[str, Any]) -> None:
         folder = self.root / receipt["folder"]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import ShardPlan, catalog_step, plan_shard, publish_step
+from molmo_assets.stages.pruning import prune_trainer_folder
 from molmo_assets.stages.receipts import Step
 
 
@@ -25,8 +26,11 @@ def fan_in_steps(job: Job) -> dict[str, Step]:
 
 
 def release_what_is_done(job: Job) -> None:
-    """With `keep_raw: false`: raw files that a kill left behind, or of shards that the recipe has dropped."""
-    if not job.recipe.keep_raw and (job.picks or not job.recipe.select.episodes):
+    """What the recipe has dropped; and with `keep_raw: false`, raw files that a kill left behind."""
+    if job.recipe.select.episodes and not job.picks:
+        return
+    prune_trainer_folder(job)
+    if not job.recipe.keep_raw:
         holds.stop_working()
         shards = {shard.key: shard for shard in job.shards}
         held = holds.held_shards(job)

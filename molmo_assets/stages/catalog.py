@@ -37,7 +37,8 @@ def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tu
     # A folder that has lost all its shards must not keep listing them.
     indexed = job.trainer_folder.glob(f"*/part*/*/{INDEX_FILE}")
     shares: dict[Path, dict[int, tuple[Path, str]]] = defaultdict(dict)
-    for index in indexed if job.trainer_folder != job.store.raw else ():
+    has_evicted = not job.recipe.keep_raw and job.store.owner() == job.validation_settings
+    for index in indexed if job.trainer_folder != job.store.raw or has_evicted else ():
         shares[index.parent] = {}
     for each_job, shards in planned:
         for each in shards:

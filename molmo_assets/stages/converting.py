@@ -43,6 +43,7 @@ class Converted:
     samples: list[Sample]
     stats: Summaries
     filled_rows: int
+    losses: set[str]
 
 
 def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
@@ -74,7 +75,9 @@ def _convert(
     actions = take.action.values[:: take.stride if load_format(export).strides_actions else 1]
     vectors = {"action": actions, "state": take.state.values[:: take.stride]} if take.has_actions else {}
     stats = Summaries({name: Summary.of(values) for name, values in vectors.items()} | take.more_stats.by_name)
-    return Converted(Kind.of(take), group_folder(take, export.group_by), samples, stats, take.action.filled_rows)
+    return Converted(
+        Kind.of(take), group_folder(take, export.group_by), samples, stats, take.action.filled_rows, take.losses
+    )
 
 
 @dataclass(frozen=True)

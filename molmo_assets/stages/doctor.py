@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from molmo_assets.compute.cluster import check_cluster, request_for
 from molmo_assets.compute.executor import Lost
 from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.compute.ray import decoder_on_cluster
 from molmo_assets.errors import MolmoAssetsError
 from molmo_assets.home import Home
 from molmo_assets.recipe.registry import registered_recipes
@@ -97,11 +98,12 @@ def _clusters(home: Home, recipes: Sequence[Recipe]) -> Iterator[Finding]:
     for recipe in recipes:
         try:
             nodes, request = check_cluster(home, recipe), request_for(recipe, "convert")
+            decoder = decoder_on_cluster(home, recipe)
         except MolmoAssetsError as error:
             yield _from_error("executor", recipe.name, "broken", error)
         else:
             slots = sum(node.slots(request) for node in nodes)
-            detail = f"Ray at {recipe.compute.address} runs {slots} at once, with {request} each."
+            detail = f"Ray at {recipe.compute.address} runs {slots} at once, with {request} each. {decoder}"
             yield Finding("executor", recipe.name, "ok", detail)
 
 

@@ -37,6 +37,7 @@ class Draw:
         self.job, self.select, self.chooser = job, job.recipe.select, Chooser(job)
         self.packages = {shard: self.chooser.worth_scouting(shard, packages) for shard, packages in every_package(job)}
         self.misfits: dict[Shard, list[str]] = {}
+        self.has_fitted = False
         self.reached: list[Parcel] = []
         """The packages that the last call of `picks` looked at."""
         self._known: dict[Shard, dict[Package, list[Pick]]] = {}
@@ -57,7 +58,7 @@ class Draw:
         """`scout` is handed packages that are not known yet. One that stays unknown keeps its places empty."""
         count, per_house = self.select.episodes or 0, self.select.per_house
         quota: Quota[Pick] = Quota(count, per_house)
-        self.reached, has_fitted = [], False
+        self.reached = []
         for place, (shard, package) in enumerate(order):
             if not quota.missing:
                 break
@@ -71,12 +72,15 @@ class Draw:
             self.reached.append((shard, package))
             for pick in self._of(shard).get(package, [Pick(shard, package)] * per_house):
                 quota.offer(pick, (shard.config, pick.house or package.name))
-                has_fitted = True
-            if not has_fitted and sum(map(len, self.misfits.values())) >= _MISFITS_BEFORE_STOPPING:
-                break
-        if not has_fitted and (misfit := next((each[0] for each in self.misfits.values() if each), None)):
-            raise self.chooser.misfit(misfit)
+                self.has_fitted = True
+            if not self.has_fitted and sum(map(len, self.misfits.values())) >= _MISFITS_BEFORE_STOPPING:
+                self.require_a_fit()
         return quota.taken()
+
+    def require_a_fit(self) -> None:
+        """Episodes that lack what the recipe names are a mistake of the recipe only if no split has any other."""
+        for misfits in self.misfits.values() if not self.has_fitted else ():
+            raise self.chooser.misfit(misfits[0])
 
     def _of(self, shard: Shard) -> dict[Package, list[Pick]]:
         """For each scouted package, the episodes that may be taken, in their seeded order."""

@@ -108,6 +108,7 @@ class _ShardExport:
         self.groups: dict[str, _Group] = defaultdict(_Group)
         self.episodes: dict[str, dict[str, Any]] = {}
         self.skipped: list[dict[str, str]] = []
+        self.losses: set[str] = set()
         self.error: MolmoAssetsError | None = None
 
     def clean_up(self) -> None:
@@ -130,6 +131,7 @@ class _ShardExport:
                 group.kinds, self.export.name, self.export.group_by, one_fps=load_format(self.export).one_fps
             )
         group.stats.merge(result.stats)
+        self.losses |= result.losses
         for sample in result.samples:
             group.buckets[sample.bucket].append((episode_id, sample))
         self.episodes[episode_id] = row | {"fps": result.kind.fps, "filled_rows": result.filled_rows}
@@ -182,8 +184,8 @@ class _ShardExport:
             for name, group in self.groups.items()
         }
         files = {name: checksum for name, (_, checksum) in staged.items()}
-        result = self.step.file("result.json")
-        write_document(result, {"groups": groups, "episodes": self.episodes, "skipped": self.skipped, "files": files})
+        result, left_out = self.step.file("result.json"), {"skipped": self.skipped, "losses": sorted(self.losses)}
+        write_document(result, {"groups": groups, "episodes": self.episodes, "files": files} | left_out)
         counts = {
             "episodes": len(self.episodes),
             "samples": sum(len(pack["samples"]) for group in self.groups.values() for pack in group.packs),

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +13,7 @@ from molmo_assets.catalog.tables import read_table
 from molmo_assets.compute.executor import Executor
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
-from molmo_assets.source.download import ShardDownload, download, require_free_disk
+from molmo_assets.source.download import Room, ShardDownload, download, require_free_disk
 from molmo_assets.source.hub import Hub, HubFile
 from molmo_assets.source.layout import BatchFile, Package, is_batch_file, natural_order, shard_path
 from molmo_assets.source.ledger import is_wanted
@@ -108,7 +108,11 @@ def head_file(job: Job, shard: Shard, package: Package) -> Path:
 def fetch_packages(supply: Supply, wanted: Wanted) -> list[ShardDownload]:
     """Whatever is missing of them. The caller has the shards' locks, and looks at each result's `errors`."""
     job, spare = supply.job, holds.hold(supply.job, wanted)
-    fetches = [_what_is_missing(supply, shard, packages, spare) for shard, packages in wanted.items()]
+    fetches = [_what_is_missing(supply, shard, packages) for shard, packages in wanted.items()]
+    if spare is not None:
+        claims = (holds.claim_on(job, shard, fetch.packages) for shard, fetch in zip(wanted, fetches, strict=True))
+        room = Room(max(0, spare + sum(sum(claim.values()) for claim in claims)))
+        fetches = [replace(fetch, room=room) for fetch in fetches]
     missing = [package for fetch in fetches for package in fetch.packages]
     require_free_disk(job.store.raw, missing, job.fetched_cameras)
     supply.progress.begin("download", sum(package.size for package in missing), "bytes")
@@ -143,7 +147,7 @@ def download_slot(job: Job) -> Iterator[None]:
         slot.release()
 
 
-def _what_is_missing(supply: Supply, shard: Shard, packages: Sequence[Package], spare: int | None) -> ShardDownload:
+def _what_is_missing(supply: Supply, shard: Shard, packages: Sequence[Package]) -> ShardDownload:
     job, ledger = supply.job, supply.job.ledger(shard)
     if ledger.earlier_uploads() and job.store.revision != job.recipe.source.revision:
         raise MolmoAssetsError(
@@ -152,8 +156,7 @@ def _what_is_missing(supply: Supply, shard: Shard, packages: Sequence[Package], 
         )
     missing = ledger.missing(packages, job.fetched_cameras)
     heads = {package: file for package in missing if (file := head_file(job, shard, package)).exists()}
-    room = None if spare is None else max(0, spare + sum(holds.expected_bytes(job, shard, each) for each in missing))
-    return ShardDownload(supply.remote(shard), ledger, missing, job.fetched_cameras, heads, room)
+    return ShardDownload(supply.remote(shard), ledger, missing, job.fetched_cameras, heads)
 
 
 def _stamp_of(file: Path, shipped_size: int) -> Stamp:

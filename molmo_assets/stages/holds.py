@@ -4,15 +4,19 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from molmo_assets.errors import FatalError, MolmoAssetsError
 from molmo_assets.files import read_document, write_document
+from molmo_assets.home import Home
+from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.source.layout import Package
 from molmo_assets.source.ledger import is_wanted
 from molmo_assets.stages.job import Job, Shard, Wanted
+from molmo_assets.stages.store import stores_of
 
 _Hold = dict[str, int]
 """Bytes by package name."""
@@ -22,11 +26,18 @@ _working_on: list[FileLock] = []
 """Kept from a shard's download until its last export, so that no other run takes its files to make room."""
 
 
-def expected_bytes(job: Job, shard: Shard, package: Package) -> int:
-    """On disk. Until a package has been read, the manifest's figure for all its cameras must do."""
-    if (contents := job.ledger(shard).contents(package)) is None:
-        return package.inflated_size
-    return sum(size for path, size in contents.items() if is_wanted(path, job.fetched_cameras))
+def claim_on(job: Job, shard: Shard, packages: Iterable[Package]) -> _Hold:
+    """Their bytes on disk. Until a package has been read, the manifest's figure for all its cameras must do."""
+    ledger, cameras, claim = job.ledger(shard), _cameras(job, shard.key), {}
+    for package in packages:
+        sizes = (size for path, size in (ledger.contents(package) or {}).items() if is_wanted(path, cameras))
+        claim[package.name] = sum(sizes) or package.inflated_size
+    return claim
+
+
+def held_after(job: Job, key: str, claim: _Hold) -> int:
+    """A hold only grows until it is released, since the files of earlier settings are still there."""
+    return sum((_read(job, key) | claim).values())
 
 
 def hold(job: Job, wanted: Wanted) -> int | None:
@@ -35,17 +46,15 @@ def hold(job: Job, wanted: Wanted) -> int | None:
     Returns what is then left of the budget, which is below 0 if only leaving cameras out can make them fit.
     """
     stop_working()
-    claims = {
-        shard.key: {package.name: expected_bytes(job, shard, package) for package in packages}
-        for shard, packages in wanted.items()
-    }
+    claims = {shard.key: claim_on(job, shard, packages) for shard, packages in wanted.items()}
     while True:
         with job.home.lock(f"recipes/{job.recipe.name}/budget"):
             is_ready, spare = _make_room(job, claims)
             if is_ready:
                 for key, claim in claims.items():
-                    if claim and (held := _read(job, key)) != held | claim:
-                        write_document(_file(job, key), {"packages": held | claim})
+                    if claim:
+                        record = {"packages": _read(job, key) | claim, "cameras": _cameras(job, key)}
+                        write_document(_file(job, key), record)
                     if job.recipe.disk_budget:
                         with suppress(Timeout):  # Another run of this recipe is keeping it safe already.
                             _working_on.append(_work_lock(job, key).acquire(blocking=False).lock)
@@ -85,7 +94,7 @@ def _make_room(job: Job, claims: dict[str, _Hold]) -> tuple[bool, int | None]:
         return True, None
 
     def spare() -> int:
-        own = sum(sum((_read(job, key) | claim).values()) for key, claim in claims.items())
+        own = sum(held_after(job, key, claim) for key, claim in claims.items())
         return budget - own - held_bytes(job, leave_out=claims)
 
     is_sure = job.fetched_cameras is None
@@ -93,7 +102,8 @@ def _make_room(job: Job, claims: dict[str, _Hold]) -> tuple[bool, int | None]:
         if spare() < 0 and (is_sure or held_bytes(job) >= budget):
             raise FatalError(
                 f"{job.recipe.label}: the raw files would pass disk_budget, {decimal(budget)}. "
-                "Raise it, or set `keep_raw: false` to remove each shard's once it is exported."
+                "Raise it, or set `keep_raw: false`, which removes them once they are exported, and those of "
+                "this recipe's earlier settings too."
             )
         return True, spare()
     needed = sum(sum(claim.values()) for claim in claims.values())
@@ -118,12 +128,29 @@ def _make_room(job: Job, claims: dict[str, _Hold]) -> tuple[bool, int | None]:
 def _evict(job: Job, key: str) -> None:
     own = _file(job, key)
     if names := set(_read(job, key)):
-        for other in (job.store.state / "holds").glob("*/"):
-            if other.name != job.recipe.name and (file := other / f"{key}.json").exists():
-                # A record that cannot be read may hold anything.
-                names -= set((read_document(file) or {"packages": names})["packages"])
-        job.store.ledger(key, "").evict(names)
+        files = (other / f"{key}.json" for other in (job.store.state / "holds").glob("*/"))
+        # A record that cannot be read may hold anything.
+        anything: dict[str, Any] = {"packages": names, "cameras": None}
+        others = [read_document(file) or anything for file in files if file != own and file.exists()]
+        sources = _source_folders(job.home)
+
+        def is_spared(package: str, file: Path) -> bool:
+            is_held = any(package in each["packages"] and is_wanted(file.name, each["cameras"]) for each in others)
+            return is_held or any(file.resolve().is_relative_to(folder) for folder in sources)
+
+        job.store.ledger(key, "").evict(names, is_spared)
     own.unlink(missing_ok=True)
+
+
+def _source_folders(home: Home) -> set[Path]:
+    """A recipe may name `raw/`, or a part of it, as its folder."""
+    named = {recipe.source.folder for recipe in registered_recipes(home).recipes if recipe.source.folder}
+    return named | {store.raw for store in stores_of(home) if store.revision is None}
+
+
+def _cameras(job: Job, key: str) -> list[str] | None:
+    held = (read_document(_file(job, key)) or {"cameras": []})["cameras"]
+    return None if held is None or job.fetched_cameras is None else sorted({*held, *job.fetched_cameras})
 
 
 def _work_lock(job: Job, key: str) -> FileLock:

@@ -17,8 +17,11 @@ from molmo_assets.progress import Progress
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.quality.trainer import Preparation, prepare_for_trainer
 from molmo_assets.source.layout import split_folder
+from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import shard_steps
+from molmo_assets.stages.pruning import note_dropped
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size, by_size_and_time
 from molmo_assets.stages.running import require_usable_verdicts, run_stage
 from molmo_assets.stages.validate import batch_file_of, judged_episodes, rules_of
@@ -34,6 +37,8 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
     job = Job.load(job.home, job.recipe)  # Another recipe may just have claimed `raw`.
 
     def work(step: Step) -> Outcome:
+        if not job.is_folder:  # `downloaded` has not run again, if only `keep_raw` has changed.
+            holds.hold(job, {shard: chosen_packages(job, shard)})
         by_file = (list(rows) for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"]))
         takes_all = not job.recipe.select.is_used
         tasks = [_preparation(job, rows) for rows in by_file if takes_all or any(row["used"] for row in rows)]
@@ -58,10 +63,12 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         size = sum(task.target.stat().st_size for task in tasks)
         shares = {folder: {"index": index, "stats": stats[folder].stored()} for folder, index in indexes.items()}
         write_document(step.file("shares.json"), {"folders": shares})
+        note_dropped(job, step, outputs)
         counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
         return Outcome(counts, outputs | by_size(step.file("shares.json")), {"folders": sorted(shares)})
 
-    def count(_: Step) -> Outcome:
+    def count(step: Step) -> Outcome:
+        note_dropped(job, step, ())
         lengths = [row["steps"] for row in judged_episodes(job, shard) if row["used"]]
         return Outcome({"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0}, {}, {"folders": []})
 

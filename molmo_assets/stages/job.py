@@ -11,7 +11,7 @@ from filelock import FileLock
 from molmo_assets.errors import MolmoAssetsError, suggest
 from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.home import Home
-from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe, TrustedMasks, cameras_for
+from molmo_assets.recipe.settings import Export, Recipe, TrustedMasks, cameras_for
 from molmo_assets.robots import MOVE_GROUPS
 from molmo_assets.source.layout import Package, shard_key
 from molmo_assets.source.ledger import Ledger
@@ -153,12 +153,14 @@ class Job:
 
     @cached_property
     def fetched_cameras(self) -> list[str] | None:
-        """Which videos to keep. A file's name does not tell its robot, so these are all robots' cameras."""
-        chosen = self.recipe.cameras
-        by_robot = [cameras_for(chosen, robot) for robot in MOVE_GROUPS]
+        """Which videos to keep. A file's name does not tell its robot, so these are of all that there may be."""
+        chosen, configs = self.recipe.cameras, {shard.config.lower() for shard in self.listed}
+        named = [[robot for robot in MOVE_GROUPS if config.startswith(robot)] for config in configs]
+        robots = set().union(*named) if all(named) else MOVE_GROUPS
+        by_robot = [cameras_for(chosen, robot) for robot in robots]
         if chosen is None or None in by_robot:
             return None
-        return sorted({name for names in (*by_robot, chosen.get(ANY_ROBOT)) for name in names or ()})
+        return sorted({name for names in chosen.values() for name in names})
 
     @cached_property
     def validation_settings(self) -> str:

@@ -1,5 +1,6 @@
 """What is left to do: wanted fingerprints against receipts. Nothing here writes or uses the network."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,8 +23,15 @@ STAGE_VERSIONS = {
 }
 
 
-def shard_steps(job: Job, shard: Shard) -> dict[str, Step]:
-    """By asset name, in order. No fingerprint holds the commit, which changes even for a README edit."""
+def choice_fingerprints(packages: Iterable[str], episodes: Iterable[str]) -> list[str]:
+    return [fingerprint(sorted(packages)), fingerprint(sorted(episodes))]
+
+
+def shard_steps(job: Job, shard: Shard, foreseen: list[str] | None = None) -> dict[str, Step]:
+    """By asset name, in order. No fingerprint holds the commit, which changes even for a README edit.
+
+    `foreseen` is the choice that `scouted` would make, for a look ahead.
+    """
     steps: dict[str, Step] = {}
 
     def step(stage: str, *ingredients: object) -> Step:
@@ -34,7 +42,7 @@ def shard_steps(job: Job, shard: Shard) -> dict[str, Step]:
     if job.recipe.select.is_used:
         # Later stages follow the choice and not the filter, so a new filter leaves most shards as they are.
         choice = step("scouted", manifest.fingerprint, _choice_settings(job, shard)).receipt()
-        packages, episodes = choice.notes["choice"] if choice else ("unknown", "unknown")
+        packages, episodes = choice.notes["choice"] if choice else foreseen or ("unknown", "unknown")
     downloaded = step("downloaded", manifest.fingerprint, job.store.id, job.fetched_cameras, packages)
     # Verdicts belong to their settings, so every recipe with the same ones shares them.
     judged = fingerprint(STAGE_VERSIONS["validation_mask"], downloaded.fingerprint, job.validation_settings)
@@ -103,8 +111,8 @@ class ShardPlan:
         ]
 
 
-def plan_shard(job: Job, shard: Shard, *, check_files: bool = True) -> ShardPlan:
-    steps = shard_steps(job, shard)
+def plan_shard(job: Job, shard: Shard, *, check_files: bool = True, foreseen: list[str] | None = None) -> ShardPlan:
+    steps = shard_steps(job, shard, foreseen)
     receipts = {stage: step.receipt() for stage, step in steps.items()}
     done = {
         stage: found for stage, found in receipts.items() if found and (not check_files or steps[stage].is_intact())

@@ -18,7 +18,7 @@ from molmo_assets.stages.choosing import Chooser
 from molmo_assets.stages.drawing import Draw
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.listing import every_package
-from molmo_assets.stages.plan import ShardPlan, plan_shard, selection_step, verdicts_file
+from molmo_assets.stages.plan import ShardPlan, choice_fingerprints, plan_shard, selection_step, verdicts_file
 from molmo_assets.stages.running import last_failure
 from molmo_assets.stages.scouting import unscouted
 
@@ -33,6 +33,7 @@ class _Outlook:
     successes: list[bool | None] = field(default_factory=list)
     """Of the episodes that are known to be chosen."""
     left_out: Counter[str] = field(default_factory=Counter)
+    choice: list[str] | None = None
 
 
 def preview(job: Job) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def preview(job: Job) -> dict[str, Any]:
     outlooks = _of_quota(job) if select.episodes else _of_filter(job, packages)
     shards, sizes, totals = [], [], Counter[str]()
     for shard, outlook in outlooks.items():
-        planned = plan_shard(job, shard)
+        planned = plan_shard(job, shard, foreseen=outlook.choice)
         needs_raw = "downloaded" in planned.pending and not job.is_folder
         missing = job.ledger(shard).missing(outlook.wanted, job.fetched_cameras) if needs_raw else []
         remote = [] if job.is_folder else job.ledger(shard).missing(outlook.unknown, cameras=())
@@ -57,7 +58,10 @@ def preview(job: Job) -> dict[str, Any]:
         totals.update({name: value for name, value in entry.items() if isinstance(value, int)})
         totals.update(resolves=bool(missing) + bool(remote), ranges=len(merge_ranges(missing, MAX_SPAN_BYTES)))
         if not job.is_folder and (job.recipe.keep_raw or planned.pending):
-            sizes.append(sum(holds.expected_bytes(job, shard, each) for each in (*outlook.wanted, *outlook.unknown)))
+            claim = holds.claim_on(job, shard, (*outlook.wanted, *outlook.unknown))
+            sizes.append(holds.held_after(job, shard.key, claim))
+    if job.recipe.keep_raw:
+        sizes.append(holds.held_bytes(job, leave_out={shard.key for shard in outlooks}))
     successes = [success for outlook in outlooks.values() for success in outlook.successes]
     unknown = totals["bytes_unscouted"]
     peak, warnings = _disk(job, sizes)
@@ -94,6 +98,8 @@ def _of_filter(job: Job, packages: dict[Shard, list[Package]]) -> dict[Shard, _O
             outlook.unknown, outlook.left_out = unscouted(job, shard, scouted, listed), found.left_out
             outlook.wanted = [each for each in listed if each.name in found.by_package and each not in outlook.unknown]
             rows = [row for each in found.by_package.values() for row in each]
+            if not outlook.unknown:
+                outlook.choice = choice_fingerprints(found.by_package, (row["episode_id"] for row in rows))
         outlook.successes = [row["success"] for row in rows if row["episode_id"] not in rejected]
         outlook.left_out.update(rejected[row["episode_id"]] for row in rows if row["episode_id"] in rejected)
     return outlooks
@@ -109,6 +115,7 @@ def _of_quota(job: Job) -> dict[Shard, _Outlook]:
             own = outlook.wanted if pick.episode_id else outlook.unknown
             own += [pick.package] * (pick.package not in own)
             outlook.successes += [pick.success] * bool(pick.episode_id)
+    draw.require_a_fit()
     return {shard: outlooks[shard] for shard in job.listed if shard in outlooks}
 
 

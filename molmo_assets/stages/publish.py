@@ -27,7 +27,7 @@ from molmo_assets.stages.job import Job
 from molmo_assets.stages.placed import note_placed, placed_splits, remove_unlisted
 from molmo_assets.stages.plan import ShardPlan, plan, publish_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
-from molmo_assets.stages.upload import is_uploaded, upload_export
+from molmo_assets.stages.upload import holds_a_complete_export, is_uploaded, upload_export
 
 
 def publish_export(job: Job, export: Export, progress: Progress, grace_s: float = 0) -> Receipt:
@@ -70,7 +70,9 @@ def _publish(job: Job, export: Export, shards: list[ShardPlan], progress: Progre
         publication = _Publication(job, export, split, [each for each in shards if each.shard.split == split])
         document = publication.write()
         counts.update(document["counts"])
-        if export.to:
+        if export.to and not document["complete"] and holds_a_complete_export(_destination(export, split)):
+            warnings.append(f"{_destination(export, split)} keeps its complete export until this one is complete too.")
+        elif export.to:
             sent = upload_export(publication.folder, _destination(export, split), progress, recipe=job.recipe.name)
             counts.update({name: sent[name] for name in ("files_uploaded", "bytes_uploaded")})
         outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
@@ -110,7 +112,7 @@ class _Publication:
         kinds: dict[str, dict[Kind, None]] = defaultdict(dict)
         stats: dict[str, Summaries] = defaultdict(Summaries)
         counts: Counter[str] = Counter(episodes=0, succeeded=0, samples=0, steps=0)
-        skipped = []
+        skipped, losses = [], set()
         for result in self.results():
             for name, group in result["groups"].items():
                 kinds[name].update(dict.fromkeys(map(Kind.from_stored, group["kinds"])))
@@ -120,6 +122,7 @@ class _Publication:
                 counts.update(episodes=1, succeeded=bool(episode["success"]), steps=episode["steps"])
             self.packed |= result["files"]
             skipped += result["skipped"]
+            losses.update(result["losses"])
         chooses_none = all((choice := each.done.get("scouted")) and not choice.counts["chosen"] for each in self.ready)
         if (
             not counts["episodes"]
@@ -140,7 +143,7 @@ class _Publication:
         for found in kinds.values():
             refuse_mixture(found, self.export.name, self.export.group_by, one_fps=self.format.one_fps)
 
-        warnings: list[str] = []
+        warnings: list[str] = sorted(losses)
         groups = [self.finish_group(name, list(kinds[name]), stats[name], warnings) for name in sorted(kinds)]
         self.write_episodes()
         files = {name: checksum for name, checksum in self.packed.items() if PRIVATE_FOLDER not in name.split("/")}

@@ -5,11 +5,12 @@ from dataclasses import replace
 from molmo_assets.catalog.findings import Findings
 from molmo_assets.catalog.tables import SCOUTED
 from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.files import fingerprint, write_document
+from molmo_assets.files import write_document
 from molmo_assets.stages.choosing import Chooser
 from molmo_assets.stages.fetch import Supply, download_shard, failure_of
 from molmo_assets.stages.job import Shard
 from molmo_assets.stages.listing import chosen_packages, listed_packages
+from molmo_assets.stages.plan import choice_fingerprints
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size
 from molmo_assets.stages.running import fits_some_shard, run_stage
 from molmo_assets.stages.scouting import finds_more_on_disk, scout_packages
@@ -29,7 +30,9 @@ def scout_shard(supply: Supply, shard: Shard) -> Receipt:
 def download_chosen(supply: Supply, shard: Shard) -> Receipt:
     """`downloaded`, which also puts the choice right if the packages hold more than scouting saw."""
     job, receipt = supply.job, download_shard(supply, shard)
-    if job.recipe.select.is_used and not job.picks and finds_more_on_disk(job, shard, chosen_packages(job, shard)):
+    # Any recipe's download may show it, and the others then choose again.
+    has_more = job.scouted_file(shard).exists() and finds_more_on_disk(job, shard, chosen_packages(job, shard))
+    if has_more and job.recipe.select.is_used and not job.picks:
         scout_shard(supply, shard)
         receipt = download_shard(supply, shard)
         return replace(receipt, counts=receipt.counts | {"bytes_fetched": supply.bytes_read}, reused=False)
@@ -73,4 +76,4 @@ def _choice(step: Step, packages: list[str], episodes: list[str]) -> Outcome:
     choice = {"packages": sorted(packages), "episodes": sorted(episodes)}
     write_document(step.file("choice.json"), choice)
     counts = {"chosen": len(episodes), "packages_chosen": len(packages)}
-    return Outcome(counts, by_size(step.file("choice.json")), {"choice": list(map(fingerprint, choice.values()))})
+    return Outcome(counts, by_size(step.file("choice.json")), {"choice": choice_fingerprints(packages, episodes)})

@@ -48,6 +48,7 @@ class _Selection:
                 )
             picks += own
             reached += self.draw.reached
+        self.draw.require_a_fit()
         judged = self._judged(reached)
         self._refuse_if_blocked(judged)
         by_shard = self._store(picks)
@@ -84,7 +85,8 @@ class _Selection:
 
     def _in_turn(self, parcels: Iterable[Parcel], work: Callable[[Wanted], Mapping[Shard, Sequence[str]]]) -> None:
         usable = (parcel for parcel in parcels if parcel[0] not in self.errors)
-        for batch in in_batches(usable, PACKAGES_AT_ONCE, self.job.recipe.disk_budget or 1 << 62):
+        # Small beside the budget, since a batch is claimed at the size of all its cameras.
+        for batch in in_batches(usable, PACKAGES_AT_ONCE, (self.job.recipe.disk_budget or 1 << 62) // 4):
             with ExitStack() as locks:
                 for key in sorted(shard.key for shard in batch):  # In one order, so that no two runs block each other.
                     locks.enter_context(self.job.lock(key))

@@ -56,11 +56,14 @@ class Store:
                 write_document(self.state / "owner.json", {"settings": settings})
 
 
+def stores_of(home: Home) -> list[Store]:
+    return [store for each in sorted((home.state / "sources").glob("*/")) if (store := Store.load(home, each.name))]
+
+
 def store_for_repo(home: Home, repo: str, revision: str, contents: Mapping[str, str], *, keep: bool) -> Store:
     """`contents` has each wanted shard's hash. Revisions share a store as long as their shards agree."""
     with home.lock("sources"):
-        stores = [Store.load(home, folder.name) for folder in sorted((home.state / "sources").glob("*/"))]
-        from_hub = [store for store in stores if store and store.revision is not None]
+        from_hub = [store for store in stores_of(home) if store.revision is not None]
         of_repo = [store for store in from_hub if store.origin.lower() == repo.lower()]
         for store in sorted(of_repo, key=lambda store: (store.revision != revision, store.location != "raw")):
             conflicts = (store.ledger(key, content).earlier_uploads() for key, content in contents.items())

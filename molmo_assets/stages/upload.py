@@ -47,10 +47,17 @@ def require_destination(destination: str) -> None:
 
 
 def is_uploaded(folder: Path, destination: str, *, recipe: str | None = None) -> bool:
-    """By the destination's export.json alone: the files that it lists are not looked at."""
+    """By the destination's export.json, and the sizes of the files that it lists."""
     target = Location.of(destination)
-    wanted = _Mirror.of(folder, target, recipe).rewritten[EXPORT_FILE]
-    return (target / EXPORT_FILE).read() == wanted and (target / JOURNAL).size() is None
+    mirror, present = _Mirror.of(folder, target, recipe), target.sizes()
+    is_whole = JOURNAL not in present and all(present.get(name) == file["bytes"] for name, file in mirror.files.items())
+    return is_whole and (target / EXPORT_FILE).read() == mirror.rewritten[EXPORT_FILE]
+
+
+def holds_a_complete_export(destination: str) -> bool:
+    with suppress(ValueError, AttributeError):
+        return bool(orjson.loads((Location.of(destination) / EXPORT_FILE).read() or b"{}").get("complete"))
+    return False
 
 
 def upload_export(folder: Path, destination: str, progress: Progress, *, recipe: str | None = None) -> dict[str, int]:

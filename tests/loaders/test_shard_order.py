@@ -152,6 +152,24 @@ def test_a_state_from_any_place_resumes_at_the_very_next_sample(roots, options):
     assert max(map(len, states)) < 300
 
 
+def test_a_look_at_the_first_sample_does_not_spend_a_loaded_state(roots):
+    first, second = ShardDataset(roots), ShardDataset(roots)
+    seen = keys(islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
+    assert sorted(seen + keys(second)) == ALL
+
+
+def test_a_transform_that_ends_up_dropping_everything_is_an_error_and_not_a_hang(roots):
+    seen = set()
+
+    def once(sample):
+        return None if sample["__key__"] in seen else seen.add(sample["__key__"]) or sample
+
+    with pytest.raises(MolmoAssetsError, match="cannot be evened out"):
+        list(ShardDataset(roots, even=40, transforms=[once]))
+
+
 def test_a_resume_decodes_only_one_sample_again(roots):
     dataset, decoded = ShardDataset(roots, shuffle=10), []
     list(islice(dataset, 20))

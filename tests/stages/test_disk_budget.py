@@ -1,5 +1,6 @@
 """`keep_raw: false` and `disk_budget`."""
 
+import json
 import os
 import threading
 from contextlib import contextmanager, suppress
@@ -7,6 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from molmo_assets.errors import MolmoAssetsError
+from tests.support.commands import cli
 from tests.support.town import HOUSES, VALID, exported, house_of, houses_on_disk
 from tests.support.truth import SHOULDER, WRIST
 
@@ -112,3 +114,48 @@ def test_a_budget_that_is_too_small_is_refused_and_never_passed(town, project, b
 def test_leaving_cameras_out_lets_a_shard_fit_a_smaller_budget(town, project, budget, executor):
     project.bare(executor, source={"max_shards": 2}, cameras=[SHOULDER], disk_budget=budget // 2, **STREAMING)
     assert len(exported(project)) == 4 * len(VALID)
+
+
+def cameras_on_disk(project):
+    return {path.name[17:].split("_batch")[0].removesuffix("_depth") for path in project.home.glob("raw/**/*.mp4")}
+
+
+def test_another_recipes_hold_spares_only_its_own_cameras(town, project, executor):
+    project.bare(executor, "wrist", source=ONE_SHARD, cameras={"franka": [WRIST]}, exports=[])
+    assert cameras_on_disk(project) == {WRIST}
+    project.bare(executor, source=ONE_SHARD, exports=[], **STREAMING)
+    assert (cameras_on_disk(project), houses_on_disk(project)) == ({WRIST}, [0, 1])
+
+
+def test_raw_is_not_deleted_from_while_it_is_a_recipes_source_folder(town, project, executor):
+    cli("download", project.home / "raw", "--all", "--max_part_shards", 1, "-y")
+    project.bare(executor, "mine", source={"folder": str(project.home / "raw")}, exports=[])
+    project.bare(executor, source=ONE_SHARD, exports=[], **STREAMING)
+    assert houses_on_disk(project) == [0, 1]
+
+
+def test_a_recipe_that_turns_to_keeping_raw_files_holds_them(town, project):
+    for name, keep_raw in (("first", True), ("second", False), ("second", True), ("first", False)):
+        project.run(name, source=ONE_SHARD, exports=[], **STREAMING | {"keep_raw": keep_raw})
+    assert houses_on_disk(project) == [0, 1]
+    project.run("second", source=ONE_SHARD, exports=[], **STREAMING)
+    assert houses_on_disk(project) == []
+    assert [json.loads(path.read_text()) for path in project.home.glob("raw/*/*/*/valid_trajectory_index.json")] == [{}]
+
+
+def test_a_quota_of_one_camera_fits_a_budget_near_its_true_size(town, project, executor, tmp_path):
+    keys = {"select": {"episodes": 24}, "cameras": [WRIST], "exports": [], "validate": {"video": "structure"}}
+    project.bare(executor, **keys)
+    needed, project.home = bytes_in(project.home / "raw"), tmp_path / "tight"
+    project.bare(executor, disk_budget=int(1.1 * needed), **keys)
+    assert len(houses_on_disk(project)) == HOUSES
+
+
+def test_the_files_of_earlier_settings_still_count(town, project, budget, executor):
+    keys = {"source": {"max_shards": 2}, "disk_budget": budget, "exports": [], "validate": {"video": "structure"}}
+    project.bare(executor, select={"where": "house < 'house_2'"}, **keys)
+    keys |= {"select": {"where": "true"}, "cameras": [WRIST]}
+    assert "more than disk_budget" in project.plan(**keys)["warnings"][0]
+    with pytest.raises(MolmoAssetsError, match="disk_budget"):
+        project.bare(executor, **keys)
+    assert bytes_in(project.home / "raw") <= budget

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from molmo_assets import ShardDataset
 from tests.support import truth
 from tests.support.commands import cli
 from tests.support.radym import BROKEN, GOOD, read_quarters, write_collection
@@ -83,3 +84,23 @@ def test_a_filter_and_a_choice_of_views_apply_to_clips(collection, project, exec
 )
 def test_what_clips_cannot_give_is_refused_before_any_work(collection, project, keys, cause):
     assert cause in project.run(source=source(collection), status=2, **keys)["error"]
+
+
+def test_views_keep_their_own_captions_and_what_cannot_be_carried_is_said(project, executor, tmp_path):
+    clip = GOOD[0].write(tmp_path / "clips")
+    clip.path(tmp_path / "clips", "caption", 1).write_text("From behind")
+    clip.path(tmp_path / "clips", "mask", 1).unlink()
+    project.bare(
+        executor, source=source(tmp_path / "clips"), exports=["webdataset", {"format": "cosmos", "frame_stride": 2}]
+    )
+    (window,) = read_windows(project.export("webdataset"))
+    assert [str(array(window["language"][0, view], "prompt")) for view in (0, 1)] == [clip.caption, "From behind"]
+    assert ("mask" in window, "optical_flow" in window) == (False, True)
+    assert "written without masks" in project.document("webdataset")["warnings"][0]
+    assert "Flow is left out" in project.document()["warnings"][0]
+    captions = {
+        s["__key__"][-1]: s["metas"]["t2w_windows"][0]["qwen2p5_7b_caption"] for s in ShardDataset(project.export())
+    }
+    assert captions == {"0": clip.caption, "1": "From behind"}
+    assert [sample["__key__"][-1] for sample in ShardDataset(project.export(), keys=["video", "mask"])] == ["0"]
+    assert cli("verify", project.home / "exports", "--json").json["ok"]

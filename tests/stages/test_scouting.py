@@ -1,6 +1,7 @@
 """`select.where` and `select.commercial_only`."""
 
 import json
+import random
 import shutil
 from itertools import pairwise
 
@@ -195,3 +196,58 @@ def test_commercial_only_without_a_sound_list_is_refused(town, project, town_roo
     write_commercial(repo := shutil.copytree(town_root / "repo", tmp_path / "repo"), {(0, 0): "0-3"})
     town.publish(repo)
     assert "the row of house_0.tar.zst has '0-3'" in project.run(select={"commercial_only": True}, status=1)["error"]
+
+
+def test_a_mask_by_another_tool_does_not_shift_commercial_ordinals(town, town_root, project, executor, tmp_path):
+    repo = pack_town(tmp_path / "repo", [house_package(house_of(town_root, 0))])
+    write_commercial(repo, {(0, 0): "0"})
+    town.publish(repo)
+    house = shutil.copytree(house_of(town_root, 0), project.home / "raw" / FRANKA / "part0/train/house_0")
+    with h5py.File(next(house.glob("*.h5")), "r+") as file:
+        file.pop("valid_traj_mask", None)
+        file["valid_traj_mask"] = [False, True, False, True]
+    project.bare(executor, "all", exports=[])
+    project.bare(executor, select={"commercial_only": True})
+    assert exported(project) == [(0, 0)]
+
+
+def test_h5_files_that_any_recipes_download_brings_to_light_are_chosen_from(
+    town, town_root, project, executor, tmp_path
+):
+    house = shutil.copytree(house_of(town_root, 0), tmp_path / "house_0")
+    next(house.glob("*filler*")).write_bytes(random.Random(0).randbytes(3 * next(house.glob("*.h5")).stat().st_size))
+    town.publish(
+        pack_town(tmp_path / "repo", [package_of_batches(house, ["4_of_20", "9_of_20"], lambda *place: place)])
+    )
+    keys = {"select": {"where": "batch = '9_of_20'"}, "validate": {"video": "structure"}}
+    project.bare(executor, **keys)
+    project.bare(executor, "all", exports=[], validate=keys["validate"])
+    project.bare(executor, **keys)
+    assert exported(project) == [(0, traj) for traj in VALID]
+
+
+def test_the_trainers_folder_loses_what_is_no_longer_chosen(town, project, executor):
+    def houses(**keys):
+        project.bare(executor, exports=[], validate={"video": "structure"}, **{"source": {"max_shards": 2}} | keys)
+        return sorted(path.name for path in project.home.glob("trainer/mugs/*/*/*/house_*"))
+
+    assert houses(select={"where": "success"}) == ["house_0", "house_1", "house_2", "house_3"]
+    assert houses(select={"where": "house <> 'house_0'"}, source={"max_shards": 1}) == ["house_1"]
+    assert houses(select={"where": "success"}, keep_raw=False) == []
+
+
+def test_the_plan_for_a_changed_filter_is_what_the_run_does(town, project, executor):
+    keys = {"source": {"max_shards": 2}, "keep_raw": False, "validate": {"video": "structure"}}
+    project.bare(executor, select={"where": "success"}, **keys)
+    town.shard_bytes_since_last_asked()
+    outlook = project.plan(**(keys := keys | {"select": {"where": "success AND house <> 'house_3'"}}))
+    assert outlook["work"]["cosmos_shards"] == project.bare(executor, **keys)["cosmos_shards"] == 1
+    assert outlook["bytes_to_fetch"] == town.shard_bytes_since_last_asked() > 0
+
+
+@pytest.mark.parametrize(
+    ("where", "cause"),
+    [("object = 'mug' success", "syntax error"), ("current_date > '2020-01-01'", "changes between runs")],
+)
+def test_a_filter_that_would_not_mean_what_it_says_is_refused(project, where, cause):
+    assert cause in project.run(select={"where": where}, status=2)["error"]

@@ -227,6 +227,10 @@ def test_a_recipe_keeps_its_destination_up_to_date_and_a_loader_reads_it_there(s
     samples = ShardDataset(f"{s3.url}/out/train", keys=["action"])
     assert sorted(truth.read_joint_mark(sample["action"][0, 0]) for sample in samples) == [(4, 1), (5, 1)]
     assert project.bare(executor, **keys) == {}
+    s3.client.delete_object(
+        Bucket=s3.bucket, Key=f"out/train/{next(name for name in s3.objects('out/train') if name.endswith('.tar'))}"
+    )
+    assert (project.bare(executor, **keys), len(s3.objects("out/train"))) == ({"cosmos": 1}, 7)
     s3.put("out/train/export.json", b"{}")
     with pytest.raises(UsageError, match="is not from molmo-assets"):
         project.bare(executor, **keys)
@@ -236,3 +240,16 @@ def test_a_destination_that_cannot_be_reached_stops_the_run_before_any_work(s3, 
     s3.fault = lambda _: 403
     error = project.run(exports=[{"format": "cosmos", "to": f"{s3.url}/out"}], status=1)["error"]
     assert (s3.url in error, hub.shard_bytes_since_last_asked()) == (True, 0)
+
+
+def test_an_incomplete_export_does_not_replace_a_complete_one(town, project, executor, tmp_path):
+    keys = {
+        "source": {"max_shards": 2},
+        "validate": {"video": "structure"},
+        "exports": [{"format": "cosmos", "to": "copy"}],
+    }
+    project.bare(executor, **keys)
+    before, project.home = truth.checksums(tmp_path / "copy/train", leave_out=()), tmp_path / "another"
+    town.fail((418, {}), where="00001.tar", times=99)
+    assert any("keeps its complete export" in warning for warning in project.run(status=1, **keys)["warnings"])
+    assert truth.checksums(tmp_path / "copy/train", leave_out=()) == before != {}

@@ -1,26 +1,20 @@
 """`molmo-assets ui` in a process of its own: the real web server and the real daemon."""
 
-import signal
 import socket
-import time
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import takewhile
 
 import requests
 
 from tests.support.commands import start_cli
+from tests.support.workers import eventually
 
 
-def eventually(found, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not (value := found()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.5)
-    return value
-
-
+@dataclass
 class Server:
-    def __init__(self, url):
-        self.url = url
+    url: str
+    said: str
 
     def ask(self, query):
         answer = requests.post(f"{self.url}/graphql", json={"query": query}, timeout=60).json()
@@ -41,13 +35,14 @@ class Server:
 
 
 @contextmanager
-def serving(home):
+def serving(home, command="ui"):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with start_cli("ui", "--home", home, "--port", port) as process:
+    with start_cli(command, "--home", home, "--port", port) as process:
         try:
-            assert any("The Dagster UI is at" in line for line in process.stderr)
-            yield Server(f"http://127.0.0.1:{port}")
+            said = "".join(takewhile(lambda line: "The Dagster UI is at" not in line, process.stderr))
+            assert process.poll() is None, said
+            yield Server(f"http://127.0.0.1:{port}", said)
         finally:
-            process.send_signal(signal.SIGINT)
-            process.wait(60)
+            process.terminate()
+    assert process.returncode == 0

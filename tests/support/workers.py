@@ -17,7 +17,7 @@ def eventually(condition, patience_s=120):
     deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(0.02 + (time.monotonic() - deadline + patience_s) / 20)
     return value
 
 

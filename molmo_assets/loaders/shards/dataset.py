@@ -77,6 +77,7 @@ class ShardDataset(Base):
             "rank": self._seat.rank,
             "world_size": self._seat.ranks,
             "even": even,
+            "epochs": epochs,
         }
         self._board = Board()
         self._own_start: Position | None = None
@@ -141,12 +142,12 @@ class ShardDataset(Base):
         self._end_pass()
 
     def _start_at(self, position: Position) -> None:
-        self._position, self._is_fresh, self._is_tracked = position, True, False
+        self._start = self._position = position
+        self._is_fresh, self._is_tracked = True, False
         self._board.post(position)
 
     def _begin_pass(self) -> None:
-        if not self._is_fresh:
-            self._position = Position(self.epoch)
+        self._position = self._start  # Also after a pass that was broken off, such as a look at the first sample.
         self._is_fresh = self._is_tracked = False
 
     def _end_pass(self) -> None:

@@ -93,4 +93,4 @@ _BUILT_IN: dict[str, Decoder] = {
 def decoder_for(key: str, member: str, custom: Mapping[str, Decoder]) -> Decoder:
     extension = f".{member.rpartition('.')[2].lower()}"
     built_in = camera_lines if (key, extension) == ("camera", ".txt") else _BUILT_IN.get(extension, bytes)
-    return custom.get(key) or custom.get(extension) or built_in
+    return custom.get(key) or custom.get(extension) or custom.get(extension[1:]) or built_in

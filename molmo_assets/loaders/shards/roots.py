@@ -13,7 +13,7 @@ import orjson
 
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, suggest
 from molmo_assets.files import FORMAT_VERSION
-from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
+from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE, PER_PIXEL_KEYS
 from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.loaders.shards.tars import Damage, members, open_tar
 from molmo_assets.storage import Location
@@ -116,14 +116,14 @@ def _of_export(
         try:
             shards += _of_wdinfo(file, wdinfo, keys or trees, counts)
         except UsageError as error:
-            # Only wrist cameras have depth. Any other key that is missing is a fault.
-            if "depth" not in (keys or ()) or file.parent.name.endswith("-depth"):
+            # Only some cameras have these. Any other key that is missing is a fault.
+            if not (absent := [key for key in PER_PIXEL_KEYS if key in (keys or ()) and key not in trees]):
                 raise
-            lacking.append((file.parent, error))
-    for place, error_of_place in lacking:
+            lacking.append((file.parent, absent[0], error))
+    for place, key, error_of_place in lacking:
         if not shards:
             raise error_of_place
-        _log.warning("%s is left out, since its cameras have no depth.", place)
+        _log.warning("%s is left out, since its cameras have no %s.", place, key)
     return shards
 
 

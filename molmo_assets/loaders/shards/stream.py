@@ -17,6 +17,7 @@ from molmo_assets.loaders.shards.windows import decode_window
 
 Sample = dict[str, Any]
 Transform = Callable[[Sample], Sample | Iterable[Sample] | None]
+_IN_SOME_WINDOWS = ("mask", "optical_flow", "optical_flow_timestep")
 _log = logging.getLogger("molmo_assets")
 
 
@@ -33,6 +34,8 @@ class Stream:
 
     def run(self, first_epoch: int, seat: Seat, at: Cursor) -> Iterator[tuple[Sample | None, Cursor]]:
         """None stands for a damaged sample, which only moves the cursor."""
+        if self.per_rank is not None and not portion(self.per_rank, seat.worker, seat.workers):
+            return
         idle_epochs = 0
         while self.epochs is None or at.epochs_done < self.epochs:
             start = at
@@ -55,6 +58,7 @@ class Stream:
         picks = self.order.share(epoch, seat) if quota is None else self.order.share_and_more(epoch, seat)
         for span, position in islice(picks, at.taken):
             span.pass_over(position)
+        last_fruitful = at.taken
         for span, position in picks:
             sample, faults = self._read(span, position)
             if faults and not at.given:
@@ -65,6 +69,7 @@ class Stream:
                 sample["__seed__"] = int(fingerprint(self.order.seed, epoch, seat.rank, seat.worker, at.taken)[:8], 16)
                 for result in islice(_transformed(sample, self.transforms), at.given, None):
                     at = at._replace(given=at.given + 1, yielded=at.yielded + 1)
+                    last_fruitful = at.taken
                     yield result, at
                     if at.yielded == quota:
                         if self.warns_of_cuts and at.taken + 1 < min(share, quota):
@@ -73,7 +78,7 @@ class Stream:
             at = at._replace(taken=at.taken + 1, given=0)
             if faults:
                 yield None, at
-            if quota and not at.yielded and at.taken >= total:
+            if quota and at.taken - last_fruitful > 2 * total:  # Each sample has then had another turn.
                 raise MolmoAssetsError("Every sample is damaged or dropped, so the ranks cannot be evened out.")
 
     def _read(self, span: Span, position: int) -> tuple[Sample | None, list[str]]:
@@ -102,7 +107,10 @@ class Stream:
                 raise
             raise Damage(f"{where}: {stored.key} cannot be decoded ({type(error).__name__}: {error})") from error
         for key in set(shard.keys or ()) - values.keys():
+            if key in _IN_SOME_WINDOWS and self.skips_damage:
+                raise Damage(f"{where}: {stored.key} has no {key}")
             hint = suggest(key, {*values, "rgb", "pose", "intrinsics", "action", "language"} - {key})
+            hint = "Pass on_error='skip' to leave out such windows." if key in _IN_SOME_WINDOWS else hint
             raise UsageError(f"{where}: {stored.key} has no key '{key}'. {hint}")
         return {"__key__": stored.key, "__url__": url} | {key: values[key] for key in shard.keys or values}
 

@@ -36,9 +36,13 @@ def read_outline(clip: RadymClip, cameras: Sequence[str] | None = None) -> tuple
             raise BadEpisode(Reason.FRAME_COUNT, f"{video} has {frames} frames, but {first} has {steps}.")
         if not np.isclose(rate, fps, rtol=0.01):
             raise BadEpisode(Reason.LENGTH_MISMATCH, f"{video} runs at {rate:.4g} fps, but {first} at {fps:.4g}.")
-    paths = (str(clip.path(name, "caption")) for name in (*_chosen(clip, cameras), *clip.views))
-    captions = (Reader(_STORAGE, 0).caption(path).strip() for path in paths if _STORAGE.exists(path))
+    captions = (_caption(clip, name) for name in (*_chosen(clip, cameras), *clip.views))
     return steps, Scene(instruction=next(filter(None, captions), None), step_ms=1000 / fps)
+
+
+def _caption(clip: RadymClip, view: str) -> str | None:
+    path = str(clip.path(view, "caption"))
+    return Reader(_STORAGE, 0).caption(path).strip() if _STORAGE.exists(path) else None
 
 
 def _chosen(clip: RadymClip, cameras: Sequence[str] | None) -> Sequence[str]:
@@ -84,6 +88,7 @@ def _camera(clip: RadymClip, name: str, steps: int) -> Camera:
         masks=partial(_labels, reader, zips["mask"]) if "mask" in zips else None,
         flow=partial(_flow, reader, zips["flow"]) if "flow" in zips else None,
         depths=partial(_depth_m, reader, zips["depth"]) if "depth" in zips else None,
+        caption=_caption(clip, name),
         has_exact_intrinsics=True,
     )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from molmo_assets.errors import BadEpisode, MolmoAssetsError, Reason, UsageError, is_machine_fault
+from molmo_assets.storage import Location
 
 _BLOCK_BYTES = 1 << 20
 """Read ahead in a remote zip: several frames. The library's default would fetch most zips whole."""
@@ -19,8 +20,7 @@ def is_url(location: str) -> bool:
 
 
 def location_of(given: str | os.PathLike[str]) -> str:
-    text = os.fspath(given).removeprefix("file://")
-    return text.rstrip("/") if is_url(text) else os.path.abspath(Path(text).expanduser())  # noqa: PTH100 (keeps links)
+    return Location.of(os.fspath(given) or ".").url
 
 
 @contextmanager
