@@ -21,10 +21,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# These three are too heavy for CI, and the first two get an environment of their own.
+# These are too heavy for CI.
+stress: $(VENV)/.installed-dev
+	STRESS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/stress $(ARGS)
+
 test-latents: .venv-latents/.installed
 	TEST_TEXT_ENCODER="$$(HF_HUB_DISABLE_TELEMETRY=1 .venv-latents/bin/python -c '$(FETCH_T5)')" \
-		.venv-latents/bin/pytest tests/latents $(ARGS)
+		.venv-latents/bin/pytest tests/latents tests/torch $(ARGS)
 
 conformance: $(VENV)/.installed-dev $(LEROBOT_ENV)/.installed
 	$(BIN)/python -m tests.conformance.run $(LEROBOT_ENV)/bin/python

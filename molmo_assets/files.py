@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +19,7 @@ import orjson
 from molmo_assets.errors import FatalError
 
 FORMAT_VERSION = 1
+_ENDING = b',"crc32":"%08x"}\n'
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_S = 24 * 3600
 
@@ -83,23 +85,42 @@ def write_bytes(target: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def write_json(target: Path, value: Any, *, indent: bool = True) -> None:
-    options = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if indent else 0)
-    write_bytes(target, orjson.dumps(value, option=options))
+def write_json(target: Path, value: Any) -> None:
+    write_bytes(target, orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_INDENT_2))
 
 
 def write_document(target: Path, fields: Mapping[str, Any], *, indent: bool = False) -> None:
-    write_json(target, {"format_version": FORMAT_VERSION, **fields}, indent=indent)
+    """An indented one is for people and other tools. The others are ours alone, and end in their own checksum."""
+    if indent:
+        return write_json(target, {"format_version": FORMAT_VERSION, **fields})
+    write_bytes(target, document_bytes(fields))
+
+
+def document_bytes(fields: Mapping[str, Any]) -> bytes:
+    body = orjson.dumps({"format_version": FORMAT_VERSION, **fields})[:-1]
+    return body + _ENDING % zlib.crc32(body)
 
 
 def read_document(path: Path) -> dict[str, Any] | None:
     """The fields of a stored document; None if it is absent or damaged, so that its work is redone."""
     try:
-        fields = orjson.loads(path.read_bytes())
-    except (FileNotFoundError, orjson.JSONDecodeError):
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (`status` reads tens of thousands)
+            return parse_document(file.read(), path)
+    except FileNotFoundError:
+        return None
+
+
+def parse_document(content: bytes, path: object) -> dict[str, Any] | None:
+    try:
+        fields = orjson.loads(content)
+    except orjson.JSONDecodeError:
         return None
     if not isinstance(fields, dict) or not isinstance(version := fields.pop("format_version", None), int):
         return None
+    if fields.pop("crc32", None) or content.startswith(b'{"format_version":%d,"' % FORMAT_VERSION):
+        body = content[: -len(_ENDING % 0)]
+        if content[len(body) :] != _ENDING % zlib.crc32(body):
+            return None
     if version > FORMAT_VERSION:
         raise FatalError(
             f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade molmo-assets."

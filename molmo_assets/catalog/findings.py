@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from molmo_assets.catalog.tables import write_tables
+from molmo_assets.catalog.tables import read_table, write_tables
 from molmo_assets.errors import is_machine_fault
+from molmo_assets.files import document_bytes, parse_document
 from molmo_assets.source.layout import Package
 
 Row = dict[str, Any]
@@ -37,8 +36,9 @@ class Findings:
         self.table = schema.empty_table()
         self.notes: dict[str, dict[str, Any]] = {}
         try:
-            with pq.ParquetFile(path) as file:
-                self.notes, self.table = orjson.loads(file.schema_arrow.metadata[_NOTES]), file.read()
+            table = read_table(path)
+            if (stored := parse_document(table.schema.metadata[_NOTES], path)) and table.schema.equals(schema):
+                self.notes, self.table = stored["notes"], table
         except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
             if is_machine_fault(error):  # Otherwise it is absent or damaged, and its work is redone.
                 raise
@@ -57,6 +57,6 @@ class Findings:
         rows = [row for row in self.table.to_pylist() if package_of(row) not in found]
         rows += [row for finding in found.values() for row in finding.rows]
         self.notes = dict(sorted((self.notes | {name: finding.note for name, finding in found.items()}).items()))
-        schema = self._schema.with_metadata(self._schema.metadata | {_NOTES: orjson.dumps(self.notes)})
+        schema = self._schema.with_metadata(self._schema.metadata | {_NOTES: document_bytes({"notes": self.notes})})
         self.table = pa.Table.from_pylist(sorted(rows, key=package_of), schema)
         write_tables(self.path, [self.table], schema)

@@ -127,7 +127,7 @@ def write_tables(target: Path, tables: Iterable[pa.Table], schema: pa.Schema) ->
 
 
 def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
-    with pq.ParquetFile(path) as file:
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
         return file.read(columns)
 
 
@@ -153,7 +153,10 @@ class TableWriter:
 
 @contextmanager
 def table_writer(target: Path, schema: pa.Schema) -> Iterator[TableWriter]:
-    with replacing(target) as partial, pq.ParquetWriter(partial, schema, compression="zstd") as parquet:
+    with (
+        replacing(target) as partial,
+        pq.ParquetWriter(partial, schema, compression="zstd", write_page_checksum=True) as parquet,
+    ):
         writer = TableWriter(parquet)
         yield writer
         writer.flush()

@@ -13,9 +13,16 @@ from pydantic_core import ErrorDetails
 from molmo_assets.errors import UsageError, suggest
 from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe
 
-MAX_RECIPE_BYTES = 1 << 20
+MAX_RECIPE_BYTES = 256 << 10
+MAX_DEPTH = 20
+MAX_VALUES = 50_000
+"""With each alias counted for all that it stands for."""
 
 _Location = Sequence[str | int]
+_PASTED = {
+    b"```": "Remove the ``` lines around the recipe.",
+    "\N{NO-BREAK SPACE}".encode(): "The file has no-break spaces, as pasted text often does. Use plain ones.",
+}
 _EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -29,6 +36,29 @@ _EXPECTED = {
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._depth = self._values = 0
+        self._weights: dict[int, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        mark, is_alias, before = self.peek_event().start_mark, self.check_event(yaml.AliasEvent), self._values  # type: ignore[no-untyped-call]
+        if self._depth == MAX_DEPTH:
+            raise yaml.MarkedYAMLError(None, None, f"it is nested more than {MAX_DEPTH} deep", mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        # An alias to a node that is still open would stand for itself.
+        self._values += self._weights.get(id(node), MAX_VALUES) if is_alias else 1
+        self._weights[id(node)] = self._values - before
+        if self._values > MAX_VALUES:
+            raise yaml.MarkedYAMLError(None, None, f"it holds more than {MAX_VALUES:,} values", mark)
+        return node
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int:
+        """YAML 1.1 takes 010 for 8, which nobody who writes a shard count means."""
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         # YAML keeps the last of two equal keys in silence, which would drop a setting.
         seen = set()
@@ -40,13 +70,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+
+
 def read_recipe(path: Path) -> Recipe:
     """A relative `source.folder` or `to` is taken from the recipe file's own folder."""
     content = _read_content(path)
     try:
         given = yaml.load(content, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UsageError(_explain_yaml_error(path, error)) from None
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError, IndexError) as error:  # The others: wrong !!tags.
+        raise UsageError(_explain_yaml_error(path, content, error)) from None
     if not isinstance(given, dict):
         raise UsageError(f"{path}: this is not a recipe. It needs at least the keys 'name' and 'source'.")
     if "file" in given:
@@ -89,15 +122,16 @@ def _read_content(path: Path) -> bytes:
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Give the path of a recipe file.") from None
     if len(content) > MAX_RECIPE_BYTES:
-        raise UsageError(f"{path}: this is larger than 1 MiB, so it is not a recipe. Check the path.")
+        raise UsageError(f"{path}: this is larger than 256 KiB, so it is not a recipe. Check the path.")
     return content
 
 
-def _explain_yaml_error(path: Path, error: Exception) -> str:
+def _explain_yaml_error(path: Path, content: bytes, error: Exception) -> str:
     if isinstance(error, yaml.reader.ReaderError):
         return f"{path}: byte {error.position} is not text ({error.reason}). Save the recipe as UTF-8."
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        remedy = "Use spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
+        found = (remedy for sign, remedy in _PASTED.items() if sign in content)
+        remedy = "Use spaces, not tabs." if "'\\t'" in str(error.problem) else next(found, "Correct the YAML there.")
         return f"{path}, line {error.problem_mark.line + 1}: {error.problem}. {remedy}"
     return f"{path}: this is not readable YAML ({error}). Correct it and run again."
 

@@ -1,11 +1,12 @@
 """Tells whether an h5 file that is already on disk can stay."""
 
-import shutil
+import io
 from pathlib import Path
 
 import h5py
 import numpy as np
 
+from molmo_assets.digests import seal_of, unsealed
 from molmo_assets.source.h5 import MASK, SHIPPED_MASK, record_shipped_mask
 
 
@@ -25,20 +26,22 @@ def holds_the_same_episodes(held: Path, shipped: Path) -> bool:
                 return False
             paths = _episode_datasets(new)
             return paths == _episode_datasets(old) and all(_bytes(old[path]) == _bytes(new[path]) for path in paths)
-    except (OSError, RuntimeError, KeyError, ValueError):
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError):
         return False
 
 
-def keep_held_file(held: Path, shipped: Path) -> None:
-    """Removes `shipped`, or puts a copy of `held` there, if a mask by another tool would pass for the shipped one."""
+def keep_held_file(held: Path, shipped: Path, *, sealed: bool) -> None:
+    """Removes `shipped`, or puts a copy of `held` there that will not be taken for an altered or a shipped one."""
     with h5py.File(held, "r", locking=False) as old, h5py.File(shipped, "r", locking=False) as new:
         mask = np.array(new.get(MASK, []), dtype=bool)
-        is_clear = SHIPPED_MASK in old or np.array_equal(old.get(MASK, []), mask)
-    if is_clear:
+        is_mask_clear = SHIPPED_MASK in old or np.array_equal(old.get(MASK, []), mask)
+    if is_mask_clear and not sealed:
         return shipped.unlink()
-    shutil.copyfile(held, shipped)
-    with h5py.File(shipped, "r+", locking=False) as copy:
-        record_shipped_mask(copy, mask)
+    copy = io.BytesIO(unsealed(held.read_bytes()))
+    if not is_mask_clear:
+        with h5py.File(copy, "r+") as h5:
+            record_shipped_mask(h5, mask)
+    shipped.write_bytes(copy.getvalue() + seal_of(copy.getvalue()))
 
 
 def _episode_datasets(file: h5py.File) -> list[str]:

@@ -2,20 +2,22 @@
 
 import shutil
 import threading
+import zlib
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from rich.filesize import decimal
 
+from molmo_assets.digests import has_broken_seal
 from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
 from molmo_assets.source.heads import LEAST_H5_SHARE
-from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, Package, camera_of_video, is_batch_file
+from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, Package, is_batch_file, is_episode_data
 from molmo_assets.source.ledger import Contents, Ledger, is_wanted
-from molmo_assets.source.packages import BadPackage, Slice, members
+from molmo_assets.source.packages import BadPackage, Member, Slice, members
 from molmo_assets.source.ranges import CHUNK_BYTES, RemoteFile
 from molmo_assets.source.retries import Stopped, stop_waiting_on
 
@@ -159,8 +161,9 @@ class _Fetcher:
         destination = self._ledger.root / package.folder
         staging = destination / f".unpacking-{self._ledger.receipt(package).stem}"
         # Files of a recorded package stay, since its h5 files may hold masks by now.
-        is_known = self._ledger.contents(package) is not None
+        known = self._ledger.crcs(package)
         contents: Contents = {}
+        crcs: dict[str, int] = {}
         shutil.rmtree(staging, ignore_errors=True)
         try:
             for member in members(package, compressed):
@@ -169,20 +172,20 @@ class _Fetcher:
                     continue  # These describe the whole folder, and are made for it after validation.
                 self._claim(package, member.path)
                 contents[path] = member.size
-                is_needed = not is_known or self._ledger.lacks(package, path, member.size)
+                is_needed = path not in known or self._ledger.lacks(package, path, member.size, known[path])
                 # A camera that was not asked for is still replaced, if an older copy of it is there.
                 if is_needed and (is_wanted(path, self._shard.cameras) or (destination / path).exists()):
                     self._take_room(package, path, member.size)
-                    (staging / path).parent.mkdir(parents=True, exist_ok=True)
-                    with (staging / path).open("wb") as file:
-                        file.writelines(member.chunks())
+                    crcs[path] = _pass_on(member, staging / path)
+                else:
+                    crcs[path] = _pass_on(member, None)
             self._ledger.retire(lambda name: name == package.name)
             if staging.exists():
-                _spare_prepared_files(staging, destination)
+                _spare_prepared_files(staging, destination, is_ours=self._ledger.is_strict)
                 _move_in(staging, destination)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        self._ledger.record(package, contents)
+        self._ledger.record(package, contents, crcs)
         self._shard.fetched.append(package)
 
     def _take_room(self, package: Package, path: str, size: int) -> None:
@@ -195,20 +198,33 @@ class _Fetcher:
                 )
 
     def _claim(self, package: Package, path: PurePosixPath) -> None:
-        if is_batch_file(path.name) or camera_of_video(path.name):
+        if is_episode_data(path.name):
             owner = self._owners.setdefault(package.folder / path, package.name)
             if owner != package.name:
                 raise BadPackage(package, f"holds {path}, and so does {owner}")
 
 
-def _spare_prepared_files(staging: Path, destination: Path) -> None:
-    """An h5 file that another tool downloaded has no receipt, but may hold its user's masks and stats."""
+def _pass_on(member: Member, target: Path | None) -> int:
+    """Writes the member, if it has a target. Returns its CRC."""
+    crc = 0
+    if target:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") if target else nullcontext() as file:
+        for chunk in member.chunks():
+            crc = zlib.crc32(chunk, crc)
+            if file:
+                file.write(chunk)
+    return crc
+
+
+def _spare_prepared_files(staging: Path, destination: Path, *, is_ours: bool) -> None:
+    """An h5 file that another tool has downloaded or edited may hold its user's masks and stats."""
     for shipped in list(staging.rglob("*.h5")):
         if (held := destination / shipped.relative_to(staging)).exists():
             from molmo_assets.source.comparing import holds_the_same_episodes, keep_held_file
 
-            if holds_the_same_episodes(held, shipped):
-                keep_held_file(held, shipped)
+            if holds_the_same_episodes(held, shipped) and not (is_ours and has_broken_seal(held)):
+                keep_held_file(held, shipped, sealed=is_ours)
 
 
 def _move_in(staging: Path, destination: Path) -> None:

@@ -36,6 +36,11 @@ def camera_of_video(name: str) -> str | None:
     return match["camera"] if match else None
 
 
+def is_episode_data(name: str) -> bool:
+    """A package's other files, such as logs, may recur in other packages."""
+    return is_batch_file(name) or camera_of_video(name) is not None
+
+
 @dataclass(frozen=True, slots=True)
 class Package:
     """A `.tar.zst` of one house. `path` alone does not name it: other parts use the same paths."""

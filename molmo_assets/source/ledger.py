@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from molmo_assets.digests import has_digest
 from molmo_assets.files import fingerprint, read_document, write_document
-from molmo_assets.source.layout import Package, camera_of_video, is_batch_file
+from molmo_assets.source.layout import Package, camera_of_video, is_batch_file, is_episode_data
 
 Contents = dict[str, int]
 """Size by path, in tar order, of every file in a package: also of cameras that were not kept."""
@@ -27,6 +28,8 @@ class Ledger:
     folder: Path
     content: str
     """The shard's hash. Receipts of other content belong to an earlier upload."""
+    is_strict: bool = False
+    """Whether files are read, to find those that were altered. If not, sizes must do."""
 
     def receipt(self, package: Package) -> Path:
         name = fingerprint(package.part, package.path, package.offset, package.size)
@@ -36,16 +39,21 @@ class Ledger:
         receipt = read_document(self.receipt(package))
         return dict(receipt["files"]) if receipt else None
 
-    def record(self, package: Package, contents: Contents) -> None:
-        fields = {"package": package.name, "folder": str(package.folder), "files": contents}
+    def crcs(self, package: Package) -> dict[str, int]:
+        return dict((read_document(self.receipt(package)) or {"crcs": {}})["crcs"])
+
+    def record(self, package: Package, contents: Contents, crcs: dict[str, int]) -> None:
+        fields = {"package": package.name, "folder": str(package.folder), "files": contents, "crcs": crcs}
         write_document(self.receipt(package), fields)
 
-    def lacks(self, package: Package, path: str, shipped_size: int) -> bool:
+    def lacks(self, package: Package, path: str, shipped_size: int, crc: int) -> bool:
         file = self.root / package.folder / path
         try:
             size = file.stat().st_size
         except (FileNotFoundError, NotADirectoryError):
             return True
+        if self.is_strict and is_episode_data(file.name):
+            return not has_digest(file, crc)
         if is_batch_file(file.name) and size < shipped_size:
             from molmo_assets.source.comparing import can_be_opened
 
@@ -62,9 +70,10 @@ class Ledger:
         return [package for package in packages if not (is_begun and self._is_whole(package, cameras))]
 
     def _is_whole(self, package: Package, cameras: Collection[str] | None) -> bool:
-        contents = self.contents(package)
-        return contents is not None and not any(
-            is_wanted(path, cameras) and self.lacks(package, path, size) for path, size in contents.items()
+        receipt = read_document(self.receipt(package))
+        return receipt is not None and not any(
+            is_wanted(path, cameras) and self.lacks(package, path, size, receipt["crcs"][path])
+            for path, size in receipt["files"].items()
         )
 
     def evict(self, names: Collection[str], is_spared: Callable[[str, Path], bool]) -> None:

@@ -15,7 +15,7 @@ from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
 from molmo_assets.source.download import Room, ShardDownload, download, require_free_disk
 from molmo_assets.source.hub import Hub, HubFile
-from molmo_assets.source.layout import BatchFile, Package, is_batch_file, natural_order, shard_path
+from molmo_assets.source.layout import BatchFile, Package, is_batch_file, is_episode_data, natural_order, shard_path
 from molmo_assets.source.ledger import is_wanted
 from molmo_assets.source.manifest import packages_of, shard_is_absent
 from molmo_assets.source.radym.layout import ClipFile
@@ -24,7 +24,7 @@ from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import plan_shard
-from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size
+from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.stages.running import run_stage
 from molmo_assets.stages.spreading import download_on
 
@@ -68,13 +68,16 @@ def download_shard(supply: Supply, shard: Shard) -> Receipt:
         if fetch.errors:
             raise failure_of(fetch.errors)
         shutil.rmtree(job.heads() / shard.key, ignore_errors=True)
-        outputs: dict[Path, Stamp] = by_size(*map(ledger.receipt, packages))
+        outputs: dict[Path, Stamp] = by_content(*map(ledger.receipt, packages))
         files = size = 0
         for package in packages:
+            crcs = ledger.crcs(package)
             for path, shipped_size in (ledger.contents(package) or {}).items():
                 if is_wanted(path, job.fetched_cameras):
                     file = ledger.root / package.folder / path
-                    outputs[file] = _stamp_of(file, shipped_size)
+                    outputs[file] = (
+                        Stamp(None, file.stat().st_mtime_ns, crcs[path]) if is_episode_data(file.name) else Stamp()
+                    )
                     files, size = files + 1, size + shipped_size
         counts = {"packages": len(packages), "files": files, "bytes": size}
         traffic = {"packages_fetched": len(fetch.fetched), "bytes_fetched": supply.bytes_read - before}
@@ -148,7 +151,7 @@ def download_slot(job: Job) -> Iterator[None]:
 
 
 def _what_is_missing(supply: Supply, shard: Shard, packages: Sequence[Package]) -> ShardDownload:
-    job, ledger = supply.job, supply.job.ledger(shard)
+    job, ledger = supply.job, supply.job.ledger(shard, strict=True)
     if ledger.earlier_uploads() and job.store.revision != job.recipe.source.revision:
         raise MolmoAssetsError(
             f"{job.store.raw} now holds another revision of {shard.key}. "
@@ -157,13 +160,6 @@ def _what_is_missing(supply: Supply, shard: Shard, packages: Sequence[Package]) 
     missing = ledger.missing(packages, job.fetched_cameras)
     heads = {package: file for package in missing if (file := head_file(job, shard, package)).exists()}
     return ShardDownload(supply.remote(shard), ledger, missing, job.fetched_cameras, heads)
-
-
-def _stamp_of(file: Path, shipped_size: int) -> Stamp:
-    if file.suffix == ".mp4":
-        return Stamp(size=shipped_size)
-    # An h5 file will gain masks and stats, so only a cut shows in its size.
-    return Stamp(least_size=min(shipped_size, file.stat().st_size) if is_batch_file(file.name) else 0)
 
 
 def batch_files(job: Job, shard: Shard, package: Package) -> list[BatchFile]:

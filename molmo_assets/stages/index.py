@@ -22,7 +22,7 @@ from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import shard_steps
 from molmo_assets.stages.pruning import note_dropped
-from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size, by_size_and_time
+from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content, by_size_and_time
 from molmo_assets.stages.running import require_usable_verdicts, run_stage
 from molmo_assets.stages.validate import batch_file_of, judged_episodes, rules_of
 
@@ -57,7 +57,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
             if prepared.lengths:
                 index.setdefault(task.target.parent.name, {})[str(path)] = prepared.lengths
             stats[folder].merge(prepared.stats)
-            outputs |= by_size_and_time(task.target) | by_size(*prepared.links)
+            outputs |= by_size_and_time(task.target, *prepared.links)
             episodes, steps = episodes + len(prepared.lengths), steps + sum(prepared.lengths.values())
             progress.advance()
         size = sum(task.target.stat().st_size for task in tasks)
@@ -65,7 +65,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         write_document(step.file("shares.json"), {"folders": shares})
         note_dropped(job, step, outputs)
         counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
-        return Outcome(counts, outputs | by_size(step.file("shares.json")), {"folders": sorted(shares)})
+        return Outcome(counts, outputs | by_content(step.file("shares.json")), {"folders": sorted(shares)})
 
     def count(step: Step) -> Outcome:
         note_dropped(job, step, ())

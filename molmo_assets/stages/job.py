@@ -1,7 +1,7 @@
 """A recipe in a home, as of its latest snapshot: all that a stage needs to know."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -127,8 +127,8 @@ class Job:
         """The MolmoBot trainer reads raw h5 files, so without them there is nothing to make ready for it."""
         return self.recipe.keep_raw and self.recipe.source.format == "molmobot"
 
-    def ledger(self, shard: Shard) -> Ledger:
-        return self.store.ledger(shard.key, shard.content)
+    def ledger(self, shard: Shard, *, strict: bool = False) -> Ledger:
+        return replace(self.store.ledger(shard.key, shard.content), is_strict=strict)
 
     def lock(self, shard_key: str) -> FileLock:
         """Recipes that share a shard take turns on it."""

@@ -13,7 +13,7 @@ from molmo_assets.source.layout import Package
 from molmo_assets.source.manifest import by_shard, in_parts, packages_of
 from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.plan import shard_steps
-from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size
+from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.stages.running import run_stage
 
 
@@ -28,7 +28,7 @@ def list_packages(job: Job, shard: Shard) -> Receipt:
             "bytes": sum(package.size for package in packages),
             "inflated_bytes": sum(package.inflated_size for package in packages),
         }
-        return Outcome(counts, by_size(step.file("packages.json")), {"parts": sorted({p.part for p in packages})})
+        return Outcome(counts, by_content(step.file("packages.json")), {"parts": sorted({p.part for p in packages})})
 
     return run_stage(job, shard, "manifest", work)
 

@@ -1,4 +1,4 @@
-"""What is left to do: wanted fingerprints against receipts. Nothing here writes or uses the network."""
+"""What is left to do: wanted fingerprints against receipts. Nothing here changes data or uses the network."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

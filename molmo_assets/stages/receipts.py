@@ -3,10 +3,12 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from molmo_assets.digests import Digest, crc_of, has_digest
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.files import fingerprint, read_document, write_document
 
@@ -16,11 +18,12 @@ class Stamp(NamedTuple):
 
     size: int | None = None
     modified_ns: int | None = None
-    least_size: int = 0
+    digest: Digest | None = None
+    """With it, a file of another time passes if its content is the same, as in a home that was copied."""
 
 
-def by_size(*paths: Path) -> dict[Path, Stamp]:
-    return {path: Stamp(path.stat().st_size) for path in paths}
+def by_content(*paths: Path) -> dict[Path, Stamp]:
+    return {path: stamp._replace(digest=crc_of(path)) for path, stamp in by_size_and_time(*paths).items()}
 
 
 def by_size_and_time(*paths: Path) -> dict[Path, Stamp]:
@@ -68,11 +71,34 @@ class Step:
     def is_intact(self) -> bool:
         # The list of files is kept apart, so that reading thousands of receipts stays quick.
         listing = read_document(self.file("outputs.json"))
-        home = str(self.home)
-        return listing is not None and all(
-            _matches(os.path.join(home, path), *stamp)  # noqa: PTH118 (a Path costs more than the stat)
-            for path, stamp in listing["files"].items()
-        )
+        if listing is None:
+            return False
+        home, touched = str(self.home), {}
+        for name, (size, modified_ns, digest) in listing["files"].items():
+            try:
+                found = os.stat(os.path.join(home, name))  # noqa: PTH116, PTH118 (a Path costs more than the stat)
+            except (FileNotFoundError, NotADirectoryError):
+                return False
+            if modified_ns not in (None, found.st_mtime_ns):
+                touched[name] = [found.st_mtime_ns, digest]
+            if size not in (None, found.st_size) or (name in touched and digest is None):
+                return False
+        return not touched or self._are_unaltered(touched)
+
+    def _are_unaltered(self, touched: dict[str, list[Any]]) -> bool:
+        """Remembers what has passed, so that a file is read once for each time that it is touched."""
+        passed = (read_document(self.file("passed.json")) or {"files": {}})["files"]
+        try:
+            if not all(
+                passed.get(name) == seen or has_digest(self.home / name, seen[1]) for name, seen in touched.items()
+            ):
+                return False
+        except FileNotFoundError:
+            return False
+        with suppress(OSError):
+            if passed != touched:
+                write_document(self.file("passed.json"), {"files": touched})
+        return True
 
     def is_done(self) -> bool:
         return self.receipt() is not None and self.is_intact()
@@ -96,11 +122,3 @@ class Step:
         receipt = Receipt(self.fingerprint, *facts, round(seconds, 3), result, reused=False)
         write_document(self.file("receipt.json"), {k: v for k, v in vars(receipt).items() if k != "reused"})
         return receipt
-
-
-def _matches(path: str, size: int | None, modified_ns: int | None, least_size: int) -> bool:
-    try:
-        found = os.stat(path)  # noqa: PTH116
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return size in (None, found.st_size) and modified_ns in (None, found.st_mtime_ns) and found.st_size >= least_size

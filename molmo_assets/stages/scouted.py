@@ -11,7 +11,7 @@ from molmo_assets.stages.fetch import Supply, download_shard, failure_of
 from molmo_assets.stages.job import Shard
 from molmo_assets.stages.listing import chosen_packages, listed_packages
 from molmo_assets.stages.plan import choice_fingerprints
-from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_size
+from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.stages.running import fits_some_shard, run_stage
 from molmo_assets.stages.scouting import finds_more_on_disk, scout_packages
 
@@ -76,4 +76,4 @@ def _choice(step: Step, packages: list[str], episodes: list[str]) -> Outcome:
     choice = {"packages": sorted(packages), "episodes": sorted(episodes)}
     write_document(step.file("choice.json"), choice)
     counts = {"chosen": len(episodes), "packages_chosen": len(packages)}
-    return Outcome(counts, by_size(step.file("choice.json")), {"choice": choice_fingerprints(packages, episodes)})
+    return Outcome(counts, by_content(step.file("choice.json")), {"choice": choice_fingerprints(packages, episodes)})

@@ -120,7 +120,7 @@ class _Scout:
     def _read(self, shard: Shard, package: Package) -> _Visit | None:
         job, folder = self.job, self._folder(shard, package)
         try:
-            if job.is_folder or not job.ledger(shard).missing([package], cameras=()):
+            if job.is_folder or not job.ledger(shard, strict=True).missing([package], cameras=()):
                 files = batch_files(job, shard, package)
                 return _Visit(shard, package, Head([file.label for file in files], is_whole=True), files)
             if shard in self.unreachable:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from molmo_assets.catalog.commercial import COMMERCIAL_FILE, store_commercial_list
 from molmo_assets.catalog.tables import read_table, versioned, write_tables
@@ -106,8 +105,8 @@ def _commercial_list(home: Home, recipe: Recipe, release: Release) -> str:
 
 def _is_stored(home: Home, name: str) -> bool:
     try:
-        pq.read_metadata(manifest_file(home, name))
-    except (FileNotFoundError, pa.ArrowInvalid):
+        read_table(manifest_file(home, name))
+    except (OSError, pa.ArrowException, ValueError):
         return False
     return True
 

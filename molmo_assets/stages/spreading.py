@@ -14,7 +14,7 @@ from molmo_assets.compute.executor import Executor, Lost
 from molmo_assets.errors import FatalError, MolmoAssetsError
 from molmo_assets.progress import Progress
 from molmo_assets.source.download import MAX_SPAN_BYTES, MIN_SPAN_BYTES, ShardDownload, download, merge_ranges
-from molmo_assets.source.layout import Package, camera_of_video, is_batch_file
+from molmo_assets.source.layout import Package, is_episode_data
 from molmo_assets.source.ranges import LinkedFile, LinkRefused, SignedLink
 from molmo_assets.source.retries import Transient
 
@@ -103,7 +103,7 @@ def _forget_clashes(fetch: ShardDownload) -> list[Package]:
     holders: dict[PurePosixPath, list[Package]] = defaultdict(list)
     for package in fetch.packages:
         for path in map(PurePosixPath, fetch.ledger.contents(package) or ()):
-            if is_batch_file(path.name) or camera_of_video(path.name):
+            if is_episode_data(path.name):
                 holders[package.folder / path].append(package)
     clashing = list(dict.fromkeys(package for some in holders.values() if len(some) > 1 for package in some))
     for package in clashing:

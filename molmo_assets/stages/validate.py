@@ -18,7 +18,7 @@ from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.judging import Tally, describe_files, judge_described
 from molmo_assets.stages.listing import chosen_episodes, chosen_packages
 from molmo_assets.stages.plan import shard_steps, verdicts_file
-from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size
+from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.stages.running import run_stage
 
 WARN_ABOVE_INVALID = 0.25
@@ -59,7 +59,7 @@ def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progres
             warnings.append(f"{shard.key}: {reasons.total()} of {len(rows)} episodes are invalid.")
         misfit = next((row["detail"] for row in rows if row["reason"] in MISFITS and not counts["valid"]), None)
         found = {"reasons": dict(reasons.most_common()), "unreadable_files": unreadable, "misfit": misfit}
-        return Outcome(counts, by_size(step.file("parquet")), found, [*warnings, misfit] if misfit else warnings)
+        return Outcome(counts, by_content(step.file("parquet")), found, [*warnings, misfit] if misfit else warnings)
 
     return run_stage(job, shard, "validation_mask", work)
 

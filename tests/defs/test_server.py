@@ -33,7 +33,7 @@ def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, pr
     with pytest.raises(requests.ConnectionError):
         requests.get(f"{server.url}/server_info", timeout=5)
     report = cli("demo", "--home", project.home, "--no-ui", "--json").json
-    assert (report["work"], report["synthetic"], "synthetic" in server.said) == ({}, True, True)
+    assert (report["work"].keys() - {"catalog"}, report["synthetic"], "synthetic" in server.said) == (set(), True, True)
 
 
 def every_asset_is_materialized(server, project):
@@ -85,7 +85,7 @@ def a_partition_is_launched_in_a_browser(server, instance, project):
         page.set_default_timeout(PATIENCE_S * 1000)
         page.get_by_role("button", name="Materialize").first.click()
         page.get_by_role("button", name="Launch 1 run").click()
-        run = eventually(launched, PATIENCE_S)
+        run = eventually(lambda: page.wait_for_timeout(500) or launched(), PATIENCE_S)  # A sleep would stall the page.
         assert run.tags["dagster/partition"] == SHARD
         page.goto(address)
         page.get_by_role("link", name=run.run_id[:8]).wait_for()

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import tracemalloc
@@ -201,11 +202,12 @@ def test_memory_and_open_files_do_not_grow(tmp_path):
     tracemalloc.start()
     for number, _ in enumerate(dataset):
         if number % 180 == 90:
+            gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
             assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
     tracemalloc.stop()
     assert len(sizes) == 10
-    assert max(sizes[5:]) < 1.3 * max(sizes[:3])
+    assert sizes[-1] - sizes[0] < 400_000  # A kept sample would cost more, and Python's own tables can cost less.
 
 
 @pytest.mark.parametrize(

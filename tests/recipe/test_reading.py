@@ -66,6 +66,17 @@ def test_a_recipe_saved_on_windows_reads_the_same(read, encoding):
     assert read(EVERY_KEY.replace("\n", "\r\n"), encoding) == read(EVERY_KEY)
 
 
+@pytest.mark.parametrize(("text", "size"), [("50GB", 50e9), ("50 GiB", 50 << 30), ("1.5 tb", 1.5e12), ("50G", 50e9)])
+def test_sizes_may_be_spelt_in_any_usual_way(read, text, size):
+    assert read(f"{HEAD}disk_budget: {text}").disk_budget == size
+
+
+def test_a_leading_zero_is_not_octal_and_a_tilde_is_the_users_home(read, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "me"))
+    source = read("name: a\nsource: {folder: ~/data, max_shards: 010}").source
+    assert (source.folder, source.max_shards) == (tmp_path / "me/data", 10)
+
+
 def test_one_value_stands_for_a_list(read):
     recipe = read(
         "name: a\nsource: {repo: a/b, configs: C, parts: 1}\ncameras: top\nvalidate: {visibility: [top, cup]}\nexports: cosmos"
@@ -125,8 +136,19 @@ def test_cameras_may_be_given_for_each_robot(read):
         ("name: a\nsource: {repo: a/b, folder: c}", "source: give exactly one of 'repo' and 'folder'."),
         ("name: a", "source: this key is required."),
         ("", "this is not a recipe."),
-        ("[" * 5000, "this is not readable YAML"),
+        ("[" * 5000, "it is nested more than 20 deep"),
+        (
+            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+            "more than 50,000 values",
+        ),
+        (HEAD + "cameras: &own [*own]", "more than 50,000 values"),
+        (HEAD + "#" * 300_000, "larger than 256 KiB"),
+        (HEAD + "keep_raw: !!bool maybe", "this is not readable YAML"),
+        (f"```yaml\n{HEAD}```", "Remove the ``` lines"),
+        (HEAD.replace(": mugs", ":\xa0mugs"), "no-break spaces"),
+        (HEAD + "validate: {video: FULL}", "Did you mean 'full'?"),
     ],
+    ids=lambda value: value[-30:],
 )
 def test_a_mistake_names_the_file_the_key_and_the_remedy(read, tmp_path, text, message):
     with pytest.raises(UsageError) as raised:

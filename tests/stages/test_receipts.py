@@ -1,5 +1,4 @@
 import json
-import random
 import shutil
 import signal
 import time
@@ -11,7 +10,7 @@ import pytest
 from molmo_assets.demo.packing import house_package, pack_repo, write_split
 from molmo_assets.demo.sample import FRANKA, RBY1
 from tests.support import tasks, truth
-from tests.support.commands import Project, cli, start_cli
+from tests.support.commands import cli, start_cli
 from tests.support.editing import edit, edit_scene
 from tests.support.truth import SHOULDER, STORED, WRIST
 
@@ -131,27 +130,6 @@ def test_a_final_refusal_stops_the_run_at_once(hub, project):
     (failure,) = project.run(status=1)["failures"]
     assert "allowance is used up" in failure["error"]
     assert not any("00001.tar" in request.path for request in hub.requests)
-
-
-def test_a_run_killed_at_any_moment_resumes_and_ends_with_the_same_data(hub, project, tmp_path):
-    (tmp_path / "clean").mkdir()
-    clean = Project(tmp_path / "clean")
-    clean.run()
-    chance, recipe = random.Random(0), project.recipe()
-    # Each run is killed shortly after it has got further than the one before.
-    moments = [".dagster.partial", "raw/*/*/*/*", "state/recipes/*/downloaded/*/*/*", "state/sources/*/owner.json"]
-    for sign in [*moments, "exports/*/*/*/.converting*", "exports/*/*/*/aspect*", "raw/*/part1/*/*", "catalog/*"]:
-        with start_cli("run", recipe, "--home", project.home) as run:
-            while run.poll() is None and not any(project.home.glob(sign)):
-                time.sleep(0.001)
-            time.sleep(chance.uniform(0, 0.01))
-            run.kill()
-        assert run.returncode == -signal.SIGKILL
-    assert project.run()["state"] == "up to date"
-    for name in ("exports", "catalog", "raw"):
-        assert truth.checksums(project.home / name) == truth.checksums(clean.home / name)
-    with dg.DagsterInstance.from_config(str(project.home / "dagster")) as instance:
-        assert all(run.is_finished for run in instance.get_runs())
 
 
 def test_ctrl_c_ends_the_run_without_a_traceback(hub, project):
@@ -320,14 +298,6 @@ def test_workers_killed_for_want_of_memory_cost_no_episode(hub, project, task):
         assert "use fewer workers" in project.run(source={"parts": [1]}, status=1)["failures"][0]["error"]
     project.run(source={"parts": [1]})
     assert truth.serials_in_cosmos(project.export()) == {6}
-
-
-def test_a_shard_that_is_redone_with_another_result_is_published_again(hub, project):
-    project.run(source={"parts": [1]})
-    edit(STORED[6], project.home / "raw", lambda group: edit_scene(group, task_description="Edited by hand"))
-    next(project.export().rglob("*.tar")).unlink()
-    project.run(source={"parts": [1]})
-    assert all(b"Edited by hand" in sample["metas"] for sample in truth.read_cosmos(project.export()))
 
 
 def test_a_dropped_split_does_not_stay_published_and_status_notices_deletions(hub, project):

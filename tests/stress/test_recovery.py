@@ -1,0 +1,197 @@
+"""After any misfortune, a rerun ends with the export of a clean run."""
+
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from contextlib import suppress
+
+import dagster as dg
+import h5py
+import pytest
+
+from molmo_assets import MolmoAssetsError
+from tests.support import truth
+from tests.support.commands import Project, cli, start_cli
+from tests.support.stress import SEED, scaled
+from tests.support.town import house_of
+from tests.support.truth import WRIST
+
+COMMON = {
+    "source": {"max_shards": 2},
+    "cameras": [WRIST],
+    "exports": ["cosmos", "lerobot", {"format": "webdataset", "buffer": "8s8"}],
+}
+RECIPES = {
+    "all": COMMON,
+    "filtered": COMMON | {"select": {"where": "success"}, "keep_raw": False, "disk_budget": "6MB"},
+    "quota": COMMON | {"select": {"episodes": 5}},
+}
+KINDS = scaled(["all"], list(RECIPES))
+HUB_FAULTS = [
+    "drop",
+    "stall",
+    "trickle",
+    "garble",
+    "gzip",
+    "expire",
+    "ignore_range",
+    "wrong_range",
+    (416, {}),
+    (500, {}),
+    (503, {}),
+    (429, {"Retry-After": "1"}),
+]
+
+
+def payloads(project):
+    """All that a trainer reads. LeRobot's ledger is left out: it remembers what was published before."""
+    found = truth.checksums(project.home / "exports/mugs")
+    return {name: digest for name, digest in found.items() if not name.endswith("ledger.json")}
+
+
+@pytest.fixture
+def clean(town, tmp_path, executor):
+    def payloads_of(kind):
+        (tmp_path / "clean").mkdir()
+        project = Project(tmp_path / "clean")
+        project.bare(executor, **RECIPES[kind])
+        assert len(payloads(project)) > 20
+        return payloads(project)
+
+    return payloads_of
+
+
+def progress_of(home):
+    """A count that rises all through a run. Files come and go while it is taken."""
+    return sum(len(names) for folder in ("state", "raw", "exports") for _, _, names in os.walk(home / folder))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kill_9_at_random_moments(clean, project, kind):
+    expected, chance, kills = clean(kind), random.Random(f"{SEED} {kind}"), 0
+    project.stores_runs, wanted = True, scaled(3, 34)
+    while kills < wanted:
+        shutil.rmtree(project.home, ignore_errors=True)
+        while kills < wanted:
+            with start_cli("run", project.recipe(**RECIPES[kind]), "--home", project.home) as run:
+                # By progress, since most of a timer's moments would fall into Python's start.
+                start, steps = progress_of(project.home), chance.randint(1, scaled(60, 25))
+                while run.poll() is None and abs(progress_of(project.home) - start) < steps:
+                    time.sleep(0.005)
+                time.sleep(chance.uniform(0, 0.05))
+                run.kill()
+                said = run.stderr.read()
+            if run.returncode != -signal.SIGKILL:
+                assert run.returncode == 0, said
+                break
+            kills += 1
+        assert project.run(**RECIPES[kind])["state"] == "up to date"
+        assert payloads(project) == expected
+        with dg.DagsterInstance.from_config(str(project.home / "dagster")) as instance:
+            assert all(run.is_finished for run in instance.get_runs())
+
+
+@pytest.mark.parametrize("largest_file", scaled([500_000], [0, 4_000, 60_000, 150_000, 300_000, 500_000, 900_000]))
+def test_a_full_disk(clean, project, largest_file):
+    """A limit on file size stands for it: writes fail half way, in workers and in Dagster's databases too."""
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+
+    with start_cli("run", project.recipe(**COMMON), "--home", project.home, preexec_fn=limit) as run:
+        _, said = run.communicate()
+    assert (run.returncode, "the disk is full" in said, "Traceback" in said) == (1, True, False), said
+    project.stores_runs = True
+    assert project.run(**COMMON)["state"] == "up to date"
+    assert payloads(project) == clean("all")
+
+
+@pytest.mark.parametrize(
+    "kinds", scaled([("filtered", "quota")], [(a, b) for a in RECIPES for b in RECIPES]), ids="-".join
+)
+def test_two_runs_on_one_home(clean, project, kinds):
+    """Of one kind, they are the same recipe twice."""
+    recipes = [project.recipe("mugs" if kind == kinds[0] else "other", **RECIPES[kind]) for kind in kinds]
+    runs = [start_cli("run", recipe, "--home", project.home, "--json") for recipe in recipes]
+    assert [json.loads(run.communicate()[0]).get("state") for run in runs] == ["up to date"] * 2
+    assert payloads(project) == clean(kinds[0])
+
+
+@pytest.mark.parametrize("turn", range(scaled(1, 4)))
+@pytest.mark.parametrize("kind", scaled(["filtered"], list(RECIPES)))
+def test_every_hub_fault_mixed(clean, town, project, executor, kind, turn):
+    expected, faults = clean(kind), HUB_FAULTS * 2
+    random.Random(f"{SEED} {kind} {turn}").shuffle(faults)
+    for fault in faults:
+        town.fail(fault)
+    for _ in range(len(faults)):
+        with suppress(MolmoAssetsError):
+            project.bare(executor, **RECIPES[kind])
+            break
+    assert payloads(project) == expected
+
+
+def delete(path, _):
+    path.unlink()
+
+
+def cut(path, chance):
+    os.truncate(path, chance.randrange(path.stat().st_size))
+
+
+def alter(path, chance):
+    with path.open("r+b") as file:
+        byte = file.read()[place := chance.randrange(path.stat().st_size)]
+        file.seek(place)
+        file.write(bytes([byte ^ 1 << chance.randrange(7)]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_deleted_or_altered_behind_our_back(town, project, executor, kind):
+    project.bare(executor, **RECIPES[kind])
+    expected, chance = payloads(project), random.Random(f"{SEED} {kind}")
+    for _ in range(scaled(4, 60)):
+        done = []
+        for folder in ("raw", "exports", "state", "state", "catalog", "trainer"):
+            files = sorted(
+                path for path in (project.home / folder).rglob("*") if path.is_file() and path.stat().st_size
+            )
+            for path in chance.sample(files, min(len(files), 2)):
+                (harm := chance.choice([delete, cut, alter, alter]))(path, chance)
+                done.append(f"{harm.__name__} {path.relative_to(project.home)}")
+        project.bare(executor, **RECIPES[kind])
+        assert payloads(project) == expected, done
+    assert cli("verify", project.home / "exports", "--json").json["ok"]
+
+
+def test_an_altered_video_or_action_is_fetched_again_before_it_is_exported(town, project, executor):
+    project.bare(executor, **COMMON)
+    expected = payloads(project)
+    alter(next(project.home.glob("raw/*/*/*/house_0/episode_00000000_wrist*mini_batch*")), random.Random(0))
+    with h5py.File(next(project.home.glob("raw/*/*/*/house_3/*.h5")), "r+") as file:
+        file["traj_0/actions/joint_pos"][5] = file["traj_0/actions/joint_pos"][6]
+    shutil.rmtree(project.home / "exports")
+    project.bare(executor, **COMMON)
+    assert payloads(project) == expected
+
+
+def test_a_copied_home_and_odd_paths_and_litter_change_nothing(town_root, project, executor, tmp_path):
+    data = tmp_path / "my données [v2]*"
+    for number in (0, 1):
+        house = shutil.copytree(house_of(town_root, number), tmp_path / f"elsewhere/house_{number}")
+        for litter in (".DS_Store", "._trajectories_batch_1_of_1.h5"):
+            (house / litter).write_bytes(b"\0\5\26\7")
+        (data / "train").mkdir(parents=True, exist_ok=True)
+        (data / "train" / house.name).symlink_to(house)
+    keys = RECIPES["quota"] | {"source": {"folder": data.name, "configs": None}}
+    project.home = tmp_path / "a [hôme] *"
+    assert project.run(**keys)["chosen"] == 5
+    assert project.query("SELECT count(*) AS n FROM episodes") == [{"n": 8}]
+    expected = payloads(project)
+    project.home = shutil.copytree(project.home, tmp_path / "copy", copy_function=shutil.copy)
+    assert not any(stage.endswith(("_shards", "_mask")) for stage in project.run(**keys)["work"])
+    assert payloads(project) == expected
