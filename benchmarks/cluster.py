@@ -3,10 +3,10 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import data
+from benchmarks.measure import Figures
 from molmo_assets.compute.cluster import Cluster, Request
 from molmo_assets.compute.executor import Executor
 from molmo_assets.compute.limits import usable_workers
@@ -21,7 +21,7 @@ from tests.support.cluster import loopback_cluster, run_confined
 _HOUSES_PER_WORKER = 2
 
 
-def cluster(house: Path, work: Path, _: Path) -> Iterator[tuple[str, str, float]]:
+def cluster(house: Path, work: Path, _: Path) -> Figures:
     status, output = run_confined("-m", "benchmarks.cluster", house.absolute(), work.absolute())
     if status:
         sys.exit(output)

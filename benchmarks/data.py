@@ -1,5 +1,6 @@
 """Synthetic Franka episodes at the released size: 624x352, 220 steps, five cameras and depth."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.recording import json_rows, write_h5
 from molmo_assets.demo.sample import FRANKA, SampleBatch, write_houses
 from molmo_assets.progress import Progress
-from molmo_assets.source.layout import BatchFile, shard_path
+from molmo_assets.source.layout import RELEASE, BatchFile, shard_path
 from molmo_assets.source.manifest import MANIFEST_SCHEMA
 from molmo_assets.video.decoder import Clip
 from molmo_assets.video.remux import join
@@ -22,10 +23,23 @@ STEPS, EPISODES_PER_HOUSE = 220, 4
 SPLIT = f"{FRANKA}/part0/train"
 
 
+def write_recipe(folder: Path, source: dict[str, object] | None = None, **keys: object) -> Path:
+    recipe = {"name": "bench", "source": {"repo": RELEASE} | (source or {}), **keys}
+    (folder / "bench.yaml").write_text(json.dumps(recipe))
+    return folder / "bench.yaml"
+
+
 def write_house(root: Path) -> Path:
-    batch = SampleBatch(
-        FRANKA, "train", 0, 0, "1_of_1", tuple(Motion(n, steps=STEPS) for n in range(EPISODES_PER_HOUSE))
-    )
+    return _written(root, [Motion(n, steps=STEPS) for n in range(EPISODES_PER_HOUSE)])
+
+
+def write_small_house(root: Path) -> Path:
+    """So little work that the cost of a shard as such shows."""
+    return _written(root, [Motion(0, steps=12, scale=0.16)])
+
+
+def _written(root: Path, motions: list[Motion]) -> Path:
+    batch = SampleBatch(FRANKA, "train", 0, 0, "1_of_1", tuple(motions))
     with LocalExecutor() as executor:
         write_houses(root, [batch], executor, Progress())
     return batch.file(root).path.parent

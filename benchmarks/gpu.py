@@ -1,18 +1,17 @@
 """Full validation by NVDEC, against PyAV on every core of the same machine."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import data
-from benchmarks.measure import command
-from molmo_assets.compute.local import usable_workers
+from benchmarks.measure import Figures, command
+from molmo_assets.compute.limits import usable_workers
 from molmo_assets.errors import UsageError
 from molmo_assets.video.choice import choose_decoder
 
 _HOUSES_PER_CORE = 10  # Enough that starting CUDA in each worker, which is counted, does not decide the result.
 
 
-def gpu(house: Path, work: Path, _: Path) -> Iterator[tuple[str, str, float]]:
+def gpu(house: Path, work: Path, _: Path) -> Figures:
     try:
         choose_decoder("nvdec")
     except UsageError as why:

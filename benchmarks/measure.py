@@ -12,6 +12,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+Figures = Iterator[tuple[str, str, float]]
+"""What was measured, its target, and the figure."""
+
 _LIBRARIES = ("av", "decord", "huggingface_hub.utils", "pandas", "PIL.Image", "pyarrow.parquet", "requests")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import OpenEXR
 
 from benchmarks import data
-from benchmarks.measure import call, command
+from benchmarks.measure import Figures, call, command
 from molmo_assets.demo.motion import RIGS
 from molmo_assets.loaders.radym import RadymDataset
 
@@ -20,7 +20,7 @@ WINDOW, READS, COPIES = 16, 40, 16
 """64 videos, so that most reads find nothing in the cache."""
 
 
-def radym_loader(house: Path, work: Path, _: Path) -> Iterator[tuple[str, str, float]]:
+def radym_loader(house: Path, work: Path, _: Path) -> Figures:
     wrist = next(camera for camera in RIGS["franka"].cameras if "wrist" in camera)
     for video in ("copy", "transcode"):
         flags = ["--format", "radym", "--cameras", wrist, "--depth", "--video", video]

@@ -9,7 +9,7 @@ import numpy as np
 import webdataset
 
 from benchmarks import data
-from benchmarks.measure import call, command
+from benchmarks.measure import Figures, call, command
 from molmo_assets import ShardDataset
 from molmo_assets.demo.motion import RIGS
 
@@ -29,7 +29,7 @@ def _unpickled(content: bytes) -> dict[str, Any]:
     return dict(np.load(io.BytesIO(content), allow_pickle=True))
 
 
-def shard_loader(house: Path, work: Path, _: Path) -> Iterator[tuple[str, str, float]]:
+def shard_loader(house: Path, work: Path, _: Path) -> Figures:
     folder = data.copies(house, work / "houses", 1)
     flags = ["--format", "webdataset", "--buffer", "40s20", "--cameras", *RIGS["franka"].cameras[-2:]]
     for name, more in (("pickled", []), ("lowdim", ["--lowdim"])):

@@ -2,14 +2,19 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 from molmo_assets.catalog.tables import EPISODES
+from molmo_assets.cli import app
 from molmo_assets.errors import Reason
-from molmo_assets.recipe.settings import Export
+from molmo_assets.recipe.settings import Compute, Export, Select, Source, Validation
 from tests.support.commands import cli
+from tests.support.radym import GOOD
+from tests.support.town import write_commercial
+from tests.support.truth import WRIST
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,6 +41,53 @@ def test_the_python_example_runs(hub, capsys):
     assert "put it in the bowl" in capsys.readouterr().out
 
 
-def test_every_reason_column_and_export_key_is_described():
+def test_the_selection_page_runs(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mugs.yaml").write_text(blocks("docs/selection.md", "yaml")[0])
+    planned, ran, asked = (cli(*shlex.split(line)[1:]) for line in blocks("docs/selection.md", "sh")[0].splitlines())
+    assert ("scout" in planned.out, "All of them are taken" in ran.err, "mug" in asked.out) == (True, True, True)
+
+
+def test_the_loaders_examples_run(house, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for out, flags in {
+        "out": ["radym", "--depth"],
+        "molmo-home/exports/demo/webdataset/train": ["webdataset", "--group-by", "robot"],
+    }.items():
+        cli("convert", house, out, "--cameras", WRIST, "--format", *flags)
+    exec(blocks("docs/radym.md", "python")[0] + blocks("docs/loaders.md", "python")[0])
+    depth, clip, *windows = (line.partition("(")[2] for line in capsys.readouterr().out.splitlines())
+    assert (depth[:2], clip[:2], sorted(window[:5] for window in windows)) == ("3,", "8,", ["1, 50", "1, 56"])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
+def test_each_ready_recipe_fits_its_source(hub, path, sample_repo, house, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "simulated").symlink_to(house)
+    if path.stem == "radym-clips":
+        GOOD[0].write(tmp_path / "radym")
+    write_commercial(repo := shutil.copytree(sample_repo, tmp_path / "repo"), {(0, 1): "*"})
+    hub.publish(repo)
+    outlook = cli("plan", path, "--home", tmp_path / "home", "--json").json
+    assert (outlook["recipe"], len(outlook["shards"]) > 0) == (path.stem, True)
+
+
+def test_every_reason_column_key_and_command_is_described():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [name for name in (*Reason, *EPISODES.names, *Export.model_fields) if f"`{name}`" not in manual] == []
+    keys = [name for model in (Export, Source, Select, Validation, Compute) for name in model.model_fields]
+    commands = [command.name or command.callback.__name__ for command in app.registered_commands]
+    assert [
+        name for name in (*Reason, *EPISODES.names, *keys, *commands) if not re.search(rf"[`.]{name}[` ]", manual)
+    ] == []
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), (page.name, target)
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+                page.name,
+                anchor,
+            )

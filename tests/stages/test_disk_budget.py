@@ -1,44 +1,17 @@
 """`keep_raw: false` and `disk_budget`."""
 
 import json
-import os
-import threading
-from contextlib import contextmanager, suppress
 
 import pytest
 
 from molmo_assets.errors import MolmoAssetsError
 from tests.support.commands import cli
+from tests.support.disk import bytes_in, peak_of
 from tests.support.town import HOUSES, VALID, exported, house_of, houses_on_disk
 from tests.support.truth import SHOULDER, WRIST
 
 STREAMING = {"keep_raw": False, "validate": {"video": "structure"}}
 ONE_SHARD = {"max_shards": 1}
-
-
-def bytes_in(folder):
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(FileNotFoundError):
-                total += os.stat(f"{parent}/{name}").st_size  # noqa: PTH116
-    return total
-
-
-@contextmanager
-def peak_of(folder):
-    seen, stop = [0], threading.Event()
-
-    def watch():
-        while not stop.wait(0.01):
-            seen[0] = max(seen[0], bytes_in(folder))
-
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        yield seen
-    finally:
-        stop.set()
-        watcher.join()
 
 
 @pytest.fixture

@@ -1,0 +1,69 @@
+"""Each export, and the whole job, against the methods that users chain today."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from benchmarks import data
+from benchmarks.data import EPISODES_PER_HOUSE as EACH
+from benchmarks.hub import serving
+from benchmarks.measure import Figures, call, command
+from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.demo.motion import RIGS
+from molmo_assets.demo.packing import pack_repo
+from molmo_assets.demo.sample import FRANKA
+from molmo_assets.source.layout import RELEASE
+
+CAMERAS = RIGS["franka"].cameras
+THREE_FORMATS = [{"format": "webdataset", "buffer": "40s20"}, "cosmos", "radym"]
+_HOUSES_IN_A_MINUTE = 8
+
+
+def exports(house: Path, work: Path, lerobot_python: Path) -> Figures:
+    def ours_s(houses: int, *flags: object) -> float:
+        shutil.rmtree(work / "out", ignore_errors=True)
+        folder = data.copies(house, work / f"houses-{houses}", houses)
+        return command("convert", folder, work / "out", "--format", *flags, "--num-workers", 1).cpu_s / (houses * EACH)
+
+    windows_s = call("benchmarks.baselines:windows_with_pil", house, CAMERAS, work / "usual.tar").cpu_s / EACH
+    yield "webdataset 40s20: against decord and PIL", ">= 4", windows_s / ours_s(3, "webdataset", "--buffer", "40s20")
+    clips_s = call("benchmarks.baselines:decode_and_encode", house, CAMERAS, work / "usual.mp4").cpu_s / EACH
+    for name in ("cosmos", "radym"):
+        yield f"{name}, copied: against decoding and encoding", ">= 30", clips_s / ours_s(20, name)
+    yield from _whole_job(house, work, converting_s=windows_s + 2 * clips_s)
+
+    if not lerobot_python.exists():
+        print("LeRobot is left out: `make conformance` installs it.")
+        return
+    three = CAMERAS[-3:]
+    videos = [house / f"episode_00000000_{camera}_batch_1_of_1.mp4" for camera in three]
+    script = [lerobot_python, Path(__file__).with_name("lerobot_baseline.py"), work / "usual", *videos]
+    usual_s = float(subprocess.run(script, capture_output=True, check=True).stdout.split()[-1])
+    yield "LeRobot's own writer: CPU-seconds an episode", "", usual_s
+    yield "lerobot, copied: against LeRobot's writer", ">= 50", usual_s / ours_s(20, "lerobot", "--cameras", *three)
+    transcoded_s = ours_s(1, "lerobot", "--video", "transcode", "--cameras", *three)
+    yield "lerobot, transcoded: against LeRobot's writer", ">= 6", usual_s / transcoded_s
+
+
+def _whole_job(house: Path, work: Path, converting_s: float) -> Figures:
+    pack_repo(data.copies(house, work / "job", _HOUSES_IN_A_MINUTE), work / "repo", packages_per_shard=80)
+    recipe, episodes = data.write_recipe(work, exports=THREE_FORMATS), _HOUSES_IN_A_MINUTE * EACH
+    usual_s = converting_s + call("benchmarks.baselines:official_verdicts", next(house.glob("*.h5"))).cpu_s / EACH
+    with serving(work / "repo") as hub:
+        usual_s += (
+            call("benchmarks.baselines:serial_download", hub.endpoint, RELEASE, FRANKA, work / "u").cpu_s / episodes
+        )
+        ours = command("run", recipe, "--home", work / "home")
+        shutil.rmtree(work / "home")
+        bare = call(f"{__name__}:without_dagster", recipe, work / "home")
+    yield "the usual methods, chained: CPU-seconds an episode", "", usual_s
+    yield "the whole job: against those", ">= 10", usual_s / (ours.cpu_s / episodes)
+    yield "the bare stages on that shard: seconds", "", bare.wall_s
+    yield "run: time, against the bare stages", "<= 1.25", ours.wall_s / bare.wall_s
+
+
+def without_dagster(recipe: Path, home: Path) -> None:
+    from tests.support.bare import run_bare
+
+    with LocalExecutor() as executor:
+        run_bare(recipe, home, executor)

@@ -1,0 +1,78 @@
+"""Each stage against the least that its work can cost, in one process and without start-up."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import av
+
+from benchmarks import data
+from benchmarks.exports import THREE_FORMATS
+from benchmarks.hub import serving
+from benchmarks.measure import Figures, call
+from molmo_assets.demo.packing import pack_repo
+from molmo_assets.home import Home
+from molmo_assets.progress import Progress
+from molmo_assets.recipe.reading import read_recipe
+from molmo_assets.source.hub import Hub
+from molmo_assets.stages import export, fetch, index, listing, snapshot, validate
+from molmo_assets.video.encode import jpeg_bytes
+
+_HOUSES = 2
+
+
+class _Inline:
+    def map(self, function: Callable[[Any], Any], tasks: Iterable[Any], **_: object) -> Iterator[Any]:
+        return map(function, tasks)
+
+
+def floors(house: Path, work: Path, _: Path) -> Figures:
+    pack_repo(data.copies(house, work / "houses", _HOUSES), work / "repo")
+    with serving(work / "repo"):
+        call(f"{__name__}:measure", work)
+    seconds = json.loads((work / "seconds.json").read_text())
+    for name, spent in seconds.items():
+        yield f"{name}: CPU-seconds an episode", "", spent / (_HOUSES * data.EPISODES_PER_HOUSE)
+    pairs = [("validation", "bare decode"), ("webdataset", "bare decode and JPEG")]
+    for stage, floor in pairs + [(name, "bare copy") for name in ("download", "cosmos", "radym", "lerobot")]:
+        yield f"{stage}: against {floor}", "<= 1.3", seconds[stage] / seconds[floor]
+
+
+def measure(work: Path) -> None:
+    recipe = read_recipe(data.write_recipe(work, exports=[*THREE_FORMATS, "lerobot"]))
+    hub, inline, quiet, seconds = Hub(recipe.source.repo), _Inline(), Progress(), {}
+    for home in ("warm", "home"):  # The first turn pays for imports.
+        job, _ = snapshot.take_snapshot(Home(work / home), recipe, hub)
+        (shard,), videos = job.shards, sorted((work / "houses").rglob("*.mp4"))
+        listing.list_packages(job, shard)
+        steps = {
+            "download": partial(fetch.download_shard, fetch.Supply(job, hub, inline, quiet), shard),
+            "validation": partial(validate.validate_shard, job, shard, inline, quiet),
+            "index": partial(index.index_shard, job, shard, inline, quiet),
+        }
+        for each in recipe.exports if home == "home" else recipe.exports[1:]:
+            steps[each.name] = partial(export.export_shard, job, shard, each, inline, quiet)
+        if home == "home":
+            steps["bare copy"] = partial(shutil.copytree, work / "houses", work / "copy")
+            steps["bare SHA-256"] = lambda videos=videos: [hashlib.sha256(each.read_bytes()) for each in videos]
+            steps["bare decode"] = partial(_decode, videos, lambda _: None)
+            colour = [video for video in videos if "_depth" not in video.name]
+            steps["bare decode and JPEG"] = partial(_decode, colour, partial(jpeg_bytes, quality=90))
+        for name, step in steps.items():
+            began = time.process_time()
+            step()
+            seconds[name] = time.process_time() - began
+    (work / "seconds.json").write_text(json.dumps(seconds))
+
+
+def _decode(videos: Iterable[Path], use: Callable[[av.VideoFrame], object]) -> None:
+    for video in videos:
+        with av.open(str(video)) as container:
+            container.streams.video[0].codec_context.thread_count = 1
+            for frame in container.decode(video=0):
+                use(frame)

@@ -1,0 +1,85 @@
+"""A home of the release's size: 4,050 shards and 324,497 packages.
+
+Only the first and the last shard are worked on. The others get receipts, which is all that is read of them here.
+"""
+
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import dagster as dg
+
+from benchmarks import data
+from benchmarks.hub import serving
+from benchmarks.measure import Figures, command
+from molmo_assets.defs.instance import open_instance
+from molmo_assets.demo.packing import house_package, write_split
+from molmo_assets.files import document_bytes
+from molmo_assets.home import Home
+from molmo_assets.recipe.reading import read_recipe
+from molmo_assets.recipe.registry import register
+from molmo_assets.stages.job import Job
+from molmo_assets.stages.plan import catalog_step, plan, publish_step, shard_steps
+from molmo_assets.stages.receipts import Outcome, Step
+from tests.support import server
+from tests.support.browser import chromium, open_tab
+from tests.support.ticks import Daemon
+
+
+def release(_: Path, work: Path, __: Path) -> Figures:
+    repo, home = data.write_full_size_manifests(work / "repo"), Home(work / "home")
+    package = house_package(data.write_small_house(work / "small"))
+    for config in ("AFirst", "AWarm", "ZLast"):
+        write_split(repo, config, "train", [[(0, "house_0.tar.zst", package)]])
+    register(recipe := read_recipe(data.write_recipe(work, exports=["cosmos"])), home)
+    with serving(repo), open_instance(home) as instance:
+        daemon = Daemon(recipe.file, home.root, instance)
+        yield "4,050 shards, the first sensor tick: seconds", "< 10", _timed(lambda: daemon.tick("bench_hub_sensor"))
+        job, run = Job.load(home, recipe), daemon.repository.get_job("bench_shard")
+        quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+        def shard_s(config: str) -> float:
+            return _timed(lambda: run.execute_in_process(quiet, instance, partition_key=f"{config}/train/00000"))
+
+        shard_s("AWarm")
+        first_s = shard_s("AFirst")
+        _pretend_done(job, instance)
+        yield "4,050 shards, the last one: time, against the first", "about 1", shard_s("ZLast") / first_s
+        _pretend_published(job)
+        yield "4,050 shards, a tick with all done: seconds", "< 10", _timed(lambda: daemon.tick("bench_hub_sensor"))
+    yield "4,050 shards, status: seconds", "< 1", command("status", "--home", home.root).wall_s
+    yield "--help: seconds", "< 1", command("--help").wall_s
+    if shutil.which("chromium"):
+        with server.serving(home.root) as ui, chromium() as browser, open_tab(browser, "about:blank") as tab:
+
+            def load() -> None:
+                tab.page.goto(f"{ui.url}/assets/bench/validation_mask?view=partitions")
+                tab.page.get_by_text(f"Materialized ({len(job.shards):,})").wait_for(timeout=120_000)
+
+            load()  # The server is still starting.
+            yield "4,050 shards, the asset's page with every status: seconds", "usable", _timed(load)
+
+
+def _timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def _pretend_done(job: Job, instance: dg.DagsterInstance) -> None:
+    model = {stage: vars(step.receipt()) for stage, step in shard_steps(job, job.shards[0]).items()}
+    for shard in job.shards[2:-1]:
+        for stage, step in shard_steps(job, shard).items():
+            receipt = {name: value for name, value in model[stage].items() if name != "reused"}
+            step.stem.parent.mkdir(parents=True, exist_ok=True)
+            step.file("receipt.json").write_bytes(document_bytes(receipt | {"fingerprint": step.fingerprint}))
+            step.file("outputs.json").write_bytes(document_bytes({"files": {}}))
+        done = dg.AssetMaterialization(["bench", "validation_mask"], partition=shard.key)
+        instance.report_runless_asset_event(done)
+
+
+def _pretend_published(job: Job) -> None:
+    steps: list[Step] = [catalog_step(job)[0], publish_step(job, job.recipe.exports[0], plan(job, check_files=False))]
+    for step in steps:
+        step.record(Outcome({"shards_missing": 0}, {}, {"splits": []}), 0)

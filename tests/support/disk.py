@@ -1,0 +1,30 @@
+"""Watches how much a folder holds."""
+
+import os
+import threading
+from contextlib import contextmanager, suppress
+
+
+def bytes_in(folder):
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.stat(f"{parent}/{name}").st_size  # noqa: PTH116
+    return total
+
+
+@contextmanager
+def peak_of(folder):
+    seen, stop = [0], threading.Event()
+
+    def watch():
+        while not stop.wait(0.01):
+            seen[0] = max(seen[0], bytes_in(folder))
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield seen
+    finally:
+        stop.set()
+        watcher.join()
