@@ -20,7 +20,7 @@ from molmo_assets.home import Home
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import catalog_step, plan, publish_step, shard_steps
+from molmo_assets.stages.plan import catalog_share, catalog_step, plan, publish_step, shard_steps
 from molmo_assets.stages.receipts import Outcome, Step
 from tests.support import server
 from tests.support.browser import chromium, open_tab
@@ -72,7 +72,7 @@ def _pretend_done(job: Job, instance: dg.DagsterInstance) -> None:
     for shard in job.shards[2:-1]:
         for stage, step in shard_steps(job, shard).items():
             receipt = {name: value for name, value in model[stage].items() if name != "reused"}
-            step.stem.parent.mkdir(parents=True, exist_ok=True)
+            step.file("receipt.json").parent.mkdir(parents=True, exist_ok=True)
             step.file("receipt.json").write_bytes(document_bytes(receipt | {"fingerprint": step.fingerprint}))
             step.file("outputs.json").write_bytes(document_bytes({"files": {}}))
         done = dg.AssetMaterialization(["bench", "validation_mask"], partition=shard.key)
@@ -81,5 +81,6 @@ def _pretend_done(job: Job, instance: dg.DagsterInstance) -> None:
 
 def _pretend_published(job: Job) -> None:
     steps: list[Step] = [catalog_step(job)[0], publish_step(job, job.recipe.exports[0], plan(job, check_files=False))]
+    shares = {job.recipe.name: catalog_share(job, plan(job, check_files=False))}
     for step in steps:
-        step.record(Outcome({"shards_missing": 0}, {}, {"splits": []}), 0)
+        step.record(Outcome({"shards_missing": 0}, {}, {"splits": [], "shares": shares}), 0)

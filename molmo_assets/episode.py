@@ -4,20 +4,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from molmo_assets.errors import BadEpisode, Reason, suggest
-from molmo_assets.files import fingerprint
+from molmo_assets.keys import EpisodeKey
 
 Floats = NDArray[np.float64]
 Row = dict[str, Any]
 """One step's values by move group."""
 ImagePoints = dict[str, dict[str, list[list[float]]]]
 """Where each object shows in each camera: x and y, as fractions of the picture."""
-ActionKey = Literal["joint_pos", "joint_pos_rel", "commanded_action", "ee_pose", "ee_twist"]
 
 _T = TypeVar("_T")
 
@@ -29,22 +28,6 @@ def taken_actions(stored_rows: Sequence[_T]) -> Sequence[_T]:
     the last row only marks the end. An episode of T steps has T - 2 actions.
     """
     return stored_rows[1:-1]
-
-
-@dataclass(frozen=True, order=True)
-class EpisodeKey:
-    """All six fields are needed: house, batch and trajectory numbers recur in other parts."""
-
-    config: str
-    split: str
-    part: int
-    house: str
-    batch: str
-    traj: int
-
-    @property
-    def id(self) -> str:
-        return fingerprint(self.config, self.split, self.part, self.house, self.batch, self.traj)[:16]
 
 
 @dataclass(frozen=True)

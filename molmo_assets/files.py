@@ -101,7 +101,7 @@ def document_bytes(fields: Mapping[str, Any]) -> bytes:
     return body + _ENDING % zlib.crc32(body)
 
 
-def read_document(path: Path) -> dict[str, Any] | None:
+def read_document(path: Path | str) -> dict[str, Any] | None:
     """The fields of a stored document; None if it is absent or damaged, so that its work is redone."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (`status` reads tens of thousands)

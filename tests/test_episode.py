@@ -6,9 +6,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from molmo_assets.episode import Camera, Episode, EpisodeKey, Scene, category_of
+from molmo_assets.episode import Camera, Episode, Scene, category_of
 from molmo_assets.errors import BadEpisode
 from molmo_assets.geometry import quaternions_xyzw
+from molmo_assets.keys import EpisodeKey
 from molmo_assets.vectors import action_vectors, state_vectors
 from tests.support.truth import pose_matrix
 

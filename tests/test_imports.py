@@ -61,7 +61,7 @@ def test_formats_know_nothing_of_hdf5():
 def test_starting_the_command_imports_no_heavy_library():
     code = "import sys, molmo_assets.cli, molmo_assets.stages.status; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {"dagster", "h5py", "av", "pyarrow", "torch", "pandas"}.isdisjoint(loaded)
+    assert {"dagster", "numpy", "h5py", "av", "pyarrow", "torch", "pandas"}.isdisjoint(loaded)
 
 
 def test_every_public_name_exists():

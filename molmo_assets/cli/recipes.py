@@ -1,5 +1,6 @@
 """The commands that work on a home: demo, run, status and ui."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -59,7 +60,11 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
     located = Home.locate(home)
     registered = registered_recipes(located)
-    statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
+    gc.disable()  # Its passes over tens of thousands of receipts find nothing.
+    try:
+        statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
+    finally:
+        gc.enable()
     warn(registered.problems)
     if as_json:
         return show_json({"home": located.root, "recipes": statuses, "broken_recipes": registered.problems})

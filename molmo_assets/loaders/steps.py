@@ -13,8 +13,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from molmo_assets.episode import ActionKey, Episode
+from molmo_assets.episode import Episode
 from molmo_assets.errors import MISFITS, BadEpisode, Reason, UsageError, suggest
+from molmo_assets.keys import ActionKey
 from molmo_assets.loaders.houses import FolderHouse, House, HubHouse
 from molmo_assets.quality import checks
 from molmo_assets.recipe.settings import REPO_ID

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from molmo_assets.episode import EpisodeKey, Scene
+from molmo_assets.episode import Scene
 from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.keys import EpisodeKey
 from molmo_assets.quality import checks
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.measures import Measures, measure

@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from molmo_assets.episode import ActionKey
 from molmo_assets.errors import suggest
+from molmo_assets.keys import ActionKey
 from molmo_assets.robots import MOVE_GROUPS
 
 REPO_ID = r"\w[\w.-]*/\w[\w.-]*"

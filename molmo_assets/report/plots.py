@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from molmo_assets.episode import ActionKey, Episode, Floats, Row
+from molmo_assets.episode import Episode, Floats, Row
+from molmo_assets.keys import ActionKey
 from molmo_assets.robots import in_vector_order
 from molmo_assets.vectors import AXES
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from molmo_assets.episode import EpisodeKey
 from molmo_assets.errors import UsageError
+from molmo_assets.keys import EpisodeKey
 
 RELEASE = "allenai/molmobot-data"
 INDEX_FILE = "valid_trajectory_index.json"

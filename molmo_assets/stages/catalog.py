@@ -38,7 +38,7 @@ def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tu
     indexed = job.trainer_folder.glob(f"*/part*/*/{INDEX_FILE}")
     shares: dict[Path, dict[int, tuple[Path, str]]] = defaultdict(dict)
     has_evicted = not job.recipe.keep_raw and job.store.owner() == job.validation_settings
-    for index in indexed if job.trainer_folder != job.store.raw or has_evicted else ():
+    for index in indexed if not job.owns_raw or has_evicted else ():
         shares[index.parent] = {}
     for each_job, shards in planned:
         for each in shards:

@@ -29,7 +29,7 @@ from molmo_assets.stages.validate import batch_file_of, judged_episodes, rules_o
 
 def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
     verdicts = shard_steps(job, shard)["validation_mask"].receipt()
-    if verdicts and job.prepares_trainer and job.trainer_folder == job.store.raw and job.store.owner() is None:
+    if verdicts and job.prepares_trainer and job.owns_raw and job.store.owner() is None:
         # Settings that are refused below must not come to own `raw`.
         with suppress(UsageError), explaining_os_errors(job.home.root):
             require_usable_verdicts(job, shard, verdicts)

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from molmo_assets.errors import MolmoAssetsError, suggest
 from molmo_assets.files import fingerprint, read_document, write_document
+from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Export, Recipe, TrustedMasks, cameras_for
 from molmo_assets.robots import MOVE_GROUPS
@@ -82,7 +83,7 @@ class Job:
         }
         write_document(self.state / "snapshot.json", fields)
 
-    @property
+    @cached_property
     def state(self) -> Path:
         return self.home.recipe_state(self.recipe.name)
 
@@ -173,11 +174,25 @@ class Job:
         return fingerprint(settings, sorted(recipe.validation.visibility), cameras, decoder, self.trusted_masks)
 
     @cached_property
-    def trainer_folder(self) -> Path:
-        """Where this recipe's masks, index and stats go. A user's own folder is never written to."""
+    def export_settings(self) -> dict[str, str]:
+        """By export, the fingerprint of all that can change its files."""
+        # The order of the recipe's cameras changes no verdict, but it numbers an export's views.
+        return {
+            each.name: fingerprint(
+                FORMAT_VERSIONS[each.format], each.changed(leave_out=("name", "to")), self.recipe.cameras
+            )
+            for each in self.recipe.exports
+        }
+
+    @cached_property
+    def owns_raw(self) -> bool:
+        """Whether this recipe's masks, index and stats go into `raw/`. A user's own folder is never written to."""
         is_for_all = not self.is_folder and not self.recipe.select.is_used
-        owns_raw = is_for_all and self.store.owner() in (None, self.validation_settings)
-        return self.store.raw if owns_raw else self.home.trainer(self.recipe.name)
+        return is_for_all and self.store.owner() in (None, self.validation_settings)
+
+    @property
+    def trainer_folder(self) -> Path:
+        return self.store.raw if self.owns_raw else self.home.trainer(self.recipe.name)
 
 
 Wanted = Mapping[Shard, Sequence[Package]]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from molmo_assets.files import fingerprint, read_document
-from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job, Shard
@@ -33,12 +32,13 @@ def shard_steps(job: Job, shard: Shard, foreseen: list[str] | None = None) -> di
     `foreseen` is the choice that `scouted` would make, for a look ahead.
     """
     steps: dict[str, Step] = {}
+    key = shard.key
 
     def step(stage: str, *ingredients: object) -> Step:
         wanted = fingerprint(STAGE_VERSIONS.get(stage), *ingredients)
-        return steps.setdefault(stage, Step(wanted, job.state / stage / shard.key, job.home.root))
+        return steps.setdefault(stage, Step(wanted, f"{job.state}/{stage}/{key}", job.home.root))
 
-    manifest, packages, episodes = step("manifest", shard.key, shard.content, shard.rows), None, None
+    manifest, packages, episodes = step("manifest", key, shard.content, shard.rows), None, None
     if job.recipe.select.is_used:
         # Later stages follow the choice and not the filter, so a new filter leaves most shards as they are.
         choice = step("scouted", manifest.fingerprint, _choice_settings(job, shard)).receipt()
@@ -46,10 +46,10 @@ def shard_steps(job: Job, shard: Shard, foreseen: list[str] | None = None) -> di
     downloaded = step("downloaded", manifest.fingerprint, job.store.id, job.fetched_cameras, packages)
     # Verdicts belong to their settings, so every recipe with the same ones shares them.
     judged = fingerprint(STAGE_VERSIONS["validation_mask"], downloaded.fingerprint, job.validation_settings)
-    steps["validation_mask"] = Step(judged, job.store.state / "verdicts" / shard.key / judged, job.home.root)
-    step("trajectory_index", judged, episodes, job.prepares_trainer and [job.trainer_folder == job.store.raw])
+    steps["validation_mask"] = Step(judged, f"{job.store.state}/verdicts/{key}/{judged}", job.home.root)
+    step("trajectory_index", judged, episodes, job.prepares_trainer and [job.owns_raw])
     for export in job.recipe.exports:
-        step(export.shards_asset, judged, episodes, _export_settings(job, export))
+        step(export.shards_asset, judged, episodes, job.export_settings[export.name])
     return steps
 
 
@@ -68,11 +68,6 @@ def _choice_settings(job: Job, shard: Shard) -> object:
     if select.episodes:
         return (job.picks or {}).get(shard.key)
     return select.where, job.commercial, job.validation_settings, job.disorder_mark(shard).exists()
-
-
-def _export_settings(job: Job, export: Export) -> str:
-    # The order of the recipe's cameras changes no verdict, but it numbers an export's views.
-    return fingerprint(FORMAT_VERSIONS[export.format], export.changed(leave_out=("name", "to")), job.recipe.cameras)
 
 
 def upstream_of(job: Job, stage: str) -> tuple[str, ...]:
@@ -151,7 +146,7 @@ def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
     """Recipes share the catalog, so it covers them all. Where their verdicts differ, `raw`'s owner speaks."""
     others = [recipe for recipe in registered_recipes(job.home).recipes if recipe.name != job.recipe.name]
     jobs = [job, *filter(None, (Job.find(job.home, recipe) for recipe in others))]
-    jobs.sort(key=lambda each: (each.trainer_folder != each.store.raw, each.recipe.name))
+    jobs.sort(key=lambda each: (not each.owns_raw, each.recipe.name))
     planned = [(each, plan(each, check_files=False)) for each in jobs]
     for each, shards in planned if len(jobs) > 1 else ():
         for shard in shards if each.recipe.keep_raw else ():

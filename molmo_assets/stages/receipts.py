@@ -57,15 +57,16 @@ class Step:
     """One stage's work on one shard, or a fan-in: the fingerprint wanted, and where its receipt is kept."""
 
     fingerprint: str
-    stem: Path
+    stem: str | Path
+    """Text, for the steps of shards: there are tens of thousands, and a Path costs more than reading a receipt."""
     home: Path
 
     def file(self, suffix: str) -> Path:
-        return self.stem.with_name(f"{self.stem.name}.{suffix}")
+        return Path(f"{self.stem}.{suffix}")
 
     def receipt(self) -> Receipt | None:
         """The receipt, if it is for the fingerprint wanted. Its files may be gone: see `is_intact`."""
-        fields = read_document(self.file("receipt.json"))
+        fields = read_document(f"{self.stem}.receipt.json")
         return Receipt(**fields) if fields and fields.get("fingerprint") == self.fingerprint else None
 
     def is_intact(self) -> bool:

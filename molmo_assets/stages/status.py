@@ -17,10 +17,10 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
     shards = plan(job, check_files=False)
     is_merged = is_in_catalog(job, shards)
     verdicts = [each.done["validation_mask"] for each in shards if "validation_mask" in each.done]
-    episodes: Counter[str] = Counter(episodes=0, valid=0, invalid=0, unreadable_files=0)
+    names = ("episodes", "valid", "invalid", "unreadable_files")
+    episodes = {name: sum(receipt.counts[name] for receipt in verdicts) for name in names}
     reasons: Counter[str] = Counter()
     for receipt in verdicts:
-        episodes.update({name: receipt.counts[name] for name in episodes})
         reasons.update(receipt.notes["reasons"])
     failures = [
         {"shard": each.shard.key, "stage": stage, "error": error}
@@ -33,6 +33,7 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
     is_done &= not recipe.select.episodes or selection_step(job).is_done()
     chosen = sum(each.done["scouted"].counts["chosen"] for each in shards if "scouted" in each.done)
     indexes = [each.done["trajectory_index"] for each in shards if is_merged and "trajectory_index" in each.done]
+    folders = {name for index in indexes for name in index.notes["folders"]}
     return head | {
         "state": "up to date" if is_done else "failed" if failures else "incomplete",
         "commit": job.commit,
@@ -42,9 +43,7 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         "chosen": chosen if recipe.select.is_used else None,
         "reasons": dict(reasons.most_common()),
         "failures": failures,
-        "trainer_folders": sorted(
-            {str(job.trainer_folder / name) for index in indexes for name in index.notes["folders"]}
-        ),
+        "trainer_folders": [str(job.trainer_folder / name) for name in sorted(folders)],
         "exports": exports,
     }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from molmo_assets.files import fingerprint, read_document, write_document
@@ -28,7 +29,7 @@ class Store:
     def raw(self) -> Path:
         return self.home.root / self.location
 
-    @property
+    @cached_property
     def state(self) -> Path:
         return self.home.state / "sources" / self.id
 
@@ -38,7 +39,7 @@ class Store:
         return cls(home, store_id, **fields) if fields else None
 
     def save(self) -> None:
-        fields = {name: value for name, value in vars(self).items() if name not in ("home", "id")}
+        fields = {name: getattr(self, name) for name in ("origin", "revision", "location", "buckets")}
         write_document(self.state / "source.json", fields)
 
     def ledger(self, shard_key: str, content: str) -> Ledger:

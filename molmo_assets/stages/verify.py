@@ -144,9 +144,8 @@ def _compare(task: tuple[Path, Checksum]) -> tuple[str, str] | None:
     path, expected = task
     try:
         if (size := path.stat().st_size) != expected["bytes"]:
-            return "cut" if size < expected[
-                "bytes"
-            ] else "altered", f"it has {size:,} bytes, not {expected['bytes']:,}."
+            kind = "cut" if size < expected["bytes"] else "altered"
+            return kind, f"it has {size:,} bytes, not {expected['bytes']:,}."
         return None if sha256_of(path) == expected["sha256"] else ("altered", "its checksum has changed.")
     except (FileNotFoundError, NotADirectoryError):
         return "missing", f"{EXPORT_FILE} lists it."

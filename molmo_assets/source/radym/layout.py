@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from molmo_assets.episode import EpisodeKey
 from molmo_assets.errors import UsageError
+from molmo_assets.keys import EpisodeKey
 from molmo_assets.source.layout import BatchFile, natural_order
 from molmo_assets.source.radym.storage import Storage, is_url, location_of
 
