@@ -9,7 +9,7 @@ Digest = int | str
 """A CRC-32, or an export file's SHA-256."""
 
 _SEAL = b"molmo-assets seal 1:"
-_SEAL_BYTES = len(_SEAL) + 4
+_SEAL_BYTES = len(_SEAL) + 8
 
 
 def crc_of(path: Path) -> int:
@@ -21,24 +21,25 @@ def crc_of(path: Path) -> int:
 
 
 def has_digest(path: Path, digest: Digest) -> bool:
-    """An h5 file that has gained masks since passes by its seal."""
     if isinstance(digest, str):
         return sha256_of(path) == digest
-    if path.suffix != ".h5":
-        return crc_of(path) == digest
-    content = path.read_bytes()
-    body = unsealed(content)
-    return content[len(body) :] == seal_of(body) if len(body) < len(content) else zlib.crc32(content) == digest
+    return (origin_of(path.read_bytes()) if path.suffix == ".h5" else crc_of(path)) == digest
+
+
+def origin_of(content: bytes) -> int:
+    """The CRC that an h5 file had before our edits; its own, if it has none or was altered after them."""
+    body, origin = unsealed(content), int.from_bytes(content[-8:-4])
+    return origin if content[len(body) :] == seal_of(body, origin) else zlib.crc32(content)
 
 
 def has_broken_seal(path: Path) -> bool:
-    body = unsealed(content := path.read_bytes())
-    return len(body) < len(content) and content[len(body) :] != seal_of(body)
+    content = path.read_bytes()
+    return len(unsealed(content)) < len(content) and origin_of(content) == zlib.crc32(content)
 
 
-def seal_of(content: bytes | memoryview) -> bytes:
+def seal_of(content: bytes | memoryview, origin: int) -> bytes:
     """To put behind an h5 file that we have edited. HDF5 ignores what follows its own end."""
-    return _SEAL + zlib.crc32(content).to_bytes(4)
+    return _SEAL + origin.to_bytes(4) + zlib.crc32(content).to_bytes(4)
 
 
 def unsealed(content: bytes) -> memoryview:

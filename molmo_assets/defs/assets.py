@@ -14,6 +14,7 @@ from molmo_assets.defs.resources import DecodeExecutor, HubResource
 from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
+from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Export, Recipe, identifier
 from molmo_assets.stages import (
     agenda,
@@ -38,9 +39,6 @@ if TYPE_CHECKING:
 else:
     Result = dg.MaterializeResult  # With a parameter, Dagster refuses it on an asset that has checks.
 
-GRACE_S = 24 * 3600
-"""How long a refresh that nobody typed keeps the files that it replaces, for jobs that are reading them."""
-
 
 class RecipeAssets:
     def __init__(self, home: Home, recipe: Recipe, progress: Progress) -> None:
@@ -61,6 +59,7 @@ class RecipeAssets:
                 self.progress.say(decoder := executor.check(self.home, self.recipe))
                 for destination in filter(None, (each.to for each in self.recipe.exports)):
                     upload.require_destination(destination)
+                register(self.recipe, self.home)  # The catalog covers the recipes that the home knows.
                 job, receipt = snapshot.take_snapshot(self.home, self.recipe, connection)
                 register_partitions(context.instance, job)
                 return report(context, receipt, {"decoder": decoder})
@@ -146,7 +145,10 @@ class RecipeAssets:
         def published(context: Context) -> Result:
             """The converted shards as one data set for each split, with export.json and episodes.parquet."""
             with explaining(context):
-                job, grace_s = Job.load(self.home, self.recipe), 0 if COMMAND_TAG in context.run.tags else GRACE_S
+                job, grace_s = (
+                    Job.load(self.home, self.recipe),
+                    0 if COMMAND_TAG in context.run.tags else publish.GRACE_S,
+                )
                 receipt = publish.publish_export(job, settings, self.progress, grace_s)
                 return report(context, receipt, displays.of_export(job, settings, receipt))
 

@@ -1,6 +1,6 @@
 """A recipe's jobs, sensors and schedule. Those that download are off until the user turns them on."""
 
-import json
+import random
 import time
 from typing import Any
 
@@ -11,14 +11,16 @@ from molmo_assets.defs.naming import asset_key, name_of, shard_assets
 from molmo_assets.defs.resources import HubResource
 from molmo_assets.defs.ticks import TRIES, Tick, is_being_run
 from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.files import read_document, write_document
+from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.home import Home
+from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import plan
+from molmo_assets.stages.publish import GRACE_S, remove_replaced_files
 from molmo_assets.stages.snapshot import take_snapshot
 
 REFRESH_INTERVAL_S = 10
+_LOOK_AGAIN_S = 300
 _BY_HAND = "`molmo-assets run` is working on this recipe."
 
 
@@ -72,7 +74,7 @@ class RecipeAutomation:
             if is_being_run(self.home, self.recipe):
                 return dg.SkipReason(_BY_HAND)
             tick = Tick(context.instance, self._snapshot(context.instance, hub), since=time.time())
-            requests, _ = tick.shard_requests(look_for_s=30)
+            requests, _ = tick.shard_requests(random.randrange(len(tick.job.listed)), look_for_s=30)
             write_document(self.round_file, {"since": tick.since})
             own = name_of(self.recipe, "selection" if self.recipe.select.episodes else "shard")
             return [each for each in requests if each.job_name == own] or dg.SkipReason(_why_not(tick))
@@ -88,32 +90,34 @@ class RecipeAutomation:
             description="Publishes the catalog and the exports as shards finish, and carries on a scheduled round.",
         )
         def refresh(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-            latest, handled = self._latest_events(context.instance), json.loads(context.cursor or "[0, 0]")
+            if is_being_run(self.home, self.recipe):
+                return dg.SensorResult(skip_reason=_BY_HAND)
+            news = self._news(context.instance)
             scheduled = read_document(self.round_file) if self._is_scheduled(context.instance) else None
-            if (latest == handled and not scheduled) or not (job := Job.find(self.home, self.recipe)):
+            if (news == context.cursor and not scheduled) or not (job := Job.find(self.home, self.recipe)):
                 return dg.SensorResult(skip_reason="No shard has finished since the last refresh.")
             requests = self._carry_on(Tick(context.instance, job, scheduled["since"])) if scheduled else []
-            # A changed shard's old files stay published until some shard has news, or none has work left.
-            has_news = latest[1] != handled[1] or not any(each.pending for each in plan(job, check_files=False))
-            tick = Tick(context.instance, job)
-            if has_news and (request := tick.fan_in_request()):
+            tick, handled = Tick(context.instance, job), context.cursor
+            if request := tick.fan_in_request():
                 requests.append(request)
             elif not tick.is_busy:
-                handled = latest
-            return dg.SensorResult(requests, None if requests else _why_not(tick), json.dumps(handled))
+                handled = news
+                remove_replaced_files(job, GRACE_S)
+            return dg.SensorResult(requests, None if requests else _why_not(tick), handled)
 
         return refresh
 
     def _carry_on(self, tick: Tick) -> list[dg.RunRequest]:
         # The schedule's own requests need a moment to become runs.
-        if time.time() - tick.since < REFRESH_INTERVAL_S or is_being_run(self.home, self.recipe):
+        if time.time() - tick.since < REFRESH_INTERVAL_S:
             return []
         requests, _ = tick.shard_requests(look_for_s=0)
-        if not requests and not tick.is_busy:
+        if not requests and not tick.is_busy and not tick.paused_by:
             self.round_file.unlink(missing_ok=True)
         return requests
 
     def _snapshot(self, instance: dg.DagsterInstance, hub: HubResource) -> Job:
+        register(self.recipe, self.home)
         with hub.connect(self.recipe.source.repo) as connection:
             job, receipt = take_snapshot(self.home, self.recipe, connection, self.recipe.source.settle_seconds)
         key = asset_key(self.recipe, "hub_snapshot")
@@ -124,17 +128,13 @@ class RecipeAutomation:
             )
         return job
 
-    def _latest_events(self, instance: dg.DagsterInstance) -> list[int]:
-        """Of what lists the shards, and of what finishes one."""
-
-        def latest(stages: list[str]) -> int:
-            found = (
-                instance.fetch_materializations(asset_key(self.recipe, stage), limit=1).records for stage in stages
-            )
-            return max((record.storage_id for records in found for record in records), default=0)
-
-        finishing = [export.shards_asset for export in self.recipe.exports] or ["trajectory_index"]
-        return [latest(["hub_snapshot", "selection", "scouted", "trajectory_index"]), latest(finishing)]
+    def _news(self, instance: dg.DagsterInstance) -> str:
+        """Changes when a fan-in may have become due. Lost files leave no event, so it also changes with time."""
+        stages = ["hub_snapshot", "selection", *shard_assets(self.recipe)]
+        found = (instance.fetch_materializations(asset_key(self.recipe, stage), limit=1).records for stage in stages)
+        latest = max((record.storage_id for records in found for record in records), default=0)
+        failed = instance.get_run_ids(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE]), limit=1)
+        return fingerprint(latest, list(failed), self.recipe.changed(), time.time() // _LOOK_AGAIN_S)
 
     def _is_scheduled(self, instance: dg.DagsterInstance) -> bool:
         states = instance.all_instigator_state() if self.recipe.schedule and self.round_file.exists() else ()
@@ -142,6 +142,8 @@ class RecipeAutomation:
 
 
 def _why_not(tick: Tick) -> str:
+    if error := tick.paused_by:
+        return f"Paused for a quarter of an hour after: {error}"
     if tick.is_busy:
         return "Earlier runs are still going."
     if tick.given_up:

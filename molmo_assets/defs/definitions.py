@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 import dagster as dg
@@ -76,5 +77,7 @@ def standalone_definitions(home: Home, recipes: Sequence[Recipe], hub: HubResour
     return dg.Definitions.merge(definitions_for(home, recipes, hub), dg.Definitions(executor=dg.in_process_executor))
 
 
+@cache
 def resources(hub: HubResource) -> dict[str, object]:
+    """Definitions merge only if their resources are the very same objects."""
     return {"hub": hub, "executor": DecodeExecutor()}

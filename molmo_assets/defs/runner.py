@@ -22,6 +22,7 @@ from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages import agenda
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import plan
+from molmo_assets.stages.publish import remove_replaced_files
 
 _MISFITS_BEFORE_STOPPING = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -126,6 +127,7 @@ class _Run:
         ]
         if due:
             self.materialize(due)
+        remove_replaced_files(job, grace_s=0)
 
     def key(self, stage: str) -> dg.AssetKey:
         return asset_key(self.recipe, stage)

@@ -17,9 +17,13 @@ from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages import agenda
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import ShardPlan, plan, plan_shard, selection_step
+from molmo_assets.stages.running import recent_fatal_error
 
 MOST_RUNS_WAITING = 16
 TRIES = 3
+PUBLISH_AGAIN_S = 3600
+"""Publishing downloads nothing, and its destination may come back, so its failures are forgiven."""
+PAUSE_S = 900
 _Status = dg.DagsterRunStatus
 _UNFINISHED = [_Status.QUEUED, _Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
 
@@ -43,16 +47,23 @@ class Tick:
     is_busy: bool = False
     """Whether runs of the recipe's shards or selection are still going."""
 
+    @property
+    def paused_by(self) -> str | None:
+        """A recent error that every other shard would run into as well."""
+        return recent_fatal_error(self.job, PAUSE_S)
+
     def shard_requests(self, first_to_check: int = 0, look_for_s: float = 2) -> tuple[list[dg.RunRequest], int]:
         """Also returns the shard at which the next tick should go on looking for lost files."""
         job, recipe = self.job, self.job.recipe
         busy = self._unfinished("manifest", "downloaded", "trajectory_index", *(e.shards_asset for e in recipe.exports))
         self.is_busy = bool(busy)
+        if self.paused_by:
+            return [], first_to_check
         if recipe.select.episodes and not (selection := selection_step(job)).is_done():
             self.is_busy |= bool(self._unfinished("selection"))
             if self.is_busy:
                 return [], first_to_check
-            if request := self._request("selection", selection.fingerprint, self._failures()):
+            if request := self._request("selection", selection.fingerprint, self._failures(self.since)):
                 return [request], first_to_check
         register_partitions(self.instance, job)
         planned = plan(job, check_files=False)
@@ -66,20 +77,34 @@ class Tick:
         recipe = self.job.recipe
         self.is_busy = bool(self._unfinished("catalog", *(export.name for export in recipe.exports)))
         steps = {} if self.is_busy else agenda.fan_in_steps(self.job)
-        if not (due := {name: step.fingerprint for name, step in steps.items() if not step.is_done()}):
+        due = {name: step.fingerprint for name, step in steps.items() if not step.is_done()}
+        if not (due := due and {name: due[name] for name in due.keys() - self._would_shrink()}):
             return None
-        return self._request(
-            "publish", fingerprint(due), self._failures(), assets=[asset_key(recipe, name) for name in due]
-        )
+        failures = self._failures(time.time() - PUBLISH_AGAIN_S)
+        return self._request("publish", fingerprint(due), failures, assets=[asset_key(recipe, name) for name in due])
+
+    def _would_shrink(self) -> set[str]:
+        """The fan-ins that list an older form of a shard which is still to be redone. They wait for it."""
+        recipe, failures = self.job.recipe, self._failures(self.since)
+        stages = {"catalog": "trajectory_index"} | {export.name: export.shards_asset for export in recipe.exports}
+        return {
+            name
+            for each in plan(self.job, check_files=False)
+            if each.pending and not each.blocked and failures[self._tag("shard", _work_of(each))] < TRIES
+            for name, stage in stages.items()
+            if stage not in each.done and each.steps[stage].file("outputs.json").exists()
+        }
 
     def _requests_for(self, due: Iterator[ShardPlan]) -> Iterator[dg.RunRequest]:
-        failures = self._failures()
+        failures = self._failures(self.since)
         for each in due:
-            work = fingerprint([step.fingerprint for step in each.steps.values()])
             if each.blocked:  # The same verdicts would block it again.
                 self.given_up += 1
-            elif request := self._request("shard", work, failures, each.shard.key):
+            elif request := self._request("shard", _work_of(each), failures, each.shard.key):
                 yield request
+
+    def _tag(self, kind: str, work: str) -> str:
+        return fingerprint(self.job.recipe.name, kind, work)
 
     def _request(
         self,
@@ -90,12 +115,12 @@ class Tick:
         assets: list[dg.AssetKey] | None = None,
     ) -> dg.RunRequest | None:
         recipe = self.job.recipe
-        work = fingerprint(recipe.name, kind, work)
+        work = self._tag(kind, work)
         if failures[work] >= TRIES:
             self.given_up += 1
             return None
         # A run key is spent for good, and the same work is wanted again when its files are lost.
-        attempt = self.instance.get_runs_count(dg.RunsFilter(tags={WORK_TAG: work})) + 1
+        attempt = next(iter(self.instance.get_run_ids(dg.RunsFilter(tags={WORK_TAG: work}), limit=1)), "first")[:8]
         return dg.RunRequest(
             run_key=f"{shard or kind}-{work}-{attempt}",
             job_name=name_of(recipe, kind),
@@ -105,11 +130,11 @@ class Tick:
             tags={RECIPE_TAG: recipe.name, WORK_TAG: work, "dagster/priority": "1" if kind == "publish" else "0"},
         )
 
-    def _failures(self) -> Counter[str]:
+    def _failures(self, since: float) -> Counter[str]:
         wanted = dg.RunsFilter(
             statuses=[_Status.FAILURE, _Status.CANCELED],
             tags={RECIPE_TAG: self.job.recipe.name},
-            created_after=datetime.fromtimestamp(self.since, UTC),
+            created_after=datetime.fromtimestamp(since, UTC),
         )
         return Counter(run.tags[WORK_TAG] for run in self.instance.get_runs(wanted) if WORK_TAG in run.tags)
 
@@ -122,6 +147,10 @@ class Tick:
         return [run for run in runs if run.job_name in jobs or keys & (run.asset_selection or set())]
 
 
+def _work_of(planned: ShardPlan) -> str:
+    return fingerprint([step.fingerprint for step in planned.steps.values()])
+
+
 def _look_for_files(job: Job, planned: list[ShardPlan], first: int, seconds: float) -> int:
     """Looking at every file of the release takes minutes, so each tick takes its turn at some shards."""
     deadline = time.monotonic() + seconds
@@ -130,5 +159,7 @@ def _look_for_files(job: Job, planned: list[ShardPlan], first: int, seconds: flo
         if time.monotonic() > deadline:
             return place
         if not planned[place].pending:
-            planned[place] = plan_shard(job, planned[place].shard)
+            planned[place] = found = plan_shard(job, planned[place].shard)
+            for step in (found.steps[stage] for stage in found.pending):  # So that later ticks know it too.
+                step.file("receipt.json").unlink(missing_ok=True)
     return 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from molmo_assets.digests import seal_of, unsealed
+from molmo_assets.digests import origin_of, seal_of, unsealed
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.files import FORMAT_VERSION, fingerprint, replacing
 from molmo_assets.quality.stats import STATS_GROUP, TrajectoryStats
@@ -37,14 +37,14 @@ def editing(file: BatchFile, target: Path | None = None, *, dry_run: bool = Fals
     """
     target = target or file.path.resolve()
     with explaining_os_errors(target):
-        content = io.BytesIO(unsealed(file.path.read_bytes()))
+        content = io.BytesIO(unsealed(before := file.path.read_bytes()))
         with open_batch(file, content, mode="r+") as batch:
             editor = Editor(batch)
             yield editor
         if not dry_run and (editor.has_changed or target != file.path.resolve()):
             with replacing(target) as partial:
                 with partial.open("wb") as written:
-                    written.writelines([content.getbuffer(), seal_of(content.getbuffer())])
+                    written.writelines([content.getbuffer(), seal_of(content.getbuffer(), origin_of(before))])
                 if target.exists():
                     _keep_access(target, partial)
 

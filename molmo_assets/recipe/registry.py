@@ -44,7 +44,7 @@ def register(recipe: Recipe, home: Home) -> None:
                     "Use that name, or a more different one."
                 )
             target = other.file
-    if recipe.file and target.exists() and target.samefile(recipe.file):
+    if recipe.file and (recipe.file.parent == home.recipes or (target.exists() and target.samefile(recipe.file))):
         return
     # Written from the settings, not copied, so that a relative folder still means the same one.
     keys = recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)

@@ -45,6 +45,10 @@ def _some_and_distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 def _usable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
         raise ValueError(f"'{name}' cannot name a folder and an asset. Use up to 64 letters, digits, '_' and '-'.")
+    if re.search(r"[_-]([_-]|$)", name):
+        raise ValueError(
+            f"'{name}' could clash with another asset's name. Put a letter or digit after each '_' and '-'."
+        )
     return name
 
 
@@ -248,7 +252,7 @@ class Recipe(Settings):
     def _exports_have_names_of_their_own(self) -> Self:
         taken = set(_ASSET_NAMES)
         for index, export in enumerate(self.exports):
-            names = {identifier(export.name), identifier(export.shards_asset)}
+            names = {identifier(export.name), identifier(export.shards_asset), identifier(f"{export.name}_verify")}
             if names & taken:
                 raise ValueError(
                     f"exports[{index}].name: '{export.name}' is taken by another export or asset. "

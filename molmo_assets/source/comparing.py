@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from molmo_assets.digests import seal_of, unsealed
+from molmo_assets.digests import crc_of, seal_of, unsealed
 from molmo_assets.source.h5 import MASK, SHIPPED_MASK, record_shipped_mask
 
 
@@ -41,7 +41,7 @@ def keep_held_file(held: Path, shipped: Path, *, sealed: bool) -> None:
     if not is_mask_clear:
         with h5py.File(copy, "r+") as h5:
             record_shipped_mask(h5, mask)
-    shipped.write_bytes(copy.getvalue() + seal_of(copy.getvalue()))
+    shipped.write_bytes(copy.getvalue() + seal_of(copy.getvalue(), crc_of(shipped)))
 
 
 def _episode_datasets(file: h5py.File) -> list[str]:

@@ -4,7 +4,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
@@ -28,30 +28,37 @@ class _Entry:
     """When a file was last added. A copied file can keep an old time of its own."""
 
 
-def packages_in_folder(
-    folder: Path, layout: str, settle_s: float
-) -> tuple[dict[tuple[str, str], list[Package]], dict[str, str]]:
-    """The packages by config and split; and a fingerprint of each one's files, by path."""
+@dataclass
+class Listing:
+    packages: dict[tuple[str, str], list[Package]] = field(default_factory=lambda: defaultdict(list))
+    """By config and split."""
+    stamps: dict[str, str] = field(default_factory=dict)
+    """By path, a fingerprint of each one's files."""
+    unsettled: set[str] = field(default_factory=set)
+    """The paths that are left out, since they have only just changed."""
+
+
+def list_folder(folder: Path, layout: str, settle_s: float) -> Listing:
     entries, sought = (_clips, _CLIPS) if layout == "radym" else (_houses, _HOUSES)
     if not folder.is_dir():
         raise NotOffered("folder", f"{folder} is not a folder. Give a folder that holds {sought}.")
-    packages: dict[tuple[str, str], list[Package]] = defaultdict(list)
-    stamps: dict[str, str] = {}
-    is_empty = True
+    found = Listing()
     for entry in entries(folder):
-        is_empty, changed_at = False, max([entry.changed_at, *(found.st_mtime for found in entry.files.values())])
-        if entry.path not in stamps and abs(time.time() - changed_at) >= settle_s:
-            listing = sorted((name, found.st_size, found.st_mtime_ns) for name, found in entry.files.items())
-            stamps[entry.path], size = fingerprint(listing), sum(size for _, size, _ in listing)
+        changed_at = max([entry.changed_at, *(each.st_mtime for each in entry.files.values())])
+        if abs(time.time() - changed_at) < settle_s:
+            found.unsettled.add(entry.path)
+        elif entry.path not in found.stamps:
+            files = sorted((name, each.st_size, each.st_mtime_ns) for name, each in entry.files.items())
+            found.stamps[entry.path], size = fingerprint(files), sum(size for _, size, _ in files)
             package = Package(entry.config, entry.split, entry.path, 0, 0, size, size, entry.part)
-            packages[entry.config, entry.split].append(package)
-    if is_empty:
+            found.packages[entry.config, entry.split].append(package)
+    if not found.packages and not found.unsettled:
         raise NotOffered("folder", f"{folder} holds no {sought}. Check the path, and source.format.")
-    if not packages:
+    if not found.packages:
         raise NotOffered(
             "folder", f"everything in {folder} has changed in the last {settle_s:g} s. Wait for it to settle."
         )
-    return packages, stamps
+    return found
 
 
 def _houses(folder: Path) -> Iterator[_Entry]:

@@ -35,7 +35,7 @@ def placed_splits(job: Job, export: Export) -> list[str]:
     return [folder.name for folder in _records(job, export).glob("*/")]
 
 
-def remove_unlisted(job: Job, export: Export, split: str, grace_s: float = 0) -> None:
+def remove_unlisted(job: Job, export: Export, split: str, grace_s: float, *, only_retired: bool = False) -> None:
     """Removes the files that we placed earlier, and that neither export.json nor a receipt lists now.
 
     A training job may have listed them. So for `grace_s` they stay, or move to the retired folder if
@@ -45,7 +45,7 @@ def remove_unlisted(job: Job, export: Export, split: str, grace_s: float = 0) ->
     listed = (read_document(folder / EXPORT_FILE) or {"files": {}})["files"].keys()
     for record in sorted((_records(job, export) / split).glob("*.json")):
         placed = read_document(record)
-        if placed is None or listed >= set(placed["files"]):
+        if placed is None or listed >= set(placed["retired" if only_retired else "files"]):
             continue
         # A shard that is being converted right now is left for the next time.
         with suppress(Timeout), job.lock(str(placed["shard"])).acquire(blocking=False):
@@ -55,6 +55,7 @@ def remove_unlisted(job: Job, export: Export, split: str, grace_s: float = 0) ->
                 waiting = (read_document(planned.steps[stage].file("result.json")) or {}).get("files", {})
             placed = read_document(record) or placed
             unwanted = [name for name in placed["files"] if name not in listed and name not in waiting]
+            unwanted = [name for name in unwanted if name in placed["retired"] or not only_retired]
             since = {name: placed.get("retired", {}).get(name, time.time()) for name in unwanted}
             for name in unwanted:
                 if time.time() - since[name] >= grace_s:

@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
+from filelock import Timeout
 
 from molmo_assets.catalog.tables import table_writer
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
@@ -29,6 +31,9 @@ from molmo_assets.stages.plan import ShardPlan, plan, publish_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
 from molmo_assets.stages.upload import holds_a_complete_export, is_uploaded, upload_export
 
+GRACE_S = 24 * 3600
+"""How long a refresh that nobody typed keeps the files that it replaces, for jobs that are reading them."""
+
 
 def publish_export(job: Job, export: Export, progress: Progress, grace_s: float = 0) -> Receipt:
     """Lists whichever shards are ready, and says which are not. For `grace_s`, see `remove_unlisted`."""
@@ -50,6 +55,14 @@ def publish_export(job: Job, export: Export, progress: Progress, grace_s: float 
                     (job.export_folder(export, split) / name).unlink(missing_ok=True)
             remove_unlisted(job, export, split, grace_s)
         return receipt
+
+
+def remove_replaced_files(job: Job, grace_s: float) -> None:
+    """For exports that are up to date, and so are not published again."""
+    for export in job.recipe.exports:
+        with suppress(Timeout), job.home.lock(f"recipes/{job.recipe.name}/{export.name}").acquire(blocking=False):
+            for split in placed_splits(job, export):
+                remove_unlisted(job, export, split, grace_s, only_retired=True)
 
 
 def _destination(export: Export, split: str) -> str:

@@ -1,9 +1,10 @@
 """What every per-shard stage does around its own work: lock, check what it builds on, note a failure."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from molmo_assets.errors import MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.files import read_document, write_document
 from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job, Shard
@@ -67,6 +68,11 @@ def last_failure(job: Job, planned: ShardPlan, stage: str) -> str | None:
     return failure["error"] if failure else None
 
 
+def recent_fatal_error(job: Job, seconds: float) -> str | None:
+    noted = read_document(job.state / "fatal.json")
+    return noted["error"] if noted and time.time() - noted["at"] < seconds else None
+
+
 def _failure_file(job: Job, shard: Shard, stage: str) -> Path:
     return job.state / stage / f"{shard.key}.failure.json"
 
@@ -74,6 +80,8 @@ def _failure_file(job: Job, shard: Shard, stage: str) -> Path:
 def _note_failure(job: Job, shard: Shard, stage: str, error: MolmoAssetsError) -> None:
     try:
         write_document(_failure_file(job, shard, stage), {"error": str(error)})
+        if isinstance(error, FatalError):
+            write_document(job.state / "fatal.json", {"error": str(error), "at": time.time()})
     except OSError:
         return  # As on a full disk. The first error is the one to show.
 

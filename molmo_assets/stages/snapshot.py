@@ -14,9 +14,9 @@ from molmo_assets.errors import UsageError, explaining_os_errors
 from molmo_assets.files import fingerprint
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
-from molmo_assets.source.folders import packages_in_folder
+from molmo_assets.source.folders import list_folder
 from molmo_assets.source.hub import Hub, HubFile
-from molmo_assets.source.layout import Package, shard_path
+from molmo_assets.source.layout import Package, shard_key, shard_path
 from molmo_assets.source.manifest import (
     MANIFEST_SCHEMA,
     NotOffered,
@@ -29,6 +29,7 @@ from molmo_assets.source.manifest import (
 )
 from molmo_assets.source.ranges import RemoteFile
 from molmo_assets.stages.job import Job, Shard, manifest_file
+from molmo_assets.stages.listing import every_package
 from molmo_assets.stages.receipts import Receipt
 from molmo_assets.stages.store import store_for_folder, store_for_repo
 
@@ -59,7 +60,7 @@ def look_at_source(
 ) -> Job:
     """Without `keep`, it stores nothing but copies of manifests."""
     try:
-        return _of_repo(home, recipe, hub, earlier, keep) if hub else _of_folder(home, recipe, keep, settle_s)
+        return _of_repo(home, recipe, hub, earlier, keep) if hub else _of_folder(home, recipe, earlier, keep, settle_s)
     except NotOffered as error:
         raise UsageError(f"{recipe.label}: source.{error.key}: {error}") from None
 
@@ -111,23 +112,33 @@ def _is_stored(home: Home, name: str) -> bool:
     return True
 
 
-def _of_folder(home: Home, recipe: Recipe, keep: bool, settle_s: float) -> Job:
+def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, settle_s: float) -> Job:
     folder = recipe.source.folder or Path()
-    houses, stamps = packages_in_folder(folder, recipe.source.format, settle_s)
+    found = list_folder(folder, recipe.source.format, settle_s)
+    # A published house that is being added to must not leave the exports. Its bucket stays as it was.
+    known = every_package(earlier) if earlier and found.unsettled else ()
+    waiting = {shard: own for shard, own in known if any(package.path in found.unsettled for package in own)}
+    contents = {shard.key: shard.content for shard in waiting}
+    houses = found.packages | {(s.config, s.split): found.packages[s.config, s.split] for s in waiting}
     wanted = choose_splits(houses, recipe.source.configs, recipe.source.splits, str(folder))
     sizes = {"/".join(pair): math.ceil(len(houses[pair]) / HOUSES_PER_BUCKET) for pair in wanted}
+    if earlier and waiting:  # More buckets would move its houses.
+        sizes |= earlier.store.buckets
     store = store_for_folder(home, folder, sizes, keep=keep)
     manifests = {}
     for pair in wanted:
         buckets = store.buckets["/".join(pair)]
         placed = [replace(house, shard_id=int(fingerprint(house.path), 16) % buckets) for house in houses[pair]]
+        placed = [house for house in placed if shard_key(*pair, house.shard_id) not in contents]
+        placed += [house for shard, own in waiting.items() if (shard.config, shard.split) == pair for house in own]
         rows = [{name: getattr(house, name) for name in MANIFEST_SCHEMA.names} for house in placed]
         manifests[pair] = name = fingerprint(rows)
         if not _is_stored(home, name):
             _store_manifest(home, name, pa.Table.from_pylist(rows, MANIFEST_SCHEMA))
 
     def identify(packages: list[Package]) -> HubFile:
-        content = fingerprint([stamps[package.path] for package in packages])
+        key = shard_key(packages[0].config, packages[0].split, packages[0].shard_id)
+        content = contents.get(key) or fingerprint([found.stamps[package.path] for package in packages])
         return HubFile("", sum(package.size for package in packages), content)
 
     return Job(home, recipe, store, None, tuple(_shards(home, recipe, manifests, identify)))

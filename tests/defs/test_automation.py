@@ -5,9 +5,10 @@ import time
 import dagster as dg
 import pytest
 
-from molmo_assets import ShardDataset
+from molmo_assets import ShardDataset, build_definitions
 from molmo_assets.defs import automation, ticks
 from molmo_assets.demo.packing import house_package
+from molmo_assets.home import Home
 from tests.support import truth
 from tests.support.commands import cli
 from tests.support.ticks import Daemon
@@ -116,6 +117,8 @@ def test_the_folder_sensor_waits_for_a_house_to_settle(town_root, project, start
     assert daemon.turn("mugs_folder_sensor") == []
     settle(second)
     assert (daemon.turn("mugs_folder_sensor") + daemon.turn(REFRESH), houses_in(project)) == ([0, PUBLISH], [0, 1])
+    (second / "episode_00000009_still_being_written.mp4").write_bytes(b"half")
+    assert (daemon.turn("mugs_folder_sensor") + daemon.turn(REFRESH), houses_in(project)) == ([], [0, 1])
 
 
 @pytest.mark.parametrize(
@@ -135,6 +138,50 @@ def test_a_scheduled_round_is_carried_to_its_end_only_while_the_schedule_is_on(
         pass
     assert (len(exported(project)), project.document()["complete"]) == (episodes, True)
     assert not (project.home / "state/recipes/mugs/scheduled.json").exists()
+
+
+def test_an_export_waits_for_changed_shards_but_not_for_those_given_up(
+    town, town_root, project, start, tmp_path, executor, monkeypatch
+):
+    def publish(*houses):
+        packages = [house_package(house_of(town_root, number)) for number in houses]
+        town.publish(pack_town(tmp_path / str(houses), packages, per_shard=1))
+
+    monkeypatch.setattr(ticks, "TRIES", 1)
+    publish(0, 1, 2)
+    daemon = start(cameras=[WRIST])
+    project.bare(executor, cameras=[WRIST], **QUICK)
+    publish(3, 4)
+    first, second = daemon.tick(HUB)[0]
+    daemon.launch([first])
+    assert (daemon.turn(REFRESH), houses_in(project)) == ([], [0, 1, 2])
+    town.fail((418, {}), where="00001.tar", times=99)
+    daemon.launch([second])
+    assert (daemon.turn(REFRESH), houses_in(project), project.document()["complete"]) == ([PUBLISH], [3], False)
+
+
+def test_an_error_that_every_shard_would_meet_pauses_the_sensor(town, start):
+    town.fail((402, {}), where=".tar", times=99)
+    daemon = start()
+    daemon.launch(daemon.tick(HUB)[0][:1])
+    requests, why = daemon.tick(HUB)
+    assert (requests, why[:6]) == ([], "Paused")
+
+
+def test_a_lost_listing_is_published_again_but_not_while_run_is_at_work(town, project, start, executor):
+    daemon = start(source={"max_shards": 1})
+    project.bare(executor, source={"max_shards": 1}, **QUICK)
+    (project.export() / "export.json").unlink()
+    with Home(project.home).lock("recipes/mugs"):
+        assert daemon.turn(REFRESH) == []
+    assert (daemon.turn(REFRESH), project.document()["complete"]) == ([PUBLISH], True)
+
+
+def test_mounted_recipes_merge_and_the_home_comes_to_know_them(town, project, start):
+    start(source={"max_shards": 1}).tick(HUB)
+    assert [each["recipe"] for each in cli("status", "--home", project.home, "--json").json["recipes"]] == ["mugs"]
+    merged = dg.Definitions.merge(*(build_definitions(project.recipe(name), home=project.home) for name in "ab"))
+    assert len(merged.resolve_all_asset_keys()) == 16
 
 
 def test_a_hub_that_cannot_be_reached_is_a_reason_and_not_a_crash(start):

@@ -125,6 +125,8 @@ def test_cameras_may_be_given_for_each_robot(read):
             HEAD + "cameras: [top]\nexports: [{format: cosmos, cameras: [tap]}]",
             "'tap' is not among the recipe's own cameras",
         ),
+        (HEAD + "exports: [cosmos, {format: radym, name: cosmos_verify}]", "'cosmos_verify' is taken"),
+        ("name: a__b\nsource: {repo: a/b}", "could clash with another asset's name"),
         (HEAD + "name: again", "line 3: 'name' is given twice"),
         (HEAD + "file: x", "file: unknown key."),
         (HEAD + "validate:\n\tvideo: full", "Use spaces, not tabs."),

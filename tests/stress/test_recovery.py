@@ -174,6 +174,7 @@ def test_an_altered_video_or_action_is_fetched_again_before_it_is_exported(town,
     alter(next(project.home.glob("raw/*/*/*/house_0/episode_00000000_wrist*mini_batch*")), random.Random(0))
     with h5py.File(next(project.home.glob("raw/*/*/*/house_3/*.h5")), "r+") as file:
         file["traj_0/actions/joint_pos"][5] = file["traj_0/actions/joint_pos"][6]
+    shutil.copyfile(*(next(project.home.glob(f"raw/*/*/*/house_{number}/*.h5")) for number in (2, 1)))
     shutil.rmtree(project.home / "exports")
     project.bare(executor, **COMMON)
     assert payloads(project) == expected
