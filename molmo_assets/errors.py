@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -88,7 +89,18 @@ _MACHINE_FAULTS = {errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.
 
 def is_machine_fault(error: BaseException) -> bool:
     """Whether a failed read says nothing about the data, and so must not become a stored verdict."""
-    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _MACHINE_FAULTS)
+    if isinstance(error, MemoryError):
+        return not hasattr(error, "errno") or _is_out_of_memory()
+    return isinstance(error, OSError) and error.errno in _MACHINE_FAULTS
+
+
+def _is_out_of_memory() -> bool:
+    """FFmpeg also reports a lack of memory when a damaged header asks for an absurd amount."""
+    try:
+        mmap.mmap(-1, 256 << 20).close()
+    except OSError:
+        return True
+    return False
 
 
 def explain_os_error(error: OSError, where: object) -> MolmoAssetsError:

@@ -1,13 +1,15 @@
 """The home's Dagster instance. It records the work; losing it loses none."""
 
 import shutil
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import dagster as dg
+from sqlalchemy.exc import DatabaseError
 
 from molmo_assets.defs.naming import COMMAND_TAG
-from molmo_assets.errors import explaining_os_errors
+from molmo_assets.errors import FatalError, explaining_os_errors
 from molmo_assets.files import write_bytes
 from molmo_assets.home import Home
 
@@ -24,13 +26,19 @@ _UNFINISHED = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTING, dg
 
 @contextmanager
 def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
-    with explaining_os_errors(home.root), home.lock("dagster"):
-        if not home.dagster.exists():
-            _create(home)
-        elif not (home.dagster / "dagster.yaml").exists():
-            write_bytes(home.dagster / "dagster.yaml", _CONFIG)
-    with dg.DagsterInstance.from_config(str(home.dagster)) as instance:
-        yield instance
+    try:
+        with explaining_os_errors(home.root), home.lock("dagster"):
+            if not home.dagster.exists():
+                _create(home)
+            elif not (home.dagster / "dagster.yaml").exists():
+                write_bytes(home.dagster / "dagster.yaml", _CONFIG)
+        with dg.DagsterInstance.from_config(str(home.dagster)) as instance:
+            yield instance
+    except (DatabaseError, sqlite3.DatabaseError) as error:
+        raise FatalError(
+            f"{home.dagster}: Dagster cannot keep its records ({getattr(error, 'orig', error)}). If the disk is full, "
+            "free some space and run again. If they are damaged, delete that folder, which loses only history."
+        ) from None
 
 
 def _create(home: Home) -> None:

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import zstandard
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from molmo_assets.demo.packing import tar_bytes
@@ -128,6 +128,7 @@ def test_the_loaders_tar_headers(scratch, edits):
 
 @fuzzing
 @given(EDITS)
+@example([(79982, None, b" ")])  # A frame of 500 MB, which FFmpeg reports as a lack of memory.
 def test_mp4_boxes(sample_houses, edits):
     video = STORED[5].video(sample_houses, WRIST).read_bytes()
     start = video.rindex(b"moov") - 4

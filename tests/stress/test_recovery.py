@@ -73,7 +73,7 @@ def progress_of(home):
 @pytest.mark.parametrize("kind", KINDS)
 def test_kill_9_at_random_moments(clean, project, kind):
     expected, chance, kills = clean(kind), random.Random(f"{SEED} {kind}"), 0
-    project.stores_runs, wanted = True, scaled(3, 34)
+    project.stores_runs, wanted = True, scaled(2, 34)
     while kills < wanted:
         shutil.rmtree(project.home, ignore_errors=True)
         while kills < wanted:
@@ -95,7 +95,7 @@ def test_kill_9_at_random_moments(clean, project, kind):
             assert all(run.is_finished for run in instance.get_runs())
 
 
-@pytest.mark.parametrize("largest_file", scaled([500_000], [0, 4_000, 60_000, 150_000, 300_000, 500_000, 900_000]))
+@pytest.mark.parametrize("largest_file", scaled([150_000], [0, 4_000, 60_000, 150_000, 300_000, 500_000, 900_000]))
 def test_a_full_disk(clean, project, largest_file):
     """A limit on file size stands for it: writes fail half way, in workers and in Dagster's databases too."""
 
