@@ -14,6 +14,7 @@ from molmo_assets.stages.converting import Conversion, convert_episode
 from molmo_assets.video.pyav import PyAVDecoder
 from tests.support import truth
 from tests.support.commands import cli, convert, start_cli
+from tests.support.disk import decay
 from tests.support.truth import SHOULDER, STORED, WRIST
 
 FLAGS = {
@@ -185,14 +186,13 @@ def test_a_recipes_exports_convert_in_one_pass_and_equal_those_made_alone(hub, p
     assert truth.checksums(project.export()) == truth.checksums(project.export(recipe="alone"))
 
 
-def test_verify_is_an_asset_check_that_fails_the_run(hub, project):
-    project.run(source={"parts": [1]})
-    victim = largest(project.export())
-    victim.write_bytes(victim.read_bytes()[:-1] + b"!")
-    (failure,) = project.run(status=1)["failures"]
+def test_verify_is_an_asset_check_that_fails_the_run(hub, project, executor):
+    project.bare(executor, source={"parts": [1]})
+    decay(victim := largest(project.export()))
+    (failure,) = project.run(source={"parts": [1]}, status=1)["failures"]
     assert (failure["stage"], f"altered: {victim}" in failure["error"]) == ("verify cosmos", True)
     victim.unlink()
-    assert project.run()["state"] == "up to date"
+    assert project.run(source={"parts": [1]})["state"] == "up to date"
 
 
 @pytest.mark.parametrize("flags", [["--video-check", "structure"], ["--no-video"], ["--cameras", "wrist_camera_l"]])

@@ -173,8 +173,9 @@ def test_a_kill_in_mid_write_damages_no_file(split, houses):
         "import os, pathlib, sys\n"
         "from molmo_assets.quality.file_tasks import write_mask\n"
         "from molmo_assets.source.layout import find_batch_files\n"
-        "write = pathlib.Path.write_bytes\n"
-        "pathlib.Path.write_bytes = lambda path, data: (write(path, data[:999]), os.kill(os.getpid(), 9))\n"
+        "import resource, signal\n"
+        "signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), 9))\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))\n"
         "write_mask((next(find_batch_files(pathlib.Path(sys.argv[1]))), [True, True]))"
     )
     before = truth.checksums(split)

@@ -18,9 +18,11 @@ from molmo_assets.home import Home
 from tests.support import workers
 from tests.support.cluster import extra_node, loopback_cluster
 from tests.support.commands import Project, cli, start_cli
+from tests.support.stress import scaled
 from tests.support.tasks import act
 from tests.support.workers import eventually, is_running
 
+slow = pytest.mark.skipif(scaled(True, False), reason="make stress")
 TOKEN = "hf_neverToBeStored"
 
 
@@ -74,6 +76,7 @@ def test_crashes_hangs_and_errors_mean_what_they_do_locally(on_ray, tmp_path):
     assert (type(raised.value), raised.value.reason) == (BadEpisode, Reason.TOO_SHORT)
 
 
+@slow
 def test_a_lost_ray_worker_is_retried_and_never_blamed_on_the_task(on_ray, tmp_path, monkeypatch):
     assert list(on_ray.map(workers.kill_the_watcher, [tmp_path / "once"])) == ["survived"]
     monkeypatch.setattr("molmo_assets.compute.node._RAY_RETRIES", 0)
@@ -82,6 +85,7 @@ def test_a_lost_ray_worker_is_retried_and_never_blamed_on_the_task(on_ray, tmp_p
     assert lost.killed and not lost.hung
 
 
+@slow
 def test_a_map_that_is_given_up_leaves_no_task_running(on_ray, tmp_path):
     (pids := tmp_path / "pids").mkdir()
     results = RayExecutor(on_ray.cluster, Request(cpus=0.5)).map(workers.note_pid_and_sleep, [None, pids])
@@ -91,6 +95,7 @@ def test_a_map_that_is_given_up_leaves_no_task_running(on_ray, tmp_path):
     eventually(lambda: not is_running(noted.name))
 
 
+@slow
 def test_ctrl_c_ends_a_download_on_the_cluster(running, hub, project):
     hub.fail((503, {"Retry-After": "300"}), times=1000)
     recipe = project.recipe(compute={"executor": "ray", "address": running.address})
@@ -133,6 +138,7 @@ def test_a_node_with_another_version_is_refused(cluster, monkeypatch):
         cluster.check(Request())
 
 
+@slow
 def test_a_node_without_the_package_is_refused(running, cluster, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['molmo_assets'] = None")
     with (
@@ -143,6 +149,7 @@ def test_a_node_without_the_package_is_refused(running, cluster, tmp_path):
     eventually(lambda: len(cluster.nodes()) == 1)
 
 
+@slow
 def test_gpu_tasks_keep_their_worker_and_fail_once_no_gpu_is_left(running, cluster):
     """The GPU is only declared: Ray counts it, and nothing uses it."""
     executor = RayExecutor(cluster, Request(gpus=0.5), workers=1, grace_s=0)

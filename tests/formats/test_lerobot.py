@@ -11,6 +11,7 @@ import pytest
 from molmo_assets.demo.sample import FRANKA, RBY1
 from tests.support import truth
 from tests.support.commands import convert
+from tests.support.disk import decay
 from tests.support.editing import edit, edit_scene
 from tests.support.long_set import write_long_set
 from tests.support.truth import SHOULDER, STORED, WRIST
@@ -221,7 +222,7 @@ def test_a_damaged_video_that_is_deleted_comes_back_whole(hub, project):
     assert "2.525 fps is declared as 3, so timestamps are 19% off" in project.run(**keys)["warnings"][-1]
     (video,) = project.export("lerobot").glob("videos/*/*/*")
     content = video.read_bytes()
-    video.write_bytes(content[:-1] + b"!")
+    decay(video)
     video.unlink()
     assert "Run once more" in project.run(**keys, status=1)["failures"][0]["error"]
     project.run(**keys)

@@ -19,7 +19,7 @@ def test_a_stored_home_opens_whole_and_nothing_is_fetched_judged_or_converted_ag
     home, before = project.home, truth.checksums(project.home / "exports")
     standing = cli("status", "--home", home, "--json").json["recipes"]
     assert [(each["recipe"], each["valid"], each["reasons"]) for each in standing] == [
-        (name, 2, {"frame_count": 1}) for name in ("all", "chosen")
+        (name, 2, {"row_unreadable": 1}) for name in ("all", "chosen")
     ]
     assert project.query("SELECT list(valid ORDER BY traj) AS valid FROM episodes") == [{"valid": [True, True, False]}]
     assert cli("verify", home / "exports", "--json").json["episodes"] == 9

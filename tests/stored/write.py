@@ -16,7 +16,7 @@ from tests.support.hubs import REPO, FaultyHub
 from tests.support.truth import WRIST
 
 SMALL = {"steps": 8, "scale": 0.16}
-MOTIONS = (Motion(1, **SMALL), Motion(2, success=False, **SMALL), Motion(3, fault="short_video", **SMALL))
+MOTIONS = (Motion(1, **SMALL), Motion(2, success=False, **SMALL), Motion(3, fault="cut_row", **SMALL))
 
 
 def anonymous(entry):

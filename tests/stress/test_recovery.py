@@ -110,9 +110,8 @@ def test_a_full_disk(clean, project, largest_file):
     assert payloads(project) == clean("all")
 
 
-@pytest.mark.parametrize(
-    "kinds", scaled([("filtered", "quota")], [(a, b) for a in RECIPES for b in RECIPES]), ids="-".join
-)
+@pytest.mark.skipif(scaled(True, False), reason="test_receipts.py has the short form: make stress")
+@pytest.mark.parametrize("kinds", [(a, b) for a in RECIPES for b in RECIPES], ids="-".join)
 def test_two_runs_on_one_home(clean, project, kinds):
     """Of one kind, they are the same recipe twice."""
     recipes = [project.recipe("mugs" if kind == kinds[0] else "other", **RECIPES[kind]) for kind in kinds]

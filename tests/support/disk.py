@@ -1,4 +1,4 @@
-"""Watches how much a folder holds."""
+"""Watches how much a folder holds, and plays a failing disk."""
 
 import os
 import threading
@@ -28,3 +28,12 @@ def peak_of(folder):
     finally:
         stop.set()
         watcher.join()
+
+
+def decay(path):
+    """Changes the last byte, and neither the size nor the time, as a failing disk does."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"!")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
