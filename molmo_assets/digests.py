@@ -1,6 +1,8 @@
 """Tells a file that was altered behind our back from one that was merely copied, or that we edited."""
 
 import zlib
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from molmo_assets.files import sha256_of
@@ -13,28 +15,28 @@ _SEAL_BYTES = len(_SEAL) + 8
 
 
 def crc_of(path: Path) -> int:
-    crc = 0
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            crc = zlib.crc32(chunk, crc)
-    return crc
+        return origin_of(iter(partial(file.read, 1 << 20), b""))
 
 
 def has_digest(path: Path, digest: Digest) -> bool:
-    if isinstance(digest, str):
-        return sha256_of(path) == digest
-    return (origin_of(path.read_bytes()) if path.suffix == ".h5" else crc_of(path)) == digest
+    return (sha256_of(path) if isinstance(digest, str) else crc_of(path)) == digest
 
 
-def origin_of(content: bytes) -> int:
-    """The CRC that an h5 file had before our edits; its own, if it has none or was altered after them."""
-    body, origin = unsealed(content), int.from_bytes(content[-8:-4])
-    return origin if content[len(body) :] == seal_of(body, origin) else zlib.crc32(content)
+def origin_of(chunks: Iterable[bytes]) -> int:
+    """The CRC that a file had before our edits; its own, if it has none or was altered after them."""
+    crc, tail = 0, b""
+    for chunk in chunks:
+        if len(chunk) < _SEAL_BYTES:
+            chunk, tail = tail + chunk, b""
+        crc, tail = zlib.crc32(memoryview(chunk)[:-_SEAL_BYTES], zlib.crc32(tail, crc)), chunk[-_SEAL_BYTES:]
+    is_sealed = tail.startswith(_SEAL) and tail[-4:] == crc.to_bytes(4)
+    return int.from_bytes(tail[-8:-4]) if is_sealed else zlib.crc32(tail, crc)
 
 
 def has_broken_seal(path: Path) -> bool:
     content = path.read_bytes()
-    return len(unsealed(content)) < len(content) and origin_of(content) == zlib.crc32(content)
+    return len(unsealed(content)) < len(content) and origin_of([content]) == zlib.crc32(content)
 
 
 def seal_of(content: bytes | memoryview, origin: int) -> bytes:

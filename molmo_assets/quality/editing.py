@@ -44,7 +44,7 @@ def editing(file: BatchFile, target: Path | None = None, *, dry_run: bool = Fals
         if not dry_run and (editor.has_changed or target != file.path.resolve()):
             with replacing(target) as partial:
                 with partial.open("wb") as written:
-                    written.writelines([content.getbuffer(), seal_of(content.getbuffer(), origin_of(before))])
+                    written.writelines([content.getbuffer(), seal_of(content.getbuffer(), origin_of([before]))])
                 if target.exists():
                     _keep_access(target, partial)
 

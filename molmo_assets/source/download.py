@@ -2,16 +2,15 @@
 
 import shutil
 import threading
-import zlib
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from rich.filesize import decimal
 
-from molmo_assets.digests import has_broken_seal
+from molmo_assets.digests import has_broken_seal, origin_of
 from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
 from molmo_assets.source.heads import LEAST_H5_SHARE
@@ -206,15 +205,11 @@ class _Fetcher:
 
 def _pass_on(member: Member, target: Path | None) -> int:
     """Writes the member, if it has a target. Returns its CRC."""
-    crc = 0
-    if target:
-        target.parent.mkdir(parents=True, exist_ok=True)
-    with target.open("wb") if target else nullcontext() as file:
-        for chunk in member.chunks():
-            crc = zlib.crc32(chunk, crc)
-            if file:
-                file.write(chunk)
-    return crc
+    if target is None:
+        return origin_of(member.chunks())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as file:
+        return origin_of(chunk for chunk in member.chunks() if file.write(chunk))
 
 
 def _spare_prepared_files(staging: Path, destination: Path, *, is_ours: bool) -> None:
