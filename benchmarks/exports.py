@@ -16,7 +16,7 @@ from molmo_assets.source.layout import RELEASE
 
 CAMERAS = RIGS["franka"].cameras
 THREE_FORMATS = [{"format": "webdataset", "buffer": "40s20"}, "cosmos", "radym"]
-_HOUSES_IN_A_MINUTE = 8
+_HOUSES_IN_A_MINUTE = 6
 
 
 def exports(house: Path, work: Path, lerobot_python: Path) -> Figures:

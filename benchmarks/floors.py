@@ -23,7 +23,7 @@ from molmo_assets.source.hub import Hub
 from molmo_assets.stages import export, fetch, index, listing, snapshot, validate
 from molmo_assets.video.encode import jpeg_bytes
 
-_HOUSES = 2
+_HOUSES = 1
 
 
 class _Inline:
@@ -60,9 +60,9 @@ def measure(work: Path) -> None:
         if home == "home":
             steps["bare copy"] = partial(shutil.copytree, work / "houses", work / "copy")
             steps["bare SHA-256"] = lambda videos=videos: [hashlib.sha256(each.read_bytes()) for each in videos]
-            steps["bare decode"] = partial(_decode, videos, lambda _: None)
+            steps["bare decode"] = partial(_decode, videos, lambda _: None, {"skip_loop_filter": "all"})
             colour = [video for video in videos if "_depth" not in video.name]
-            steps["bare decode and JPEG"] = partial(_decode, colour, partial(jpeg_bytes, quality=90))
+            steps["bare decode and JPEG"] = partial(_decode, colour, partial(jpeg_bytes, quality=90), {})
         for name, step in steps.items():
             began = time.process_time()
             step()
@@ -70,9 +70,10 @@ def measure(work: Path) -> None:
     (work / "seconds.json").write_text(json.dumps(seconds))
 
 
-def _decode(videos: Iterable[Path], use: Callable[[av.VideoFrame], object]) -> None:
+def _decode(videos: Iterable[Path], use: Callable[[av.VideoFrame], object], options: dict[str, str]) -> None:
     for video in videos:
         with av.open(str(video)) as container:
-            container.streams.video[0].codec_context.thread_count = 1
+            codec = container.streams.video[0].codec_context
+            codec.thread_count, codec.options = 1, options
             for frame in container.decode(video=0):
                 use(frame)

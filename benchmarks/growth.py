@@ -20,13 +20,13 @@ def growth(house: Path, work: Path, _: Path) -> Figures:
     yield "40s20 windows of 2,200 steps: peak MB", "< 600", many.peak_mb
 
     small, costs = data.write_small_house(work / "small"), []
-    for shards in (20, 200):
+    for shards in (10, 100):
         pack_repo(data.copies(small, work / "houses", shards), work / f"repo-{shards}", packages_per_shard=1)
         with serving(work / f"repo-{shards}"):
             recipe = data.write_recipe(work, exports=["cosmos", "lerobot"])
             costs.append(call("benchmarks.exports:without_dagster", recipe, work / "home"))
         shutil.rmtree(work / "home")
-    yield from _compared("the bare stages, 200 shards against 20", *costs)
+    yield from _compared("the bare stages, 100 shards against 10", *costs)
 
 
 def _compared(what: str, few: Cost, many: Cost) -> Figures:

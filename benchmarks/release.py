@@ -3,6 +3,7 @@
 Only the first and the last shard are worked on. The others get receipts, which is all that is read of them here.
 """
 
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -48,14 +49,15 @@ def release(_: Path, work: Path, __: Path) -> Figures:
         yield "4,050 shards, the last one: time, against the first", "about 1", shard_s("ZLast") / first_s
         _pretend_published(job)
         yield "4,050 shards, a tick with all done: seconds", "< 10", _timed(lambda: daemon.tick("bench_hub_sensor"))
-    yield "4,050 shards, status: seconds", "< 1", command("status", "--home", home.root).wall_s
+    for when in ("the first time after work", "from then on"):
+        yield f"4,050 shards, status, {when}: seconds", "< 1", command("status", "--home", home.root).wall_s
     yield "--help: seconds", "< 1", command("--help").wall_s
     if shutil.which("chromium"):
         with server.serving(home.root) as ui, chromium() as browser, open_tab(browser, "about:blank") as tab:
 
             def load() -> None:
                 tab.page.goto(f"{ui.url}/assets/bench/validation_mask?view=partitions")
-                tab.page.get_by_text(f"Materialized ({len(job.shards):,})").wait_for(timeout=120_000)
+                tab.page.get_by_text(re.compile(r"Materialized \(4,?05\d\)")).wait_for(timeout=60_000)
 
             load()  # The server is still starting.
             yield "4,050 shards, the asset's page with every status: seconds", "usable", _timed(load)

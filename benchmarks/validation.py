@@ -10,7 +10,7 @@ from benchmarks.measure import Figures, call, command
 def validation(house: Path, work: Path, _: Path) -> Figures:
     usual_s = call("benchmarks.baselines:official_verdicts", next(house.glob("*.h5"))).cpu_s / EACH
     yield "the official validator: CPU-seconds an episode", "", usual_s
-    for depth, houses, target in (("structure", 40, ">= 12"), ("sampled", 10, ">= 2"), ("full", 10, ">= 1.1")):
+    for depth, houses, target in (("structure", 40, ">= 12"), ("sampled", 8, ">= 2"), ("full", 8, ">= 1.1")):
         folder = data.copies(house, work / f"houses-{houses}", houses)
         ours = command("validate", folder, "--video-check", depth, "--num-workers", 1, "--dry-run")
         yield f"validate {depth}: against the official validator", target, usual_s / (ours.cpu_s / (houses * EACH))

@@ -1,6 +1,5 @@
 """The commands that work on a home: demo, run, status and ui."""
 
-import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -60,11 +59,7 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
     located = Home.locate(home)
     registered = registered_recipes(located)
-    gc.disable()  # Its passes over tens of thousands of receipts find nothing.
-    try:
-        statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
-    finally:
-        gc.enable()
+    statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
     warn(registered.problems)
     if as_json:
         return show_json({"home": located.root, "recipes": statuses, "broken_recipes": registered.problems})

@@ -162,8 +162,8 @@ def catalog_share(job: Job, shards: list[ShardPlan]) -> str:
     return fingerprint([[shard.state_of(stage) for stage in stages] for shard in shards], job.picks)
 
 
-def is_in_catalog(job: Job, shards: list[ShardPlan]) -> bool:
+def is_in_catalog(job: Job, share: str) -> bool:
     """Whether the catalog has this recipe's present work, however far the other recipes have moved on."""
     step = Step("", job.home.state / "catalog", job.home.root)
     merged = (read_document(step.file("receipt.json")) or {"notes": {}})["notes"].get("shares", {})
-    return merged.get(job.recipe.name) == catalog_share(job, shards) and step.is_intact()
+    return merged.get(job.recipe.name) == share and step.is_intact()

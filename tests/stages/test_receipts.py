@@ -308,6 +308,20 @@ def test_a_dropped_split_does_not_stay_published_and_status_notices_deletions(hu
     assert cli("status", "--home", project.home, "--json").json["recipes"][0]["state"] == "incomplete"
 
 
+def test_status_follows_every_change_though_it_remembers(hub, project, executor):
+    def stages():
+        time.sleep(0.06)
+        return list(cli("status", "--home", project.home, "--json").json["recipes"][0]["stages"].values())
+
+    project.bare(executor, source={"parts": [1]})
+    assert stages() == stages() == [1, 1, 1, 1, 1]
+    assert (project.home / "state/status/mugs.json").exists()
+    next(project.home.glob("state/sources/*/verdicts/**/*.receipt.json")).unlink()
+    assert stages() == [1, 1, 0, 1, 1]
+    next(project.home.glob("state/recipes/mugs/cosmos_shards/**/*.receipt.json")).unlink()
+    assert stages() == [1, 1, 0, 1, 0]
+
+
 def test_a_narrower_recipes_trainer_folder_names_only_the_videos_that_it_has(hub, project):
     project.run("all", source={"parts": [1]}, exports=[])
     project.run("one", source={"parts": [1]}, exports=[], cameras=[SHOULDER])
