@@ -12,7 +12,9 @@ from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.demo.motion import RIGS
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA
+from molmo_assets.progress import Progress
 from molmo_assets.source.layout import RELEASE
+from molmo_assets.stages.verify import verify_all
 
 CAMERAS = RIGS["franka"].cameras
 THREE_FORMATS = [{"format": "webdataset", "buffer": "40s20"}, "cosmos", "radym"]
@@ -67,3 +69,4 @@ def without_dagster(recipe: Path, home: Path) -> None:
 
     with LocalExecutor() as executor:
         run_bare(recipe, home, executor)
+        verify_all(home / "exports", executor, Progress())  # `run` does it too, as an asset check.
