@@ -145,10 +145,8 @@ class RecipeAssets:
         def published(context: Context) -> Result:
             """The converted shards as one data set for each split, with export.json and episodes.parquet."""
             with explaining(context):
-                job, grace_s = (
-                    Job.load(self.home, self.recipe),
-                    0 if COMMAND_TAG in context.run.tags else publish.GRACE_S,
-                )
+                job = Job.load(self.home, self.recipe)
+                grace_s = 0 if COMMAND_TAG in context.run.tags else publish.GRACE_S
                 receipt = publish.publish_export(job, settings, self.progress, grace_s)
                 return report(context, receipt, displays.of_export(job, settings, receipt))
 

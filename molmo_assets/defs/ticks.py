@@ -78,7 +78,9 @@ class Tick:
         self.is_busy = bool(self._unfinished("catalog", *(export.name for export in recipe.exports)))
         steps = {} if self.is_busy else agenda.fan_in_steps(self.job)
         due = {name: step.fingerprint for name, step in steps.items() if not step.is_done()}
-        if not (due := due and {name: due[name] for name in due.keys() - self._would_shrink()}):
+        if due:
+            due = {name: due[name] for name in due.keys() - self._would_shrink()}
+        if not due:
             return None
         failures = self._failures(time.time() - PUBLISH_AGAIN_S)
         return self._request("publish", fingerprint(due), failures, assets=[asset_key(recipe, name) for name in due])

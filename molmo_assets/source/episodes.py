@@ -28,6 +28,7 @@ def read_episode(file: BatchFile, traj: int, cameras: Cameras | None, *, with_po
     with open_batch(file) as batch:
         trajectory = batch.trajectory(traj)
         episode = trajectory.episode()
-        with suppress(BadEpisode):  # Rows that were cut off when stored cost the points, not the episode.
-            return replace(episode, image_points=trajectory.image_points()) if with_points else episode
+        if with_points:
+            with suppress(BadEpisode):  # Rows that were cut off when stored cost the points, not the episode.
+                episode = replace(episode, image_points=trajectory.image_points())
         return episode

@@ -79,8 +79,8 @@ class Draw:
 
     def require_a_fit(self) -> None:
         """Episodes that lack what the recipe names are a mistake of the recipe only if no split has any other."""
-        for misfits in self.misfits.values() if not self.has_fitted else ():
-            raise self.chooser.misfit(misfits[0])
+        if self.misfits and not self.has_fitted:
+            raise self.chooser.misfit(next(iter(self.misfits.values()))[0])
 
     def _of(self, shard: Shard) -> dict[Package, list[Pick]]:
         """For each scouted package, the episodes that may be taken, in their seeded order."""

@@ -21,7 +21,7 @@ from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.judging import lost_episode
 from molmo_assets.stages.placed import note_placed
 from molmo_assets.stages.plan import shard_steps, upstream_of
-from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_content, by_size_and_time
+from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.stages.running import fits_some_shard, run_stage
 from molmo_assets.stages.validate import batch_file_of, judged_episodes
 
@@ -194,9 +194,8 @@ class _ShardExport:
             "bytes": sum(checksum["bytes"] for checksum in files.values()),
         }
         warnings = [f"Export '{self.export.name}' left out {each['detail']}" for each in self.skipped[:_WARNINGS_SHOWN]]
-        outputs = by_content(result) | {
-            path: stamp._replace(digest=checksum["sha256"])
-            for name, checksum in files.items()
-            for path, stamp in by_size_and_time(self.folder / name).items()
-        }
+        outputs = by_content(result)
+        for name, checksum in files.items():
+            path = self.folder / name
+            outputs[path] = Stamp(checksum["bytes"], path.stat().st_mtime_ns, checksum["sha256"])
         return Outcome(counts, outputs, {"content": fingerprint(files)}, warnings)

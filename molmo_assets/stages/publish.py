@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
 from molmo_assets.catalog.tables import table_writer
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
@@ -28,7 +28,7 @@ from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.placed import note_placed, placed_splits, remove_unlisted
 from molmo_assets.stages.plan import ShardPlan, plan, publish_step
-from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
+from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size_and_time
 from molmo_assets.stages.upload import holds_a_complete_export, is_uploaded, upload_export
 
 GRACE_S = 24 * 3600
@@ -37,7 +37,7 @@ GRACE_S = 24 * 3600
 
 def publish_export(job: Job, export: Export, progress: Progress, grace_s: float = 0) -> Receipt:
     """Lists whichever shards are ready, and says which are not. For `grace_s`, see `remove_unlisted`."""
-    with explaining_os_errors(job.home.root), job.home.lock(f"recipes/{job.recipe.name}/{export.name}"):
+    with explaining_os_errors(job.home.root), _lock(job, export):
         stage, shards = export.shards_asset, plan(job, check_files=False)
         for each in shards:
             if stage in each.done and not each.steps[stage].is_intact():
@@ -45,7 +45,7 @@ def publish_export(job: Job, export: Export, progress: Progress, grace_s: float 
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
         step = publish_step(job, export, shards)
-        if (earlier := step.receipt()) and step.is_intact() and not _is_mirrored(job, export, earlier.notes["splits"]):
+        if export.to and _needs_uploading_again(job, export, step):
             step.file("receipt.json").unlink()
         receipt = step.bring_up_to_date(lambda: _publish(job, export, shards, progress))
         for split in placed_splits(job, export):
@@ -60,19 +60,27 @@ def publish_export(job: Job, export: Export, progress: Progress, grace_s: float 
 def remove_replaced_files(job: Job, grace_s: float) -> None:
     """For exports that are up to date, and so are not published again."""
     for export in job.recipe.exports:
-        with suppress(Timeout), job.home.lock(f"recipes/{job.recipe.name}/{export.name}").acquire(blocking=False):
+        with suppress(Timeout), _lock(job, export).acquire(blocking=False):
             for split in placed_splits(job, export):
                 remove_unlisted(job, export, split, grace_s, only_retired=True)
+
+
+def _lock(job: Job, export: Export) -> FileLock:
+    return job.home.lock(f"recipes/{job.recipe.name}/{export.name}")
 
 
 def _destination(export: Export, split: str) -> str:
     return f"{(export.to or '').rstrip('/')}/{split}"
 
 
-def _is_mirrored(job: Job, export: Export, splits: list[str]) -> bool:
-    return not export.to or all(
+def _needs_uploading_again(job: Job, export: Export, step: Step) -> bool:
+    """Whether it is published here, but its destination no longer matches."""
+    earlier = step.receipt()
+    if earlier is None or not step.is_intact():
+        return False
+    return not all(
         is_uploaded(job.export_folder(export, split), _destination(export, split), recipe=job.recipe.name)
-        for split in splits
+        for split in earlier.notes["splits"]
     )
 
 
