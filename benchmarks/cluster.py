@@ -15,7 +15,7 @@ from molmo_assets.compute.ray import RayExecutor
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export
-from molmo_assets.stages.convert import convert_folder
+from molmo_assets.stages.standalone.convert import convert_folder
 from tests.support.cluster import loopback_cluster, run_confined
 
 _HOUSES_PER_WORKER = 2

@@ -14,7 +14,7 @@ from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA
 from molmo_assets.progress import Progress
 from molmo_assets.source.layout import RELEASE
-from molmo_assets.stages.verify import verify_all
+from molmo_assets.stages.exporting.verify import verify_all
 
 CAMERAS = RIGS["franka"].cameras
 THREE_FORMATS = [{"format": "webdataset", "buffer": "40s20"}, "cosmos", "radym"]

@@ -20,7 +20,10 @@ from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.source.hub import Hub
-from molmo_assets.stages import export, fetch, index, listing, snapshot, validate
+from molmo_assets.stages.exporting import export
+from molmo_assets.stages.fetching import fetch, listing, snapshot
+from molmo_assets.stages.indexing import index
+from molmo_assets.stages.validating import validate
 from molmo_assets.video.encode import jpeg_bytes
 
 _HOUSES = 1

@@ -29,9 +29,9 @@ def plan(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = 
     from molmo_assets.demo.source import connect
     from molmo_assets.home import Home
     from molmo_assets.recipe.reading import read_recipe
+    from molmo_assets.stages.fetching.snapshot import look_at_source
+    from molmo_assets.stages.inspecting.preview import preview
     from molmo_assets.stages.job import Job
-    from molmo_assets.stages.preview import preview
-    from molmo_assets.stages.snapshot import look_at_source
     from molmo_assets.stages.support import require_support
 
     require_support(settings := read_recipe(recipe))
@@ -71,8 +71,8 @@ def _tables_of(home: "Home", name: str, folder: Path) -> dict[str, Path]:
     from molmo_assets.recipe.reading import read_recipe
     from molmo_assets.recipe.registry import registered_recipes
     from molmo_assets.stages import plan as planning
+    from molmo_assets.stages.indexing.tabling import write_catalog_tables
     from molmo_assets.stages.job import Job
-    from molmo_assets.stages.tabling import write_catalog_tables
 
     recipes = {recipe.name: recipe for recipe in registered_recipes(home).recipes}
     if name not in recipes and not Path(name).is_file():

@@ -12,7 +12,7 @@ def doctor(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Check the decoders, GPU, executors, token, hub and disk. Fails only for what the home's recipes need."""
     from molmo_assets.demo.source import SAMPLE_REPO
     from molmo_assets.home import Home
-    from molmo_assets.stages.doctor import examine
+    from molmo_assets.stages.inspecting.doctor import examine
 
     located, findings = Home.locate(home), []
     for finding in examine(located, served_here=[SAMPLE_REPO]):

@@ -56,7 +56,7 @@ def convert(
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.recipe.reading import export_from_flags
     from molmo_assets.recipe.settings import Export
-    from molmo_assets.stages.convert import convert_folder
+    from molmo_assets.stages.standalone.convert import convert_folder
 
     keys = {key: value for key, value in flags.items() if key in Export.model_fields}
     if latents or latents_only or vae or text_encoder:
@@ -83,7 +83,7 @@ def verify(out: OutArgument, num_workers: WorkersOption = None, as_json: JsonOpt
     """Check an export's checksums, and read it as its trainer would."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.stages.verify import verify_all
+    from molmo_assets.stages.exporting.verify import verify_all
 
     if out.parts and out.parts[0].endswith(":"):
         raise UsageError("verify reads folders, not URLs. Verify the export in the home, or a copy of it on a disk.")

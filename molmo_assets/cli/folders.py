@@ -10,7 +10,7 @@ from molmo_assets.cli.output import counted, note, show, show_json, show_table, 
 from molmo_assets.errors import UsageError
 
 if TYPE_CHECKING:
-    from molmo_assets.stages.postprocess import Validated
+    from molmo_assets.stages.standalone.postprocess import Validated
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Report, and write nothing.")]
 
@@ -45,7 +45,7 @@ def validate(
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.quality.checks import Rules
-    from molmo_assets.stages.postprocess import validate_folder
+    from molmo_assets.stages.standalone.postprocess import validate_folder
     from molmo_assets.video.choice import choose_decoder
 
     words = check_visibility or []
@@ -83,7 +83,7 @@ def repair(
     """Fill obs/sensor_data with the names of each episode's videos."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.stages.postprocess import repair_folder
+    from molmo_assets.stages.standalone.postprocess import repair_folder
 
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         report = repair_folder(
@@ -115,7 +115,7 @@ def stats(
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.quality.stats import DEFAULT_KEYS
     from molmo_assets.source.layout import STATS_FILE
-    from molmo_assets.stages.postprocess import stats_of_folder
+    from molmo_assets.stages.standalone.postprocess import stats_of_folder
 
     if keys and keys_file:
         raise UsageError("Give --keys or --keys-file, not both.")

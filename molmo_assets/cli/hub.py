@@ -51,7 +51,7 @@ def download(
     from molmo_assets.source.download import require_free_disk
     from molmo_assets.source.hub import Hub
     from molmo_assets.source.manifest import Release
-    from molmo_assets.stages.bulk import BulkDownload, Wanted, summarize, wanted_packages
+    from molmo_assets.stages.standalone.bulk import BulkDownload, Wanted, summarize, wanted_packages
 
     hub = Hub(repo)
     release = Release(hub, hub.commit(revision))

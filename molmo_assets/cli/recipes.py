@@ -55,7 +55,7 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Show where each recipe of the home stands."""
     from molmo_assets.home import Home
     from molmo_assets.recipe.registry import registered_recipes
-    from molmo_assets.stages.status import recipe_status
+    from molmo_assets.stages.inspecting.status import recipe_status
 
     located = Home.locate(home)
     registered = registered_recipes(located)
@@ -90,7 +90,7 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
     from molmo_assets.cli.bars import Bars
     from molmo_assets.defs.runner import run_recipe
     from molmo_assets.demo.resource import HubWithSample
-    from molmo_assets.stages.status import recipe_status
+    from molmo_assets.stages.inspecting.status import recipe_status
 
     with Bars() as bars:
         report = run_recipe(home, recipe, HubWithSample(home=str(home.root)), bars)

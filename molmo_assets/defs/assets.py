@@ -16,22 +16,15 @@ from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Export, Recipe, identifier
-from molmo_assets.stages import (
-    agenda,
-    catalog,
-    export,
-    index,
-    listing,
-    publish,
-    scouted,
-    selection,
-    snapshot,
-    upload,
-    validate,
-)
-from molmo_assets.stages.fetch import Supply
+from molmo_assets.stages import agenda
+from molmo_assets.stages.exporting import export, publish, upload
+from molmo_assets.stages.fetching import listing, snapshot
+from molmo_assets.stages.fetching.fetch import Supply
+from molmo_assets.stages.indexing import catalog, index
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import STAGE_VERSIONS
+from molmo_assets.stages.selecting import scouted, selection
+from molmo_assets.stages.validating import validate
 
 Context = dg.AssetExecutionContext
 if TYPE_CHECKING:

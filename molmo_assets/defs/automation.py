@@ -15,9 +15,9 @@ from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.home import Home
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
+from molmo_assets.stages.exporting.publish import GRACE_S, remove_replaced_files
+from molmo_assets.stages.fetching.snapshot import take_snapshot
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.publish import GRACE_S, remove_replaced_files
-from molmo_assets.stages.snapshot import take_snapshot
 
 REFRESH_INTERVAL_S = 10
 _LOOK_AGAIN_S = 300

@@ -11,12 +11,13 @@ from molmo_assets.errors import MolmoAssetsError
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export, Recipe
-from molmo_assets.stages import audits, plan
+from molmo_assets.stages import plan
+from molmo_assets.stages.exporting.verify import Verification, find_exports, verify_export
+from molmo_assets.stages.inspecting import audits
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.receipts import Receipt
 from molmo_assets.stages.running import why_blocked
-from molmo_assets.stages.validate import WARN_ABOVE_INVALID
-from molmo_assets.stages.verify import Verification, find_exports, verify_export
+from molmo_assets.stages.validating.validate import WARN_ABOVE_INVALID
 
 _PROBLEMS_SHOWN = 20
 _CHECKS = {

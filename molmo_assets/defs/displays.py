@@ -14,9 +14,9 @@ from molmo_assets.recipe.settings import Export
 from molmo_assets.report.contact_sheet import sheet_of_episodes
 from molmo_assets.report.markdown import action_ranges, as_text, length_histogram, table
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.judging import EPISODE_TIMEOUT_S
 from molmo_assets.stages.receipts import Receipt
-from molmo_assets.stages.validate import batch_file_of, judged_episodes
+from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S
+from molmo_assets.stages.validating.validate import batch_file_of, judged_episodes
 
 _EPISODES_PICTURED = 4
 _ROWS_PREVIEWED = 8

@@ -20,9 +20,9 @@ from molmo_assets.progress import Progress
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages import agenda
+from molmo_assets.stages.exporting.publish import remove_replaced_files
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import plan
-from molmo_assets.stages.publish import remove_replaced_files
 
 _MISFITS_BEFORE_STOPPING = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}

@@ -15,7 +15,7 @@ from molmo_assets.source.h5 import Trajectory, open_batch, reading
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
 from molmo_assets.source.radym.layout import ClipFile
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.validate import batch_file_of
+from molmo_assets.stages.validating.validate import batch_file_of
 
 _T = TypeVar("_T")
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from molmo_assets.stages import holds
+from molmo_assets.stages.indexing.pruning import prune_trainer_folder
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import ShardPlan, catalog_step, plan_shard, publish_step
-from molmo_assets.stages.pruning import prune_trainer_folder
 from molmo_assets.stages.receipts import Step
 
 

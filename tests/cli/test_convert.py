@@ -10,7 +10,7 @@ import pytest
 from molmo_assets.demo.packing import tar_bytes
 from molmo_assets.demo.sample import FRANKA, RBY1
 from molmo_assets.recipe.settings import Export
-from molmo_assets.stages.converting import Conversion, convert_episode
+from molmo_assets.stages.exporting.tasks import Conversion, convert_episode
 from molmo_assets.video.pyav import PyAVDecoder
 from tests.support import truth
 from tests.support.commands import cli, convert, start_cli
@@ -227,7 +227,7 @@ def test_verify_sees_strays_a_split_without_its_listing_and_a_stale_root(exports
 
 def test_what_an_interrupted_conversion_to_another_format_left_is_removed(house, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("molmo_assets.stages.convert.publish_export", lambda *_: sys.exit(9))
+        patch.setattr("molmo_assets.stages.standalone.convert.publish_export", lambda *_: sys.exit(9))
         cli("convert", house, tmp_path, "--format", "radym", status=9)
     assert (tmp_path / "views").exists()
     convert(house, tmp_path, "cosmos")

@@ -12,8 +12,8 @@ from molmo_assets.progress import Progress
 from molmo_assets.source.download import ShardDownload
 from molmo_assets.source.ledger import Ledger
 from molmo_assets.source.manifest import Release, packages_of
-from molmo_assets.stages import spreading
-from molmo_assets.stages.spreading import download_on
+from molmo_assets.stages.fetching import spreading
+from molmo_assets.stages.fetching.spreading import download_on
 from tests.support.hubs import FaultyHandler
 
 HOUSES = {f"house_{n}/traj.h5": bytes([n]) * 5000 for n in range(6)}

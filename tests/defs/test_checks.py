@@ -6,7 +6,7 @@ import pytest
 
 from molmo_assets.home import Home
 from molmo_assets.recipe.reading import read_recipe
-from molmo_assets.stages import audits
+from molmo_assets.stages.inspecting import audits
 from molmo_assets.stages.job import Job
 from tests.support.ticks import Daemon
 from tests.support.truth import STORED

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from molmo_assets.errors import UsageError
-from molmo_assets.formats.buffers import Buffer
+from molmo_assets.formats.webdataset.buffers import Buffer
 
 
 @pytest.mark.parametrize(

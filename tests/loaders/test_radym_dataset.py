@@ -81,7 +81,6 @@ def export(house, tmp_path_factory):
 
 def test_the_manuals_example_runs(export, monkeypatch, capsys):
     monkeypatch.chdir(export.parent)
-    monkeypatch.setattr("molmo_assets.RadymDataset", RadymDataset, raising=False)
     page = (Path(__file__).parents[2] / "docs/radym.md").read_text()
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})
     assert capsys.readouterr().out.splitlines() == ["(3, 106, 188)", "(8, 106, 188, 3)"]

@@ -11,7 +11,7 @@ from molmo_assets.progress import Progress
 from molmo_assets.quality import file_tasks
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.verdicts import describe_file, judge_episode
-from molmo_assets.stages import judging
+from molmo_assets.stages.validating import judging
 from tests.support import tasks
 from tests.support.editing import edit, get_row, replace, set_row
 from tests.support.truth import SHOULDER, STORED, WRIST

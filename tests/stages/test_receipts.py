@@ -291,7 +291,7 @@ def test_a_recipe_that_was_not_run_again_does_not_speak_for_a_replaced_shard(hub
     assert "2_of_2" not in (project.home / folder / "valid_trajectory_index.json").read_text()
 
 
-@pytest.mark.parametrize("task", ["judging._judge", "export.convert_episode"])
+@pytest.mark.parametrize("task", ["validating.judging._judge", "exporting.export.convert_episode"])
 def test_workers_killed_for_want_of_memory_cost_no_episode(hub, project, task):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(f"molmo_assets.stages.{task}", tasks.be_killed)

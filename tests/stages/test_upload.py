@@ -12,7 +12,7 @@ import pytest
 from molmo_assets import MolmoAssetsError, ShardDataset, storage
 from molmo_assets.errors import UsageError
 from molmo_assets.progress import Progress
-from molmo_assets.stages.upload import JOURNAL, is_uploaded, require_destination, upload_export
+from molmo_assets.stages.exporting.upload import JOURNAL, is_uploaded, require_destination, upload_export
 from tests.support import truth
 from tests.support.commands import cli, convert
 from tests.support.s3 import KEY, SECRET, s3  # noqa: F401

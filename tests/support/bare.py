@@ -8,10 +8,15 @@ from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register
 from molmo_assets.source.hub import Hub
 from molmo_assets.source.retries import Patience
-from molmo_assets.stages import agenda, catalog, export, index, listing, publish, scouted, selection, snapshot, validate
-from molmo_assets.stages.fetch import Supply
+from molmo_assets.stages import agenda
+from molmo_assets.stages.exporting import export, publish
+from molmo_assets.stages.fetching import listing, snapshot
+from molmo_assets.stages.fetching.fetch import Supply
+from molmo_assets.stages.indexing import catalog, index
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import plan
+from molmo_assets.stages.selecting import scouted, selection
+from molmo_assets.stages.validating import validate
 
 
 def run_bare(recipe_file, home, executor):

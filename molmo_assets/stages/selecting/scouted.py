@@ -6,14 +6,14 @@ from molmo_assets.catalog.findings import Findings
 from molmo_assets.catalog.tables import SCOUTED
 from molmo_assets.errors import MolmoAssetsError
 from molmo_assets.files import write_document
-from molmo_assets.stages.choosing import Chooser
-from molmo_assets.stages.fetch import Supply, download_shard, failure_of
+from molmo_assets.stages.fetching.fetch import Supply, download_shard, failure_of
+from molmo_assets.stages.fetching.listing import chosen_packages, listed_packages
 from molmo_assets.stages.job import Shard
-from molmo_assets.stages.listing import chosen_packages, listed_packages
 from molmo_assets.stages.plan import choice_fingerprints
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.stages.running import fits_some_shard, run_stage
-from molmo_assets.stages.scouting import finds_more_on_disk, scout_packages
+from molmo_assets.stages.selecting.choosing import Chooser
+from molmo_assets.stages.selecting.scouting import finds_more_on_disk, scout_packages
 
 
 def scout_shard(supply: Supply, shard: Shard) -> Receipt:

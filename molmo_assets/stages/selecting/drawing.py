@@ -10,11 +10,11 @@ from molmo_assets.catalog.quota import Quota
 from molmo_assets.catalog.tables import EPISODES, SCOUTED
 from molmo_assets.files import fingerprint
 from molmo_assets.source.layout import Package
-from molmo_assets.stages.choosing import Chooser
+from molmo_assets.stages.fetching.listing import every_package
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.listing import every_package
 from molmo_assets.stages.plan import verdicts_file
-from molmo_assets.stages.scouting import unscouted
+from molmo_assets.stages.selecting.choosing import Chooser
+from molmo_assets.stages.selecting.scouting import unscouted
 
 Parcel = tuple[Shard, Package]
 _MOST_SCOUTED_AHEAD = 256

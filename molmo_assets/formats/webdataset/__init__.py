@@ -14,10 +14,10 @@ from molmo_assets.episode import Episode
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.formats import archives, latents
 from molmo_assets.formats.base import Check, Finished, Format, Group, Mismatch, Pack, Sample, expect
-from molmo_assets.formats.buffers import Buffer
 from molmo_assets.formats.scratch import Scratch
 from molmo_assets.formats.take import Footage, Take
-from molmo_assets.formats.windows import Windows
+from molmo_assets.formats.webdataset.buffers import Buffer
+from molmo_assets.formats.webdataset.windows import Windows
 from molmo_assets.recipe.settings import Export
 
 _MEMBER = re.compile(r"[^.]+\.(?P<label>\w+)\.\(-?\d+,(?P<cam>\d+)\)(\.\(-?\d+,\d+\))?\.(?P<count>\d+)\.(jpg|png|npz)")

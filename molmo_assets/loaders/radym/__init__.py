@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from molmo_assets.errors import BadEpisode, MolmoAssetsError, UsageError, suggest
-from molmo_assets.loaders.radym_fields import Field, custom_field, open_timeline, standard_fields
-from molmo_assets.loaders.radym_index import EACH_VIEW_ALONE, Video, list_videos, require_distinct_keys
+from molmo_assets.loaders.radym.fields import Field, custom_field, open_timeline, standard_fields
+from molmo_assets.loaders.radym.index import EACH_VIEW_ALONE, Video, list_videos, require_distinct_keys
 from molmo_assets.source.radym.reader import Reader
 from molmo_assets.source.radym.storage import Storage, location_of
 

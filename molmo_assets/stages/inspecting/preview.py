@@ -14,13 +14,13 @@ from molmo_assets.source.download import MAX_SPAN_BYTES, merge_ranges
 from molmo_assets.source.heads import LEAST_H5_SHARE, MOST_H5_SHARE
 from molmo_assets.source.layout import Package
 from molmo_assets.stages import holds
-from molmo_assets.stages.choosing import Chooser
-from molmo_assets.stages.drawing import Draw
+from molmo_assets.stages.fetching.listing import every_package
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.listing import every_package
 from molmo_assets.stages.plan import ShardPlan, choice_fingerprints, plan_shard, selection_step, verdicts_file
 from molmo_assets.stages.running import last_failure
-from molmo_assets.stages.scouting import unscouted
+from molmo_assets.stages.selecting.choosing import Chooser
+from molmo_assets.stages.selecting.drawing import Draw
+from molmo_assets.stages.selecting.scouting import unscouted
 
 
 @dataclass

@@ -21,7 +21,7 @@ from molmo_assets.quality.summary import Summaries
 from molmo_assets.quality.verdicts import FileVerdicts
 from molmo_assets.recipe.settings import cameras_for
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, BatchFile, find_batch_files, placed
-from molmo_assets.stages.judging import EPISODE_TIMEOUT_S, Tally, describe_files, judge_described
+from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S, Tally, describe_files, judge_described
 
 _T = TypeVar("_T")
 _FILES_AT_ONCE = 256

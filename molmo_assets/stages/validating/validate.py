@@ -13,13 +13,13 @@ from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.verdicts import FileVerdicts
 from molmo_assets.source.episodes import file_of_row
 from molmo_assets.source.layout import BatchFile, Package, natural_order
-from molmo_assets.stages.fetch import batch_files
+from molmo_assets.stages.fetching.fetch import batch_files
+from molmo_assets.stages.fetching.listing import chosen_episodes, chosen_packages
 from molmo_assets.stages.job import Job, Shard, Wanted
-from molmo_assets.stages.judging import Tally, describe_files, judge_described
-from molmo_assets.stages.listing import chosen_episodes, chosen_packages
 from molmo_assets.stages.plan import shard_steps, verdicts_file
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.stages.running import run_stage
+from molmo_assets.stages.validating.judging import Tally, describe_files, judge_described
 
 WARN_ABOVE_INVALID = 0.25
 

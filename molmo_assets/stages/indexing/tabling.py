@@ -22,8 +22,8 @@ from molmo_assets.catalog.tables import (
 )
 from molmo_assets.errors import MolmoAssetsError
 from molmo_assets.source.layout import Package
+from molmo_assets.stages.fetching.listing import chosen_packages, every_package
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.listing import chosen_packages, every_package
 from molmo_assets.stages.plan import PlannedHome, ShardPlan, verdicts_file
 
 _STATES = ("pending", "scouted", "downloaded", "validated")

@@ -24,15 +24,15 @@ from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export, Recipe, VideoCheck
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import BatchFile, find_batch_files
-from molmo_assets.stages.converting import take_for
-from molmo_assets.stages.export import export_shard
-from molmo_assets.stages.fetch import Supply, download_shard
+from molmo_assets.stages.exporting.export import export_shard
+from molmo_assets.stages.exporting.placed import note_placed
+from molmo_assets.stages.exporting.publish import publish_export
+from molmo_assets.stages.exporting.tasks import take_for
+from molmo_assets.stages.fetching.fetch import Supply, download_shard
+from molmo_assets.stages.fetching.listing import list_packages
+from molmo_assets.stages.fetching.snapshot import take_snapshot
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.listing import list_packages
-from molmo_assets.stages.placed import note_placed
-from molmo_assets.stages.publish import publish_export
-from molmo_assets.stages.snapshot import take_snapshot
-from molmo_assets.stages.validate import judged_episodes, validate_shard
+from molmo_assets.stages.validating.validate import judged_episodes, validate_shard
 from molmo_assets.video.choice import choose_decoder
 
 _WORK_FOLDER = ".molmo-assets-convert"

@@ -21,12 +21,12 @@ from molmo_assets.source.manifest import packages_of, shard_is_absent
 from molmo_assets.source.radym.layout import ClipFile
 from molmo_assets.source.ranges import RemoteFile
 from molmo_assets.stages import holds
+from molmo_assets.stages.fetching.listing import chosen_packages
+from molmo_assets.stages.fetching.spreading import download_on
 from molmo_assets.stages.job import Job, Shard, Wanted
-from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import plan_shard
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.stages.running import run_stage
-from molmo_assets.stages.spreading import download_on
 
 _ERRORS_SHOWN = 5
 

@@ -25,11 +25,11 @@ from molmo_assets.formats.registry import FORMAT_VERSIONS, load_format
 from molmo_assets.progress import Progress
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.recipe.settings import Export
+from molmo_assets.stages.exporting.placed import note_placed, placed_splits, remove_unlisted
+from molmo_assets.stages.exporting.upload import holds_a_complete_export, is_uploaded, upload_export
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.placed import note_placed, placed_splits, remove_unlisted
 from molmo_assets.stages.plan import ShardPlan, plan, publish_step
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size_and_time
-from molmo_assets.stages.upload import holds_a_complete_export, is_uploaded, upload_export
 
 GRACE_S = 24 * 3600
 """How long a refresh that nobody typed keeps the files that it replaces, for jobs that are reading them."""

@@ -8,10 +8,10 @@ from molmo_assets.files import read_document, write_json
 from molmo_assets.quality.index import IndexWriter
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE
+from molmo_assets.stages.indexing.tabling import write_catalog_tables
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import PlannedHome, catalog_share, catalog_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
-from molmo_assets.stages.tabling import write_catalog_tables
 
 
 def build_catalog(job: Job) -> Receipt:

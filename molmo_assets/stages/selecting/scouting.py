@@ -23,11 +23,11 @@ from molmo_assets.source.heads import Head, read_head
 from molmo_assets.source.layout import BatchFile, Package, is_batch_file
 from molmo_assets.source.packages import BadPackage
 from molmo_assets.source.retries import stop_waiting_on
-from molmo_assets.stages.choosing import Chooser
-from molmo_assets.stages.fetch import Supply, batch_files, download_slot, head_file, unpacked_file
+from molmo_assets.stages.fetching.fetch import Supply, batch_files, download_slot, head_file, unpacked_file
+from molmo_assets.stages.fetching.listing import in_batches
 from molmo_assets.stages.job import Job, Shard, Wanted
-from molmo_assets.stages.judging import EPISODE_TIMEOUT_S
-from molmo_assets.stages.listing import in_batches
+from molmo_assets.stages.selecting.choosing import Chooser
+from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S
 
 PACKAGES_AT_ONCE = 32
 _SCRATCH_BYTES = 4 << 30

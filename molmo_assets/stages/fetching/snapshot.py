@@ -28,8 +28,8 @@ from molmo_assets.source.manifest import (
     require_parts,
 )
 from molmo_assets.source.ranges import RemoteFile
+from molmo_assets.stages.fetching.listing import every_package
 from molmo_assets.stages.job import Job, Shard, manifest_file
-from molmo_assets.stages.listing import every_package
 from molmo_assets.stages.receipts import Receipt
 from molmo_assets.stages.store import store_for_folder, store_for_repo
 

@@ -9,9 +9,9 @@ import numpy as np
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.formats import latents
 from molmo_assets.formats.archives import npz_bytes
-from molmo_assets.formats.buffers import Buffer
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.formats.take import Take, View
+from molmo_assets.formats.webdataset.buffers import Buffer
 from molmo_assets.recipe.settings import Export, Latents
 from molmo_assets.video.encode import jpeg_bytes, png_bytes
 from molmo_assets.video.framing import Framer

@@ -16,14 +16,14 @@ from molmo_assets.formats.registry import load_format
 from molmo_assets.progress import Progress
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.recipe.settings import Export
-from molmo_assets.stages.converting import Conversion, Converted, Packing, convert_episode, pack_samples
+from molmo_assets.stages.exporting.placed import note_placed
+from molmo_assets.stages.exporting.tasks import Conversion, Converted, Packing, convert_episode, pack_samples
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.judging import lost_episode
-from molmo_assets.stages.placed import note_placed
 from molmo_assets.stages.plan import shard_steps, upstream_of
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.stages.running import fits_some_shard, run_stage
-from molmo_assets.stages.validate import batch_file_of, judged_episodes
+from molmo_assets.stages.validating.judging import lost_episode
+from molmo_assets.stages.validating.validate import batch_file_of, judged_episodes
 
 CONVERSION_TIMEOUT_S = 1800.0
 _WARNINGS_SHOWN = 5

@@ -18,13 +18,13 @@ from molmo_assets.quality.summary import Summaries
 from molmo_assets.quality.trainer import Preparation, prepare_for_trainer
 from molmo_assets.source.layout import split_folder
 from molmo_assets.stages import holds
+from molmo_assets.stages.fetching.listing import chosen_packages
+from molmo_assets.stages.indexing.pruning import note_dropped
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import shard_steps
-from molmo_assets.stages.pruning import note_dropped
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content, by_size_and_time
 from molmo_assets.stages.running import require_usable_verdicts, run_stage
-from molmo_assets.stages.validate import batch_file_of, judged_episodes, rules_of
+from molmo_assets.stages.validating.validate import batch_file_of, judged_episodes, rules_of
 
 
 def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:

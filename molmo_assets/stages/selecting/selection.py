@@ -11,14 +11,14 @@ from molmo_assets.catalog.tables import EPISODES
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.files import write_document
 from molmo_assets.stages import holds
-from molmo_assets.stages.drawing import Draw, Parcel, Pick
-from molmo_assets.stages.fetch import Supply, failure_of, fetch_packages
+from molmo_assets.stages.fetching.fetch import Supply, failure_of, fetch_packages
+from molmo_assets.stages.fetching.listing import in_batches
 from molmo_assets.stages.job import Shard, Wanted
-from molmo_assets.stages.listing import in_batches
 from molmo_assets.stages.plan import selection_step, verdicts_file
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
-from molmo_assets.stages.scouting import PACKAGES_AT_ONCE, finds_more_on_disk, scout_packages
-from molmo_assets.stages.validate import judge_packages
+from molmo_assets.stages.selecting.drawing import Draw, Parcel, Pick
+from molmo_assets.stages.selecting.scouting import PACKAGES_AT_ONCE, finds_more_on_disk, scout_packages
+from molmo_assets.stages.validating.validate import judge_packages
 
 
 def select_episodes(supply: Supply) -> Receipt:

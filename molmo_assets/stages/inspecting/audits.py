@@ -14,10 +14,10 @@ from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import Package, split_folder
 from molmo_assets.source.manifest import in_parts, packages_of
 from molmo_assets.source.radym.layout import clip_at
+from molmo_assets.stages.fetching.listing import chosen_packages
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.listing import chosen_packages
 from molmo_assets.stages.plan import shard_steps
-from molmo_assets.stages.validate import batch_file_of, judged_episodes
+from molmo_assets.stages.validating.validate import batch_file_of, judged_episodes
 
 _LEAKS = """
 SELECT v.h5, v.traj, t.h5, t.traj, v.episode_id, t.episode_id

@@ -1,0 +1,1 @@
+"""Valid episodes converted, published, mirrored and verified."""

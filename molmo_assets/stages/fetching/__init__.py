@@ -1,0 +1,1 @@
+"""The source pinned to a commit, its shards' packages, and those on disk."""

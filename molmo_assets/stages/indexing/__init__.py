@@ -1,0 +1,1 @@
+"""The verdicts where people read them: the trainer's masks and index, and the catalog."""

@@ -1,0 +1,1 @@
+"""What only looks: `plan`, `status`, `doctor` and the asset checks."""

@@ -1,0 +1,1 @@
+"""Commands that work on any folder, with no recipe and no Dagster."""
