@@ -16,7 +16,7 @@ from benchmarks.hub import serving
 from benchmarks.measure import Figures, command
 from molmo_assets.defs.instance import open_instance
 from molmo_assets.demo.packing import house_package, write_split
-from molmo_assets.files import document_bytes
+from molmo_assets.documents import document_bytes
 from molmo_assets.home import Home
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register

@@ -1,7 +1,7 @@
 """One episode, as checks, formats and loaders see it. It knows nothing of HDF5."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +28,17 @@ def taken_actions(stored_rows: Sequence[_T]) -> Sequence[_T]:
     the last row only marks the end. An episode of T steps has T - 2 actions.
     """
     return stored_rows[1:-1]
+
+
+def acted_from(states: Floats) -> Floats:
+    """The T - 2 states that `taken_actions` pairs with an action."""
+    return states[:-2]
+
+
+def require_cameras(names: Iterable[str] | None, offered: Collection[str]) -> None:
+    for name in names or ():
+        if name not in offered:
+            raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, offered)}")
 
 
 @dataclass(frozen=True)
@@ -131,7 +142,5 @@ class Episode:
 
     def choose_cameras(self, names: Sequence[str] | None) -> list[Camera]:
         """The named cameras in the order given; all of them for None."""
-        for name in names or ():
-            if name not in self.cameras:
-                raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, self.cameras)}")
+        require_cameras(names, self.cameras)
         return [self.cameras[name] for name in (self.cameras if names is None else names)]

@@ -1,25 +1,19 @@
-"""Files that are whole or absent, and JSON documents that carry their format version."""
+"""Files that are whole or absent."""
 
 import filecmp
-import hashlib
 import os
 import re
 import secrets
 import shutil
 import time
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import orjson
+from molmo_assets.digests import fingerprint
 
-from molmo_assets.errors import FatalError
-
-FORMAT_VERSION = 1
-_ENDING = b',"crc32":"%08x"}\n'
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_S = 24 * 3600
 
@@ -85,62 +79,6 @@ def write_bytes(target: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def write_json(target: Path, value: Any) -> None:
-    write_bytes(target, orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_INDENT_2))
-
-
-def write_document(target: Path, fields: Mapping[str, Any], *, indent: bool = False) -> None:
-    """An indented one is for people and other tools. The others are ours alone, and end in their own checksum."""
-    if indent:
-        return write_json(target, {"format_version": FORMAT_VERSION, **fields})
-    write_bytes(target, document_bytes(fields))
-
-
-def document_bytes(fields: Mapping[str, Any]) -> bytes:
-    body = orjson.dumps({"format_version": FORMAT_VERSION, **fields})[:-1]
-    return body + _ENDING % zlib.crc32(body)
-
-
-def read_document(path: Path | str) -> dict[str, Any] | None:
-    """The fields of a stored document; None if it is absent or damaged, so that its work is redone."""
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (`status` reads tens of thousands)
-            return parse_document(file.read(), path)
-    except FileNotFoundError:
-        return None
-
-
-def parse_document(content: bytes, path: object) -> dict[str, Any] | None:
-    try:
-        fields = orjson.loads(content)
-    except orjson.JSONDecodeError:
-        return None
-    if not isinstance(fields, dict) or not isinstance(version := fields.pop("format_version", None), int):
-        return None
-    if fields.pop("crc32", None) or content.startswith(b'{"format_version":%d,"' % FORMAT_VERSION):
-        body = content[: -len(_ENDING % 0)]
-        if content[len(body) :] != _ENDING % zlib.crc32(body):
-            return None
-    if version > FORMAT_VERSION:
-        raise FatalError(
-            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade molmo-assets."
-        )
-    return fields
-
-
-def fingerprint(*ingredients: Any) -> str:
-    return hashlib.sha256(orjson.dumps(ingredients, option=orjson.OPT_SORT_KEYS)).hexdigest()[:24]
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def checksum_of(path: Path) -> dict[str, Any]:
-    return {"bytes": path.stat().st_size, "sha256": sha256_of(path)}
-
-
 def link(source: Path, target: Path, *, or_else: Literal["copy", "symlink"]) -> None:
     """A hard link, which takes no room and survives a mount or a move; `or_else` is for disks without them."""
     if target.exists() and target.samefile(source):
@@ -153,3 +91,12 @@ def link(source: Path, target: Path, *, or_else: Literal["copy", "symlink"]) -> 
             shutil.copyfile(source, stand_in) if or_else == "copy" else stand_in.symlink_to(source.absolute())
     else:
         partial.replace(target)
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or what it would be created in. A link that leads nowhere counts."""
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
+def is_writable_folder(path: Path) -> bool:
+    return path.is_dir() and os.access(path, os.W_OK | os.X_OK)

@@ -1,4 +1,4 @@
-"""Rotations, in the forms that formats ask for."""
+"""Rotations and intrinsics, in the forms that formats ask for."""
 
 import numpy as np
 
@@ -32,3 +32,10 @@ def rotations_from_wxyz(quaternions: Floats) -> Floats:
         [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
     ]
     return np.array(rows).transpose(2, 0, 1)
+
+
+def intrinsic_matrices(intrinsics: Floats) -> Floats:
+    """(N, 4) of fx, fy, cx, cy to (N, 3, 3)."""
+    matrices = np.tile(np.eye(3), (len(intrinsics), 1, 1))
+    matrices[:, [0, 1, 0, 1], [0, 1, 2, 2]] = intrinsics
+    return matrices

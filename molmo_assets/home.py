@@ -48,6 +48,10 @@ class Home:
     def trainer(self, recipe: str) -> Path:
         return self.root / "trainer" / recipe
 
+    def run_lock(self, recipe: str) -> FileLock:
+        """Held by `molmo-assets run`."""
+        return self.lock(f"recipes/{recipe}")
+
     def lock(self, name: str) -> FileLock:
         """A lock between processes, which the system releases when its holder dies."""
         path = self.state / "locks" / f"{name}.lock"

@@ -1,11 +1,13 @@
-"""What names an episode, and a kind of action. Commands that start quickly need these, and not numpy."""
+"""What names an episode, an action, a check and a decoder. Commands that start quickly need these, and not numpy."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from molmo_assets.files import fingerprint
+from molmo_assets.digests import fingerprint
 
 ActionKey = Literal["joint_pos", "joint_pos_rel", "commanded_action", "ee_pose", "ee_twist"]
+VideoCheck = Literal["structure", "sampled", "full"]
+DecoderName = Literal["auto", "pyav", "decord", "decord-gpu", "nvdec"]
 
 
 @dataclass(frozen=True, order=True)

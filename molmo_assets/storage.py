@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from molmo_assets.digests import fingerprint
 from molmo_assets.errors import UsageError, explaining_os_errors, suggest
-from molmo_assets.files import fingerprint, replacing
+from molmo_assets.files import replacing
 from molmo_assets.storage_faults import Missing, explain, is_transient
 
 _T = TypeVar("_T")

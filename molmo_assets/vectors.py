@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.episode import Episode, Floats, Row
+from molmo_assets.episode import Episode, Floats, Row, acted_from
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.robots import in_vector_order, is_gripper
 
@@ -83,13 +83,14 @@ def state_vectors(episode: Episode, kind: str) -> Vectors:
     """(T - 2, D): the states that have an action, as `joints` or as `end_effector` poses and grippers."""
     groups = by_group(episode.qpos, "obs/agent/qpos")
     joints = {
-        name: _with_held_target(groups[name], episode.steps, [])[:-2] for name in in_vector_order(episode.robot, groups)
+        name: acted_from(_with_held_target(groups[name], episode.steps, []))
+        for name in in_vector_order(episode.robot, groups)
     }
     if not joints:
         raise BadEpisode(Reason.STATE_MISSING, "obs/agent/qpos holds no numbers.")
     if kind == "joints":
         return _flatten(joints)
-    poses = {name: values[:-2] for name, values in episode.end_effectors.items()}
+    poses = {name: acted_from(values) for name, values in episode.end_effectors.items()}
     if not poses or not all(np.isfinite(values).all() for values in poses.values()):
         raise BadEpisode(Reason.STATE_MISSING, "it has no finite end effector poses (obs/extra/tcp_pose).")
     return _flatten(poses | {name: values for name, values in joints.items() if is_gripper(name)}, _POSE_AXES)

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import FatalError
-from molmo_assets.files import read_document, replacing, write_bytes, write_document
+from molmo_assets.files import replacing, write_bytes
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -7,8 +7,8 @@ import molmo_assets
 
 PACKAGE = Path(molmo_assets.__file__).parent
 LAYERS = [
-    "source",
     "video",
+    "source",
     "quality",
     "catalog",
     "formats",

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from molmo_assets.catalog.tables import read_table, write_tables
+from molmo_assets.documents import document_bytes, parse_document
 from molmo_assets.errors import is_machine_fault
-from molmo_assets.files import document_bytes, parse_document
 from molmo_assets.source.layout import Package
 
 Row = dict[str, Any]

@@ -8,8 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.episode import category_of
-from molmo_assets.files import FORMAT_VERSION, replacing
+from molmo_assets.files import replacing
 from molmo_assets.quality.verdicts import FileVerdicts
 
 _ROWS_PER_GROUP = 65_536

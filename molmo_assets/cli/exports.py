@@ -1,7 +1,7 @@
 """The commands for one export, without a home: convert and verify."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal
@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption, absolute
 from molmo_assets.cli.output import counted, show, show_json, warn
 from molmo_assets.errors import UsageError
+from molmo_assets.keys import VideoCheck
 
 OutArgument = Annotated[Path, typer.Argument(metavar="OUT", help="The export's folder.")]
 
@@ -42,7 +43,7 @@ def convert(
     version: Annotated[str | None, typer.Option(metavar="3.0|2.1", help="lerobot.")] = None,
     preset: Annotated[str | None, typer.Option(metavar="groot", help="lerobot.")] = None,
     video_check: Annotated[
-        Literal["structure", "sampled", "full"] | None,
+        VideoCheck | None,
         typer.Option(help="[default: full, or structure for videos that `validate` has decoded]"),
     ] = None,
     decoder: DecoderOption = "auto",

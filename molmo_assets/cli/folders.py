@@ -1,16 +1,17 @@
 """The commands that prepare a folder for the MolmoBot trainer: validate, repair and stats."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption, absolute
 from molmo_assets.cli.output import counted, note, show, show_json, show_table, warn
 from molmo_assets.errors import UsageError
+from molmo_assets.keys import VideoCheck
 
 if TYPE_CHECKING:
-    from molmo_assets.stages.standalone.postprocess import Validated
+    from molmo_assets.stages.standalone.validate import Validated
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Report, and write nothing.")]
 
@@ -27,7 +28,7 @@ def validate(
     ] = None,
     no_video: Annotated[bool, typer.Option("--no-video", help="Leave videos unchecked.")] = False,
     video_check: Annotated[
-        Literal["structure", "sampled", "full"],
+        VideoCheck,
         typer.Option(help="Read only the index, also decode reference frames, or decode every frame."),
     ] = "sampled",
     frames_to_check: Annotated[
@@ -45,7 +46,8 @@ def validate(
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.quality.checks import Rules
-    from molmo_assets.stages.standalone.postprocess import validate_folder
+    from molmo_assets.recipe.values import ANY_ROBOT
+    from molmo_assets.stages.standalone.validate import validate_folder
     from molmo_assets.video.choice import choose_decoder
 
     words = check_visibility or []
@@ -58,7 +60,7 @@ def validate(
     rules = Rules(
         min_steps=min_steps,
         visibility=tuple(zip(words[::2], words[1::2], strict=True)),
-        cameras={"*": tuple(cameras)} if cameras else None,
+        cameras={ANY_ROBOT: tuple(cameras)} if cameras else None,
         video=None if no_video else video_check,
         frames_to_check=(0 if video_check == "structure" else 3) if frames_to_check is None else frames_to_check,
         decoder=choice.name,
@@ -83,7 +85,7 @@ def repair(
     """Fill obs/sensor_data with the names of each episode's videos."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.stages.standalone.postprocess import repair_folder
+    from molmo_assets.stages.standalone.edit import repair_folder
 
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         report = repair_folder(
@@ -115,7 +117,7 @@ def stats(
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.quality.stats import DEFAULT_KEYS
     from molmo_assets.source.layout import STATS_FILE
-    from molmo_assets.stages.standalone.postprocess import stats_of_folder
+    from molmo_assets.stages.standalone.edit import stats_of_folder
 
     if keys and keys_file:
         raise UsageError("Give --keys or --keys-file, not both.")

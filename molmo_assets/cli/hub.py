@@ -51,13 +51,11 @@ def download(
     from molmo_assets.source.download import require_free_disk
     from molmo_assets.source.hub import Hub
     from molmo_assets.source.manifest import Release
-    from molmo_assets.stages.standalone.bulk import BulkDownload, Wanted, summarize, wanted_packages
+    from molmo_assets.stages.standalone.bulk import BulkDownload, Scope, summarize, wanted_packages
 
     hub = Hub(repo)
     release = Release(hub, hub.commit(revision))
-    chosen = wanted_packages(
-        release, Wanted(config or None, None if split == "all" else [split], part, max_part_shards)
-    )
+    chosen = wanted_packages(release, Scope(config or None, None if split == "all" else [split], part, max_part_shards))
     if list_only or dest is None:
         return _show_listing(release, summarize(chosen), as_json)
 

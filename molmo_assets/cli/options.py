@@ -4,9 +4,11 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
+
+from molmo_assets.keys import DecoderName
 
 HomeOption = Annotated[
     Path | None,
@@ -19,7 +21,7 @@ FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A folder wi
 WorkersOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="[default: one for each usable core]")]
 CamerasOption = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these cameras.")]
 DecoderOption = Annotated[
-    Literal["auto", "pyav", "decord", "nvdec", "decord-gpu"],
+    DecoderName,
     typer.Option(help="auto is nvdec where a trial decode works, else pyav."),
 ]
 
@@ -34,7 +36,8 @@ def repeat_flags(arguments: Sequence[str]) -> list[str]:
         if argument.startswith("-"):
             flag, values = argument, 0
         else:
-            expanded += [flag] * (0 < values < _MOST_VALUES.get(flag, 0))
+            if 0 < values < _MOST_VALUES.get(flag, 0):
+                expanded.append(flag)
             values += 1
         expanded.append(argument)
     return expanded

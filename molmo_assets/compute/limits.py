@@ -25,7 +25,9 @@ def usable_workers(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
 def _groups(membership: Path) -> Iterator[PurePosixPath]:
     """A container's limits are at the root. Slurm and systemd set theirs on our own group, or one above it."""
     yield PurePosixPath()
-    for line in membership.read_text().splitlines() if membership.is_file() else ():
+    if not membership.is_file():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not {"", "cpu", "memory"}.isdisjoint(controllers.split(",")):
             group = PurePosixPath(path.lstrip("/"))

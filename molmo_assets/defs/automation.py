@@ -10,8 +10,9 @@ from molmo_assets.defs.metadata import metadata_of
 from molmo_assets.defs.naming import asset_key, name_of, shard_assets
 from molmo_assets.defs.resources import HubResource
 from molmo_assets.defs.ticks import TRIES, Tick, is_being_run
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.home import Home
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe

@@ -47,7 +47,8 @@ def invalid_share(job: Job, shard: Shard, verdicts: Receipt) -> dg.AssetCheckRes
     if why := why_blocked(job, shard, verdicts):
         return _result([why], share=share)
     is_high = share > WARN_ABOVE_INVALID and job.recipe.validation.max_invalid is None and not job.picks
-    return _result([f"{share:.0%} of the episodes are invalid."] * is_high, dg.AssetCheckSeverity.WARN, share=share)
+    problems = [f"{share:.0%} of the episodes are invalid."] if is_high else []
+    return _result(problems, dg.AssetCheckSeverity.WARN, share=share)
 
 
 def index_matches_masks(job: Job, shard: Shard) -> dg.AssetCheckResult:
@@ -77,7 +78,7 @@ def verify_check(home: Home, recipe: Recipe, export: Export, progress: Progress)
             problems = [f"{each['problem']}: {each['file']}: {each['detail']}" for each in report.problems]
         except MolmoAssetsError as error:
             problems = [str(error)]
-        remedy = ["Delete those files and run again."] * bool(problems)
+        remedy = ["Delete those files and run again."] if problems else []
         return _result(problems[: _PROBLEMS_SHOWN - 1] + remedy, files=report.files, bytes=report.bytes)
 
     return verify

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from molmo_assets.catalog.tables import EPISODES, catalog_files, read_table
 from molmo_assets.compute.executor import Executor, Lost
-from molmo_assets.files import read_document
+from molmo_assets.documents import read_document
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
 from molmo_assets.recipe.settings import Export
 from molmo_assets.report.contact_sheet import sheet_of_episodes

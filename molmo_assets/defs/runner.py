@@ -51,7 +51,7 @@ class RunReport:
 def run_recipe(home: Home, recipe: Recipe, hub: HubResource, progress: Progress) -> RunReport:
     require_usable(recipe)
     with explaining_os_errors(home.root):
-        lock = home.lock(f"recipes/{recipe.name}")
+        lock = home.run_lock(recipe.name)
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -78,12 +78,17 @@ class _Run:
     def all(self) -> RunReport:
         if failures := self.materialize(["hub_snapshot"]):
             raise failures[0].error
-        for failure in self.materialize(["selection"]) if self.recipe.select.episodes else ():
-            if isinstance(failure.error, FatalError) or Job.load(self.home, self.recipe).picks is None:
-                raise failure.error
+        if self.recipe.select.episodes:
+            self.selection()
         self.shards(Job.load(self.home, self.recipe))
         self.fan_ins(Job.load(self.home, self.recipe))
         return self.report
+
+    def selection(self) -> None:
+        """If only some of its shards fail, the others go on."""
+        for failure in self.materialize(["selection"]):
+            if isinstance(failure.error, FatalError) or Job.load(self.home, self.recipe).picks is None:
+                raise failure.error
 
     def shards(self, job: Job) -> None:
         stages, common = shard_assets(self.recipe), self.recipe.shard_stages
@@ -109,17 +114,20 @@ class _Run:
                 misfits[key] = chain
             if any(isinstance(error, FatalError) for error in errors) or len(misfits) == _MISFITS_BEFORE_STOPPING:
                 return
+        if not has_succeeded:
+            return
         # Now that the recipe is known to fit other shards, these may simply lack a camera.
-        for key, chain in misfits.items() if has_succeeded else ():
+        for key, chain in misfits.items():
             self.report.failures = [failure for failure in self.report.failures if failure.shard != key]
             self.materialize(chain, key)
 
     def fan_ins(self, job: Job) -> None:
         agenda.release_what_is_done(job)
         mirrored = {export.name for export in self.recipe.exports if export.to}
+        steps, _ = agenda.fan_in_steps(job)
         due = [
             name
-            for name, step in agenda.fan_in_steps(job).items()
+            for name, step in steps.items()
             if not step.is_done()
             or self.report.work
             or name in mirrored

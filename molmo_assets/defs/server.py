@@ -81,7 +81,7 @@ def _tidy_instance(home: Home) -> None:
         for recipe in registered_recipes(home).recipes:
             if job := Job.find(home, recipe):
                 register_partitions(instance, job)
-            with suppress(Timeout), home.lock(f"recipes/{recipe.name}").acquire(blocking=False):
+            with suppress(Timeout), home.run_lock(recipe.name).acquire(blocking=False):
                 close_abandoned_runs(instance, recipe.name)
 
 

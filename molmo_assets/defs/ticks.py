@@ -11,7 +11,7 @@ import dagster as dg
 from filelock import Timeout
 
 from molmo_assets.defs.naming import RECIPE_TAG, WORK_TAG, asset_key, name_of, register_partitions
-from molmo_assets.files import fingerprint
+from molmo_assets.digests import fingerprint
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages import agenda
@@ -31,7 +31,7 @@ _UNFINISHED = [_Status.QUEUED, _Status.NOT_STARTED, _Status.STARTING, _Status.ST
 def is_being_run(home: Home, recipe: Recipe) -> bool:
     """By `molmo-assets run`, which needs no help."""
     try:
-        with home.lock(f"recipes/{recipe.name}").acquire(blocking=False):
+        with home.run_lock(recipe.name).acquire(blocking=False):
             return False
     except Timeout:
         return True
@@ -76,22 +76,24 @@ class Tick:
         """One run at a time: what finishes in the meantime is taken up by the next."""
         recipe = self.job.recipe
         self.is_busy = bool(self._unfinished("catalog", *(export.name for export in recipe.exports)))
-        steps = {} if self.is_busy else agenda.fan_in_steps(self.job)
+        if self.is_busy:
+            return None
+        steps, planned = agenda.fan_in_steps(self.job)
         due = {name: step.fingerprint for name, step in steps.items() if not step.is_done()}
         if due:
-            due = {name: due[name] for name in due.keys() - self._would_shrink()}
+            due = {name: due[name] for name in due.keys() - self._would_shrink(planned)}
         if not due:
             return None
         failures = self._failures(time.time() - PUBLISH_AGAIN_S)
         return self._request("publish", fingerprint(due), failures, assets=[asset_key(recipe, name) for name in due])
 
-    def _would_shrink(self) -> set[str]:
+    def _would_shrink(self, planned: list[ShardPlan]) -> set[str]:
         """The fan-ins that list an older form of a shard which is still to be redone. They wait for it."""
         recipe, failures = self.job.recipe, self._failures(self.since)
         stages = {"catalog": "trajectory_index"} | {export.name: export.shards_asset for export in recipe.exports}
         return {
             name
-            for each in plan(self.job, check_files=False)
+            for each in planned
             if each.pending and not each.blocked and failures[self._tag("shard", _work_of(each))] < TRIES
             for name, stage in stages.items()
             if stage not in each.done and each.steps[stage].file("outputs.json").exists()

@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from molmo_assets.demo.motion import Motion
+from molmo_assets.digests import fingerprint
 from molmo_assets.episode import Floats, Row
-from molmo_assets.files import fingerprint
 from molmo_assets.source.h5 import MASK
 from molmo_assets.source.layout import BatchFile
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from molmo_assets.digests import Checksum
 from molmo_assets.episode import Camera, Episode
 from molmo_assets.errors import BadEpisode, Reason, UsageError
 from molmo_assets.formats.scratch import Blob, Scratch
@@ -21,9 +22,6 @@ from molmo_assets.video.framing import Framing
 
 PRIVATE_FOLDER = ".shards"
 """For files that only `finish` gives their public names. export.json leaves it out."""
-
-Checksum = dict[str, Any]
-"""`bytes` and `sha256`."""
 
 
 @dataclass(frozen=True)

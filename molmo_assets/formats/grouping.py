@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from molmo_assets.digests import fingerprint
 from molmo_assets.errors import UsageError
-from molmo_assets.files import fingerprint
 from molmo_assets.formats.take import Take
 from molmo_assets.robots import MOVE_GROUPS
 

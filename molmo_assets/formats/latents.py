@@ -13,8 +13,10 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.errors import FatalError, UsageError
-from molmo_assets.files import FORMAT_VERSION, fingerprint, write_bytes
+from molmo_assets.files import write_bytes
 from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.scratch import Blob
 from molmo_assets.recipe.settings import Latents

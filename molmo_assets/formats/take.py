@@ -110,8 +110,8 @@ class View:
 
     def require_depth(self) -> None:
         if not self.camera.has_depth:
-            hint = "" if self.camera.has_exact_intrinsics else ": only wrist cameras do"
-            raise BadEpisode(Reason.DEPTH_MISSING, f"its camera {self.camera.name} has no depth{hint}.")
+            hint = "In MolmoBot-data, only wrist cameras do."
+            raise BadEpisode(Reason.DEPTH_MISSING, f"its camera {self.camera.name} has no depth. {hint}")
 
     def video(self, spare_path: Path, fps: float, *, transcode: bool, keyframe_every: int = 32) -> Path:
         """The source's own file, if it will do."""

@@ -13,12 +13,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from molmo_assets.episode import Episode
+from molmo_assets.episode import Episode, require_cameras
 from molmo_assets.errors import MISFITS, BadEpisode, Reason, UsageError, suggest
 from molmo_assets.keys import ActionKey
 from molmo_assets.loaders.houses import FolderHouse, House, HubHouse
 from molmo_assets.quality import checks
-from molmo_assets.recipe.settings import REPO_ID
+from molmo_assets.recipe.values import REPO_ID
 from molmo_assets.source.frozen_config import load_frozen_config
 from molmo_assets.source.h5 import Trajectory, open_batch
 from molmo_assets.source.hub import Hub
@@ -184,9 +184,8 @@ class _Streamer:
         for camera in episode.cameras.values():
             offered |= dict(zip((camera.name, camera.name + DEPTH_SUFFIX), camera.videos, strict=False))
         names = list(offered) if self.cameras is None else self.cameras
+        require_cameras(names, offered)
         for name in names:
-            if name not in offered:
-                raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, offered)}")
             if not house.has(offered[name]):
                 raise BadEpisode(Reason.VIDEO_MISSING, f"{Clip(offered[name]).label} does not exist.")
         paths = [offered[name] for name in names]

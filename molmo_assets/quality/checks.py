@@ -12,7 +12,9 @@ import numpy as np
 
 from molmo_assets.episode import Episode
 from molmo_assets.errors import BadEpisode, Reason, suggest
-from molmo_assets.recipe.settings import Cameras, TrustedMasks, VideoCheck, cameras_for
+from molmo_assets.keys import VideoCheck
+from molmo_assets.recipe.settings import TrustedMasks
+from molmo_assets.recipe.values import Cameras, cameras_for
 from molmo_assets.vectors import by_group
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe

@@ -10,8 +10,9 @@ from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.quality import checks
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.verdicts import Verdict
-from molmo_assets.recipe.settings import cameras_for
-from molmo_assets.source.radym.episodes import ROBOT, read_clip, read_outline
+from molmo_assets.recipe.values import cameras_for
+from molmo_assets.robots import UNKNOWN_ROBOT
+from molmo_assets.source.radym.episodes import read_clip, read_outline
 from molmo_assets.source.radym.layout import RadymClip
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip
@@ -21,7 +22,7 @@ _SAMPLED_FRAMES = 3
 
 def describe_clip(clip: RadymClip) -> Verdict:
     """What is known without opening a file."""
-    return Verdict(clip.episode_key, robot=ROBOT, cameras=tuple(clip.views))
+    return Verdict(clip.episode_key, robot=UNKNOWN_ROBOT, cameras=tuple(clip.views))
 
 
 def outline_clip(clip: RadymClip) -> Verdict:
@@ -41,16 +42,17 @@ def rejected_clip(clip: RadymClip, verdict: Verdict, why: BadEpisode) -> Verdict
 def judge_clip(clip: RadymClip, rules: Rules) -> Verdict:
     """Bad data gives a reason. Only a fault of the machine, such as a missing permission, raises."""
     verdict = replace(describe_clip(clip), lacks_image_points=bool(rules.visibility))
-    chosen = cameras_for(rules.cameras, ROBOT)
+    chosen = cameras_for(rules.cameras, UNKNOWN_ROBOT)
     try:
         steps, scene = read_outline(clip, chosen)
         verdict = replace(verdict, steps=steps, scene=scene)
         episode = read_clip(clip, chosen)
         checks.check_length(episode, rules.min_steps)
         checks.check_cameras(episode, chosen)
-        for camera in episode.cameras.values() if rules.video else ():
-            _check_video(episode, camera, rules)
-            _check_zipped_pictures(clip, camera, _frames_to_decode(episode.steps, rules))
+        if rules.video:
+            for camera in episode.cameras.values():
+                _check_video(episode, camera, rules)
+                _check_zipped_pictures(clip, camera, _frames_to_decode(episode.steps, rules))
     except BadEpisode as why:
         return rejected_clip(clip, verdict, why)
     return verdict

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from molmo_assets.digests import origin_of, seal_of, unsealed
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.errors import explaining_os_errors
-from molmo_assets.files import FORMAT_VERSION, fingerprint, replacing
+from molmo_assets.files import replacing
 from molmo_assets.quality.stats import STATS_GROUP, TrajectoryStats
 from molmo_assets.source.h5 import (
     DECODED_MARK,
@@ -24,6 +25,7 @@ from molmo_assets.source.h5 import (
     record_shipped_mask,
 )
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
+from molmo_assets.source.seals import origin_of, seal_of, unsealed
 
 _NAME_BYTES = 100
 _STATS_OF = "molmo_assets_stats_of"

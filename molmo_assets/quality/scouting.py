@@ -7,7 +7,7 @@ from molmo_assets.errors import BadEpisode
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.clips import outline_clip
 from molmo_assets.quality.verdicts import FileVerdicts, describe_file, judge_episode
-from molmo_assets.recipe.settings import ANY_ROBOT
+from molmo_assets.recipe.values import ANY_ROBOT
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import BatchFile
 from molmo_assets.source.radym.layout import ClipFile

@@ -11,7 +11,7 @@ from molmo_assets.quality.editing import editing
 from molmo_assets.quality.index import Lengths
 from molmo_assets.quality.stats import DEFAULT_KEYS, trajectory_stats
 from molmo_assets.quality.summary import Summaries
-from molmo_assets.recipe.settings import cameras_for
+from molmo_assets.recipe.values import cameras_for
 from molmo_assets.source.layout import BatchFile
 
 

@@ -11,7 +11,7 @@ from molmo_assets.keys import EpisodeKey
 from molmo_assets.quality import checks
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.measures import Measures, measure
-from molmo_assets.recipe.settings import cameras_for
+from molmo_assets.recipe.values import cameras_for
 from molmo_assets.source.h5 import Batch, Trajectory, open_batch
 from molmo_assets.source.layout import BatchFile
 

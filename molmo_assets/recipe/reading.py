@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from molmo_assets.errors import UsageError, suggest
-from molmo_assets.recipe.settings import ANY_ROBOT, Export, Recipe
+from molmo_assets.recipe.settings import Export, Recipe
+from molmo_assets.recipe.values import ANY_ROBOT
 
 MAX_RECIPE_BYTES = 256 << 10
 MAX_DEPTH = 20

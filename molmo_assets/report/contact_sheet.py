@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 from molmo_assets.errors import BadEpisode, Reason
-from molmo_assets.recipe.settings import Cameras, cameras_for
+from molmo_assets.recipe.values import Cameras, cameras_for
 from molmo_assets.report.markdown import as_text, markdown_table
 from molmo_assets.source.episodes import read_episode
 from molmo_assets.source.layout import BatchFile

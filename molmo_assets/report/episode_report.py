@@ -5,9 +5,9 @@ from pathlib import Path
 
 from molmo_assets.episode import Episode
 from molmo_assets.home import Home
-from molmo_assets.recipe.settings import cameras_for
+from molmo_assets.recipe.values import cameras_for
 from molmo_assets.report.film import Film, make_film
-from molmo_assets.report.finding import Found, Record, Wanted, find_episode
+from molmo_assets.report.finding import Found, Record, Sought, find_episode
 from molmo_assets.report.lineage import Lineage, trace
 from molmo_assets.report.plots import Series, action_series, state_series
 from molmo_assets.report.reading import salvage_episode
@@ -17,7 +17,7 @@ _NO_RECIPE = "No recipe of this home holds it now, so its files and exports cann
 
 @dataclass(frozen=True)
 class EpisodeReport:
-    wanted: Wanted
+    wanted: Sought
     row: Record
     lineage: Lineage
     film: Film
@@ -37,7 +37,7 @@ class EpisodeReport:
 
 def report_on(home: Home, name: str, recipe: str | None = None) -> EpisodeReport:
     """`name` is an episode's id or the start of it, or an exported sample's key or member name."""
-    wanted = Wanted.parse(name)
+    wanted = Sought.parse(name)
     found = find_episode(home, wanted.id_prefix, recipe)
     lineage, unread = trace(home, found)
     episode, problems = salvage_episode(found.jobs[0], found.row) if found.jobs else (None, [_NO_RECIPE])
@@ -60,4 +60,4 @@ def _without_absent_cameras(episode: Episode, found: Found) -> tuple[Episode, li
         absent -= set(cameras_for(job.recipe.cameras, episode.robot) or episode.cameras)
     kept = {name: camera for name, camera in episode.cameras.items() if name not in absent}
     note = f"Not on disk, and in no recipe's `cameras`: {', '.join(sorted(absent))}."
-    return replace(episode, cameras=kept), [note] * bool(absent)
+    return replace(episode, cameras=kept), [note] if absent else []

@@ -26,7 +26,7 @@ _MOST_MATCHES = 20
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Sought:
     id_prefix: str
     sample: str | None
     """The key of an exported sample, if it says more than the episode's id."""
@@ -34,7 +34,7 @@ class Wanted:
     """Where the page opens: a WebDataset member names its frame."""
 
     @classmethod
-    def parse(cls, text: str) -> "Wanted":
+    def parse(cls, text: str) -> "Sought":
         if not (name := _NAME.fullmatch(PurePosixPath(text.strip()).name)):
             raise UsageError(
                 f"'{text}' names no episode. Give an episode_id from the catalog or the start of one, "
@@ -71,7 +71,7 @@ def find_episode(home: Home, id_prefix: str, recipe: str | None = None) -> Found
     others = [name for copy in copies if copy is not found for name in _names(copy)]
     choice = f"Another source or revision has an episode with this id. To see it, give --recipe {' or '.join(others)}."
     in_order = sorted(found.jobs, key=lambda job: job.recipe.name != recipe)
-    return Found(found.row, in_order, found.notes + [choice] * bool(others))
+    return Found(found.row, in_order, [*found.notes, choice] if others else found.notes)
 
 
 def rows_starting_with(path: Path, column: str, prefix: str) -> Iterator[Record]:

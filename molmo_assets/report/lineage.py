@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from molmo_assets.documents import read_document
 from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.files import read_document
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
 from molmo_assets.home import Home
 from molmo_assets.report.finding import Found, Record, rows_starting_with

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from rich.filesize import decimal
 
-from molmo_assets.files import FORMAT_VERSION
+from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.report.episode_report import EpisodeReport
 from molmo_assets.report.film import CODE_BITS, CODE_CELL, RATE, Tile
 from molmo_assets.report.lineage import Exported, Lineage

@@ -6,8 +6,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from molmo_assets.digests import crc_of, seal_of, unsealed
 from molmo_assets.source.h5 import MASK, SHIPPED_MASK, record_shipped_mask
+from molmo_assets.source.seals import crc_of, seal_of, unsealed
 
 
 def can_be_opened(path: Path) -> bool:

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 
 from rich.filesize import decimal
 
-from molmo_assets.digests import has_broken_seal, origin_of
 from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
+from molmo_assets.files import nearest_existing
 from molmo_assets.progress import Progress
 from molmo_assets.source.heads import LEAST_H5_SHARE
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE, Package, is_batch_file, is_episode_data
@@ -19,6 +19,7 @@ from molmo_assets.source.ledger import Contents, Ledger, is_wanted
 from molmo_assets.source.packages import BadPackage, Member, Slice, members
 from molmo_assets.source.ranges import CHUNK_BYTES, RemoteFile
 from molmo_assets.source.retries import Stopped, stop_waiting_on
+from molmo_assets.source.seals import has_broken_seal, origin_of
 
 CONNECTIONS = 8
 MAX_GAP_BYTES = 16 << 10
@@ -65,7 +66,7 @@ def merge_ranges(packages: Iterable[Package], span_bytes: int) -> list[list[Pack
 def require_free_disk(root: Path, packages: Iterable[Package], cameras: Collection[str] | None) -> None:
     """The manifest does not say how much of a package is one camera's, so then only the h5 files count."""
     needed = int(sum(package.inflated_size for package in packages) * (1 if cameras is None else LEAST_H5_SHARE))
-    free = shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
+    free = shutil.disk_usage(nearest_existing(root.resolve())).free
     if needed > free:
         raise FatalError(
             f"{root}: the download needs about {decimal(needed)}, but the disk has {decimal(free)} free. "

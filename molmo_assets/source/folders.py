@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from molmo_assets.files import fingerprint
+from molmo_assets.digests import fingerprint
 from molmo_assets.source.layout import Package, find_batch_files
 from molmo_assets.source.manifest import NotOffered
 from molmo_assets.source.radym.layout import find_clips

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,13 @@ from typing import IO, Any
 
 import h5py
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
+from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.episode import Camera, Episode, Floats, ImagePoints, Row, Scene
 from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
-from molmo_assets.files import FORMAT_VERSION
 from molmo_assets.robots import robot_with
+from molmo_assets.source.json_rows import parse_rows, stored_text
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
 
 MASK = "valid_traj_mask"
@@ -142,7 +142,7 @@ class Trajectory:
     @cached_property
     def robot(self) -> str:
         with reading("obs/agent/qpos"):
-            first = _parse_rows(self.group["obs/agent/qpos"][:1], "obs/agent/qpos")
+            first = parse_rows(self.group["obs/agent/qpos"][:1], "obs/agent/qpos")
         return robot_with(first[0] if first and type(first[0]) is dict else ())
 
     @cached_property
@@ -157,7 +157,7 @@ class Trajectory:
         with reading("obs_scene"):
             stored = self.group["obs_scene"][()] if "obs_scene" in self.group else b"{}"
         try:
-            fields = json.loads(_text(stored))
+            fields = json.loads(stored_text(stored))
         except (ValueError, TypeError, RecursionError):
             return {}
         return fields if isinstance(fields, dict) else {}
@@ -185,7 +185,7 @@ class Trajectory:
         """What `obs/sensor_data` says, by stream. The release often leaves it empty."""
         with reading("obs/sensor_data"):
             streams = self._names_in("obs/sensor_data")
-            return {stream: _text(self.group["obs/sensor_data"][stream][()]) for stream in streams}
+            return {stream: stored_text(self.group["obs/sensor_data"][stream][()]) for stream in streams}
 
     @cached_property
     def camera_names(self) -> list[str]:
@@ -210,7 +210,9 @@ class Trajectory:
                     for name, views in stored.items()
                 }
             try:
-                row = json.loads(_text(stored[0]))  # Python's parser, since a NaN among the points is no matter here.
+                row = json.loads(
+                    stored_text(stored[0])
+                )  # Python's parser, since a NaN among the points is no matter here.
             except (ValueError, RecursionError):
                 raise BadEpisode(Reason.ROW_UNREADABLE, f"{_POINTS} row 0 is cut off or is not JSON.") from None
             return {name: {camera: len(seen) for camera, seen in views.items()} for name, views in row.items()}
@@ -242,7 +244,7 @@ class Trajectory:
         with reading(path):
             stored = self.group[path][()]
             self._require_a_row_per_step(path, stored)
-            rows = _parse_rows(stored, path)
+            rows = parse_rows(stored, path)
         if path.startswith("actions/") and rows:
             # The dummy and the end mark are no actions, so whatever JSON they hold will do.
             rows[0], rows[-1] = (row if type(row) is dict else {} for row in (rows[0], rows[-1]))
@@ -304,37 +306,3 @@ class Trajectory:
 
 def _pairs(points: Any) -> list[list[float]]:
     return [[float(x), float(y)] for x, y in points]
-
-
-def _text(stored: Any) -> str:
-    content = stored.tobytes() if isinstance(stored, np.ndarray) else stored
-    return str(content.decode() if isinstance(content, bytes) else content).rstrip("\0")
-
-
-def _parse_rows(stored: NDArray[Any], path: str) -> list[Row]:
-    if stored.ndim != 2 or stored.dtype.itemsize != 1:
-        raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} is {stored.dtype} {stored.shape}, not rows of JSON.")
-    # One view drops every row's padding. Rows are parsed apart, so that two values in one are caught.
-    texts: list[bytes] = np.ascontiguousarray(stored).view(f"S{stored.shape[1]}").ravel().tolist()
-    try:
-        rows = list(map(orjson.loads, texts))
-    except orjson.JSONDecodeError:
-        rows = _parse_slowly(texts, path)
-    return rows
-
-
-def _parse_slowly(texts: Sequence[bytes], path: str) -> list[Row]:
-    """Finds the row at fault. Python's parser, which wrote them, also takes NaN and Infinity."""
-    rows = []
-    for index, text in enumerate(texts):
-
-        def finite(number: str, index: int = index) -> float:
-            if not math.isfinite(value := float(number)):
-                raise BadEpisode(Reason.NOT_FINITE, f"{path} row {index} holds {number}.")
-            return value
-
-        try:
-            rows.append(json.loads(text.decode(), parse_constant=finite, parse_float=finite))
-        except (ValueError, RecursionError):
-            raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} row {index} is cut off or is not JSON.") from None
-    return rows

@@ -17,9 +17,9 @@ from urllib.parse import quote, urljoin, urlsplit
 import requests
 
 from molmo_assets import __version__
+from molmo_assets.digests import fingerprint
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError
-from molmo_assets.files import fingerprint
-from molmo_assets.recipe.settings import REPO_ID
+from molmo_assets.recipe.values import REPO_ID
 from molmo_assets.source.layout import RELEASE
 from molmo_assets.source.retries import Patience, RequestBudget, SharedBudget, Transient, requested_wait_s
 

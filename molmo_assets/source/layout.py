@@ -15,7 +15,7 @@ STATS_FILE = "aggregated_stats.json"
 DEPTH_SUFFIX = "_depth"
 
 _VIDEO_NAME = re.compile(r"episode_\d+_(?P<camera>.+?)(_depth)?(_batch_\d+_of_\d+)?\.mp4")
-_SPLITS = ("train", "val", "test")
+SPLITS = ("train", "val", "test")
 
 
 def split_folder(config: str, part: int, split: str) -> PurePosixPath:
@@ -134,7 +134,7 @@ def placed(path: Path, root: Path) -> BatchFile:
     split = house.parent
     if part := re.fullmatch(r"part(\d+)", split.parent.name):
         return BatchFile(path, split.parent.parent.name, split.name, int(part[1]), house.name)
-    holder = split.parent if split.name in _SPLITS else split
+    holder = split.parent if split.name in SPLITS else split
     below_root = holder.relative_to(root).parts if holder.is_relative_to(root) else ()
     config = re.sub(r"[^\w-]+", "_", "-".join(below_root) or holder.name) or "data"
-    return BatchFile(path, config, split.name if split.name in _SPLITS else "train", 0, house.name)
+    return BatchFile(path, config, split.name if split.name in SPLITS else "train", 0, house.name)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from molmo_assets.digests import has_digest
-from molmo_assets.files import fingerprint, read_document, write_document
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.source.layout import Package, camera_of_video, is_batch_file, is_episode_data
+from molmo_assets.source.seals import has_digest
 
 Contents = dict[str, int]
 """Size by path, in tar order, of every file in a package: also of cameras that were not kept."""

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from filelock import FileLock
 
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import FatalError, MolmoAssetsError
-from molmo_assets.files import read_document, write_document
 
 _T = TypeVar("_T")
 _log = logging.getLogger("molmo_assets")

@@ -15,14 +15,14 @@ def in_working_order(job: Job, planned: Iterable[ShardPlan]) -> list[ShardPlan]:
     return sorted(planned, key=lambda each: each.shard.key not in held)
 
 
-def fan_in_steps(job: Job) -> dict[str, Step]:
-    """By asset name, those that have something to merge."""
+def fan_in_steps(job: Job) -> tuple[dict[str, Step], list[ShardPlan]]:
+    """By asset name, those that have something to merge; and the plan that they follow."""
     catalog, home = catalog_step(job)
     planned = next(shards for each, shards in home if each is job)
     ready = {stage for each in planned for stage in each.done}
     steps = {"catalog": catalog} if ready & {"scouted", "validation_mask"} else {}
     exports = (export for export in job.recipe.exports if export.shards_asset in ready)
-    return steps | {export.name: publish_step(job, export, planned) for export in exports}
+    return steps | {export.name: publish_step(job, export, planned) for export in exports}, planned
 
 
 def release_what_is_done(job: Job) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import FatalError, MolmoAssetsError
-from molmo_assets.files import read_document, write_document
 from molmo_assets.home import Home
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.source.layout import Package

@@ -8,13 +8,15 @@ from typing import Any
 
 from filelock import FileLock
 
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import MolmoAssetsError, suggest
-from molmo_assets.files import fingerprint, read_document, write_document
 from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.home import Home
-from molmo_assets.recipe.settings import Export, Recipe, TrustedMasks, cameras_for
+from molmo_assets.recipe.settings import Export, Recipe, TrustedMasks
+from molmo_assets.recipe.values import cameras_for
 from molmo_assets.robots import MOVE_GROUPS
-from molmo_assets.source.layout import Package, shard_key
+from molmo_assets.source.layout import BatchFile, Package, shard_key, split_folder
 from molmo_assets.source.ledger import Ledger
 from molmo_assets.stages.store import Store
 
@@ -193,6 +195,9 @@ class Job:
     @property
     def trainer_folder(self) -> Path:
         return self.store.raw if self.owns_raw else self.home.trainer(self.recipe.name)
+
+    def trainer_file(self, file: BatchFile) -> Path:
+        return self.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
 
 
 Wanted = Mapping[Shard, Sequence[Package]]

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from molmo_assets.files import fingerprint, read_document
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job, Shard
@@ -132,11 +133,11 @@ def publish_step(job: Job, export: Export, shards: list[ShardPlan]) -> Step:
     stage = export.shards_asset
     ready = [each.state_of(stage) for each in shards]
     # Some formats state their own absolute path, so a home that has moved is published again.
-    return Step(
-        fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to),
-        job.state / export.name,
-        job.home.root,
-    )
+    return publish_step_for(job, export, fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to))
+
+
+def publish_step_for(job: Job, export: Export, wanted: str) -> Step:
+    return Step(wanted, job.state / export.name, job.home.root)
 
 
 PlannedHome = list[tuple[Job, list[ShardPlan]]]
@@ -148,12 +149,26 @@ def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
     jobs = [job, *filter(None, (Job.find(job.home, recipe) for recipe in others))]
     jobs.sort(key=lambda each: (not each.owns_raw, each.recipe.name))
     planned = [(each, plan(each, check_files=False)) for each in jobs]
-    for each, shards in planned if len(jobs) > 1 else ():
-        for shard in shards if each.recipe.keep_raw else ():
-            if each.ledger(shard.shard).earlier_uploads() and not shard.steps["downloaded"].is_intact():
-                shard.done.clear()  # Another recipe has put another upload of the shard in its place.
+    if len(jobs) > 1:
+        for each, shards in planned:
+            _forget_replaced_shards(each, shards)
     wanted = fingerprint(STAGE_VERSIONS["catalog"], [(each.recipe.name, catalog_share(each, s)) for each, s in planned])
-    return Step(wanted, job.home.state / "catalog", job.home.root), planned
+    return _catalog_step_for(job, wanted), planned
+
+
+def _catalog_step_for(job: Job, wanted: str) -> Step:
+    return Step(wanted, job.home.state / "catalog", job.home.root)
+
+
+def _forget_replaced_shards(job: Job, shards: list[ShardPlan]) -> None:
+    """Another recipe may have put another upload of a shard in its place."""
+    for each in shards:
+        if (
+            job.recipe.keep_raw
+            and job.ledger(each.shard).earlier_uploads()
+            and not each.steps["downloaded"].is_intact()
+        ):
+            each.done.clear()
 
 
 def catalog_share(job: Job, shards: list[ShardPlan]) -> str:
@@ -164,6 +179,6 @@ def catalog_share(job: Job, shards: list[ShardPlan]) -> str:
 
 def is_in_catalog(job: Job, share: str) -> bool:
     """Whether the catalog has this recipe's present work, however far the other recipes have moved on."""
-    step = Step("", job.home.state / "catalog", job.home.root)
+    step = _catalog_step_for(job, "")
     merged = (read_document(step.file("receipt.json")) or {"notes": {}})["notes"].get("shares", {})
     return merged.get(job.recipe.name) == share and step.is_intact()

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from molmo_assets.digests import Digest, crc_of, has_digest
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import explaining_os_errors
-from molmo_assets.files import fingerprint, read_document, write_document
+from molmo_assets.source.seals import Digest, crc_of, has_digest
 
 
 class Stamp(NamedTuple):

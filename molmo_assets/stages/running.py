@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
-from molmo_assets.files import read_document, write_document
 from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import ShardPlan, invalid_share, is_blocked, plan_shard, shard_steps, upstream_of

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from molmo_assets.files import fingerprint, read_document, write_document
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.home import Home
 from molmo_assets.source.ledger import Ledger
 

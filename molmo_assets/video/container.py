@@ -11,7 +11,7 @@ from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
 from molmo_assets.video.decoder import Clip, VideoInfo
 
 # FFmpeg decodes a picture on opening a file, to learn what the mp4 header already says.
-_WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
+WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputCon
     reason = Reason.VIDEO_UNREADABLE
     try:
         # Naming the format keeps FFmpeg from following a playlist that poses as a video.
-        options = {"threads": "1"} if to_decode else _WITHOUT_DECODING
+        options = {"threads": "1"} if to_decode else WITHOUT_DECODING
         with av.open(source, "r", format="mp4", options=options, metadata_errors="replace") as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise BadEpisode(reason, f"{clip.label} holds no video that can be decoded.")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import av
 
+from molmo_assets.digests import fingerprint
 from molmo_assets.errors import BadEpisode, Reason
-from molmo_assets.files import fingerprint
 from molmo_assets.video.container import open_video
 from molmo_assets.video.decoder import Clip
 

@@ -7,7 +7,8 @@ from molmo_assets.errors import UsageError
 from molmo_assets.home import Home
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register, registered_recipes
-from molmo_assets.recipe.settings import Export, Recipe, Source, cameras_for
+from molmo_assets.recipe.settings import Export, Recipe, Source
+from molmo_assets.recipe.values import cameras_for
 
 HEAD = "name: mugs\nsource: {repo: allenai/molmobot-data}\n"
 EVERY_KEY = """\

@@ -9,7 +9,7 @@ from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA, SampleBatch, write_houses
-from molmo_assets.files import FORMAT_VERSION
+from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.progress import Progress
 from tests.support.commands import Project
 from tests.support.hubs import REPO, FaultyHub

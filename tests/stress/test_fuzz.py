@@ -12,8 +12,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from molmo_assets.demo.packing import tar_bytes
+from molmo_assets.documents import document_bytes, parse_document
 from molmo_assets.errors import BadEpisode, MolmoAssetsError, UsageError
-from molmo_assets.files import document_bytes, parse_document
 from molmo_assets.formats.webdataset.buffers import Buffer
 from molmo_assets.loaders.shards import tars
 from molmo_assets.quality.checks import Rules

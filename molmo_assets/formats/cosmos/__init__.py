@@ -1,37 +1,24 @@
 """NVIDIA Cosmos's wdinfo shards, or its post-training folder. A sample is one episode from one camera."""
 
-import io
 import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import orjson
 
-from molmo_assets.files import write_document
+from molmo_assets.documents import write_document
 from molmo_assets.formats import archives
-from molmo_assets.formats.base import Check, Finished, Format, Group, Mismatch, Pack, Sample, expect
-from molmo_assets.formats.description import PER_PIXEL_KEYS
+from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
+from molmo_assets.formats.cosmos import checking
+from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.formats.take import Take, View
 from molmo_assets.geometry import quaternions_xyzw
-from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
 
-_EXTENSIONS = {
-    "video": "mp4",
-    "metas": "json",
-    "camera": "txt",
-    "action": "npy",
-    "depth": "npz",
-    "mask": "npz",
-    "flow": "npz",
-}
 _ASPECT_RATIOS = ((16, 9), (4, 3), (1, 1), (3, 4), (9, 16))
 _STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS, _STOCK_FPS = 121, 4, (10, 60)
 _POST_TRAINING_FRAMES = 93
@@ -67,7 +54,7 @@ class Cosmos(Format):
             members[name] = archives.write_stacked_npz(scratch.new_path(), name, shape, frames, dtype)
         if self.settings.layout == "folder":
             members["metas"] = scratch.put(take.caption(view).encode())
-            members = {_loose_path(name, key): blob for name, blob in members.items()}
+            members = {loose_path(name, key): blob for name, blob in members.items()}
         return Sample(key, scratch.put_members(members), bucket, {"dropped_for": self._why_cosmos_drops(take)})
 
     def _per_pixel(self, view: View) -> dict[str, tuple[tuple[int, ...], str, Iterable[Any]]]:
@@ -88,7 +75,7 @@ class Cosmos(Format):
         for name in members[samples[0].key]:
             files.append(f"{samples[0].bucket}/{name}/{stem}.tar")
             archives.write_tar(
-                folder / files[-1], ((f"{key}.{_EXTENSIONS[name]}", held[name]) for key, held in members.items())
+                folder / files[-1], ((f"{key}.{EXTENSIONS[name]}", held[name]) for key, held in members.items())
             )
         return Pack(files, [files[0]] * len(samples), {"tar": f"{stem}.tar"})
 
@@ -124,26 +111,7 @@ class Cosmos(Format):
         ]
 
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
-        expected = _Expected(len(group["action_names"]), self.settings.frame_stride)
-        always = ["video", "metas", "camera", *["action"] * bool(expected.action_width)]
-        held: dict[Path, dict[str, int]] = defaultdict(dict)
-        for episode in episodes:
-            for key, file in zip(episode["keys"], episode["files"], strict=True):
-                held[Path(file)][key] = episode["steps"]
-        if self.settings.layout == "folder":
-            for key, steps in (sample for samples in held.values() for sample in samples.items()):
-                paths = {name: folder / _loose_path(name, key) for name in _EXTENSIONS}
-                paths = {name: path for name, path in paths.items() if name in always or path.exists()}
-                yield Check(list(paths.values()), partial(expected.check_files, paths, steps))
-            return
-        for wdinfo in map(folder.joinpath, group["wdinfo"]):
-            root = wdinfo.parent
-            own = {file.name: samples for file, samples in held.items() if file.parts[-3] == root.name}
-            yield Check([wdinfo], partial(_check_wdinfo, wdinfo, own))
-            names = [*always, *root.name.split("-")[1:]]
-            for tar, samples in own.items():
-                paths = {name: root / name / tar for name in names}
-                yield Check(list(paths.values()), partial(expected.check_tars, paths, samples))
+        return checking.checks(folder, group, episodes, self.settings)
 
     def _why_cosmos_drops(self, take: Take) -> str | None:
         if self.settings.layout == "folder":
@@ -154,10 +122,6 @@ class Cosmos(Format):
         if take.frames < max(_STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS * take.fps):
             return "they are too short, under 121 frames or 4 s (lower its num_video_frames and min_duration)"
         return None if take.instruction else "their episodes have no instruction, so the caption is empty"
-
-
-def _loose_path(name: str, key: str) -> str:
-    return {"video": f"videos/{key}.mp4", "metas": f"metas/{key}.txt"}.get(name, f"{name}/{key}.{_EXTENSIONS[name]}")
 
 
 def _aspect_folder(width: int, height: int) -> str:
@@ -189,40 +153,3 @@ def _camera_lines(view: View) -> bytes:
     numbers = np.hstack([view.intrinsics(), quaternions_xyzw(pose[:, :3, :3]), pose[:, :3, 3]])
     line = " ".join(["%.9g"] * numbers.shape[1]) + "\n"
     return (line * len(numbers) % tuple(numbers.ravel().tolist())).encode()
-
-
-def _check_wdinfo(path: Path, tars: Mapping[str, Mapping[str, int]]) -> None:
-    wdinfo = json.loads(path.read_bytes())
-    expect("data_list", sorted(wdinfo["data_list"]), sorted(tars))
-    expect("total_key_count", wdinfo["total_key_count"], sum(map(len, tars.values())))
-
-
-class _Expected:
-    def __init__(self, action_width: int, stride: int) -> None:
-        self.action_width, self.stride = action_width, stride
-
-    def check_tars(self, paths: Mapping[str, Path], samples: Mapping[str, int]) -> None:
-        trees: list[Iterable[Any]] = [samples, *map(archives.read_tar, paths.values())]
-        for position, (key, *members) in enumerate(zip_longest(*trees)):
-            for name, member in zip(paths, members, strict=True):
-                if (found := member and member[0]) != f"{key}.{_EXTENSIONS[name]}":
-                    raise Mismatch(f"{name}/{paths[name].name} has {found} at position {position}, where {key} belongs")
-            contents = {name: content for name, (_, content) in zip(paths, members, strict=True)}
-            metas = json.loads(contents["metas"])
-            frames = self.check_sample(key, contents, samples[key])
-            expect(f"{key}: nb_frames, height and width", (metas["nb_frames"], metas["height"], metas["width"]), frames)
-
-    def check_files(self, paths: Mapping[str, Path], steps: int) -> None:
-        self.check_sample(paths["video"].stem, {name: path.read_bytes() for name, path in paths.items()}, steps)
-
-    def check_sample(self, key: str, contents: Mapping[str, bytes], steps: int) -> tuple[int, int, int]:
-        video, frames = probe(Clip(Path(key), contents["video"])), len(range(0, steps, self.stride))
-        actions = (len(range(0, steps - 2, self.stride)), self.action_width)
-        expect(f"{key}: the number of frames", video.frames, frames)
-        expect(f"{key}: the camera's shape", np.loadtxt(io.BytesIO(contents["camera"]), ndmin=2).shape, (frames, 11))
-        if self.action_width:
-            expect(f"{key}: the action's shape", np.load(io.BytesIO(contents["action"])).shape, actions)
-        shape = frames, video.height, video.width
-        for name in contents.keys() & PER_PIXEL_KEYS:
-            expect(f"{key}: the {name}'s shape", archives.first_array_shape(io.BytesIO(contents[name]))[:3], shape)
-        return shape

@@ -9,7 +9,8 @@ import orjson
 import pyarrow as pa
 
 from molmo_assets.catalog.tables import write_tables
-from molmo_assets.files import write_bytes, write_json
+from molmo_assets.documents import write_json
+from molmo_assets.files import write_bytes
 from molmo_assets.formats.base import Group
 from molmo_assets.formats.lerobot import groot, schema
 

@@ -10,9 +10,11 @@ import orjson
 import pyarrow as pa
 
 from molmo_assets.catalog.tables import read_table, write_tables
+from molmo_assets.digests import Checksum, checksum_of
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import MolmoAssetsError, UsageError
-from molmo_assets.files import checksum_of, link, read_document, replacing, write_document
-from molmo_assets.formats.base import Checksum, Finished, Group
+from molmo_assets.files import link, replacing
+from molmo_assets.formats.base import Finished, Group
 from molmo_assets.formats.lerobot import metadata, schema
 from molmo_assets.formats.lerobot.shards import video_name
 
@@ -70,7 +72,7 @@ def _cautions(group: Group) -> list[str]:
     true_fps = group.kind["fps"][0]
     off = abs(schema.declared_fps(true_fps) / true_fps - 1)
     rounding = f"{true_fps:.4g} fps is declared as {schema.declared_fps(true_fps)}, so timestamps are {off:.0%} off"
-    return [f"{rounding}. Another frame_stride may fit a whole rate better."] * (off > 0.02)
+    return [f"{rounding}. Another frame_stride may fit a whole rate better."] if off > 0.02 else []
 
 
 def _same_videos(packs: dict[str, dict[str, Any]]) -> dict[str, Any]:

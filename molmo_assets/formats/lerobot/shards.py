@@ -11,7 +11,8 @@ import orjson
 import pyarrow as pa
 
 from molmo_assets.catalog.tables import versioned, write_tables
-from molmo_assets.files import fingerprint, write_document
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import write_document
 from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.base import PRIVATE_FOLDER, Pack, Sample
 from molmo_assets.formats.lerobot import schema

@@ -12,6 +12,7 @@ from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.formats.take import Take, View
 from molmo_assets.formats.webdataset.buffers import Buffer
+from molmo_assets.geometry import intrinsic_matrices
 from molmo_assets.recipe.settings import Export, Latents
 from molmo_assets.video.encode import jpeg_bytes, png_bytes
 from molmo_assets.video.framing import Framer
@@ -32,7 +33,7 @@ class Windows:
         self.used = {self.frame_at(place) for window in self.windows for place in window}
         self.has_raw = not (settings.latents and settings.latents.only)
         self.poses = [view.camera_from_world().astype(np.float32) for view in take.views]
-        self.intrinsics = [_matrices(view) for view in take.views]
+        self.intrinsics = [intrinsic_matrices(view.intrinsics()).astype(np.float32) for view in take.views]
         self.language = [scratch.put(npz_bytes(prompt=np.array(take.caption(view)))) for view in take.views]
         self.has_masks = self._all_views_have("masks", [view.camera.masks for view in take.views])
         self.has_flow = self._all_views_have("flow", [view.camera.flow for view in take.views])
@@ -172,9 +173,3 @@ class Windows:
         content = b"".join(self.stored[label, cam, frame].read() for frame in frames)
         values = np.frombuffer(content, np.uint8 if label == "lat_rgb" else np.float32)
         return values.reshape(len(frames), *self.take.views[cam].size[::-1], -1)
-
-
-def _matrices(view: View) -> Any:
-    matrices = np.tile(np.eye(3, dtype=np.float32), (len(view.times), 1, 1))
-    matrices[:, [0, 1, 0, 1], [0, 1, 2, 2]] = view.intrinsics()
-    return matrices

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
+from molmo_assets.digests import fingerprint
 from molmo_assets.errors import UsageError
-from molmo_assets.files import fingerprint
 from molmo_assets.loaders.shards.decoding import Decoder
 from molmo_assets.loaders.shards.order import Order, Seat, apportion, portion
 from molmo_assets.loaders.shards.position import MAX_WORKERS, Board, Cursor, Position

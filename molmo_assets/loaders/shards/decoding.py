@@ -14,7 +14,7 @@ import simplejpeg
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from molmo_assets.source.frozen_config import load_plain_pickle
+from molmo_assets.source.pickles import load_plain_pickle
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip
 from molmo_assets.video.pyav import as_picture, decoded_frames

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.errors import UsageError
-from molmo_assets.files import FORMAT_VERSION
 from molmo_assets.loaders.shards.torch_link import shared_integers
 
 MAX_WORKERS = 256

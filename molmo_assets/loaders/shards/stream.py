@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from molmo_assets.digests import fingerprint
 from molmo_assets.errors import MolmoAssetsError, UsageError, is_machine_fault, suggest
-from molmo_assets.files import fingerprint
 from molmo_assets.loaders.shards.decoding import Decoder, decoder_for
 from molmo_assets.loaders.shards.order import Order, Seat, portion
 from molmo_assets.loaders.shards.position import Cursor

@@ -8,13 +8,15 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.episode import Camera, Episode, Floats, Scene
-from molmo_assets.errors import BadEpisode, Reason, suggest
+from molmo_assets.episode import Camera, Episode, Floats, Scene, require_cameras
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.geometry import intrinsic_matrices
+from molmo_assets.robots import UNKNOWN_ROBOT
 from molmo_assets.source.radym.layout import RadymClip
 from molmo_assets.source.radym.reader import INTRINSICS, POSE, Reader
 from molmo_assets.source.radym.storage import Storage, reading
+from molmo_assets.video.container import WITHOUT_DECODING
 
-ROBOT = "unknown"
 _ZIPPED = {"depth": "exr", "mask": "png", "flow": "exr"}
 _STORAGE = Storage()
 
@@ -23,7 +25,7 @@ def read_clip(clip: RadymClip, cameras: Sequence[str] | None = None) -> Episode:
     """With only the named views, or all for None. It decodes nothing, and raises BadEpisode if their files disagree."""
     steps, scene = read_outline(clip, cameras)
     chosen = {name: _camera(clip, name, steps) for name in _chosen(clip, cameras)}
-    return Episode(clip.episode_key, ROBOT, steps, scene, None, chosen, (), (), {}, {})
+    return Episode(clip.episode_key, UNKNOWN_ROBOT, steps, scene, None, chosen, (), (), {}, {})
 
 
 def read_outline(clip: RadymClip, cameras: Sequence[str] | None = None) -> tuple[int, Scene]:
@@ -46,9 +48,7 @@ def _caption(clip: RadymClip, view: str) -> str | None:
 
 
 def _chosen(clip: RadymClip, cameras: Sequence[str] | None) -> Sequence[str]:
-    for name in cameras or ():
-        if name not in clip.views:
-            raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, clip.views)}")
+    require_cameras(cameras, clip.views)
     if not (chosen := list(clip.views) if cameras is None else cameras):
         raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
     return chosen
@@ -56,12 +56,11 @@ def _chosen(clip: RadymClip, cameras: Sequence[str] | None) -> Sequence[str]:
 
 def _frames_and_rate(video: Path) -> tuple[int, float]:
     """From the mp4 index."""
-    options = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
     with reading(str(video), Reason.VIDEO_MISSING):
         video.stat()
     with (
         reading(str(video), Reason.VIDEO_UNREADABLE),
-        av.open(str(video), "r", format="mp4", options=options, metadata_errors="replace") as container,
+        av.open(str(video), "r", format="mp4", options=WITHOUT_DECODING, metadata_errors="replace") as container,
     ):
         if not container.streams.video or not (rate := container.streams.video[0].average_rate):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{video} holds no video with a frame rate.")
@@ -73,8 +72,7 @@ def _camera(clip: RadymClip, name: str, steps: int) -> Camera:
     poses = _every_row(reader, clip.path(name, "pose"), POSE, steps)
     if not np.allclose(poses[:, 3], [0, 0, 0, 1], atol=1e-3):
         raise BadEpisode(Reason.CAMERA_INVALID, f"{clip.path(name, 'pose')} has a pose that is not rigid.")
-    matrices = np.tile(np.eye(3), (steps, 1, 1))
-    matrices[:, [0, 1, 0, 1], [0, 1, 2, 2]] = _every_row(reader, clip.path(name, "intrinsics"), INTRINSICS, steps)
+    matrices = intrinsic_matrices(_every_row(reader, clip.path(name, "intrinsics"), INTRINSICS, steps))
     zips = {field: path for field in _ZIPPED if _STORAGE.exists(path := str(clip.path(name, field)))}
     for field, path in zips.items():
         found = reader.zipped_frames(path, _ZIPPED[field]) | ({0} if field == "flow" else set())

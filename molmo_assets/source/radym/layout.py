@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from molmo_assets.errors import UsageError
 from molmo_assets.keys import EpisodeKey
-from molmo_assets.source.layout import BatchFile, natural_order
+from molmo_assets.source.layout import SPLITS, BatchFile, natural_order
 from molmo_assets.source.radym.storage import Storage, is_url, location_of
 
 CONFIG = "radym"
@@ -23,7 +23,6 @@ EXTENSIONS = {
 }
 """Of the fields that make an episode."""
 _FIELD_FOLDERS = {*EXTENSIONS, "object_info", "latent"}
-_SPLITS = ("train", "val", "test")
 
 
 def view_number(folder_name: str) -> int | None:
@@ -112,7 +111,7 @@ class RadymClip:
     def episode_key(self) -> EpisodeKey:
         """The split is the nearest folder named for one: below the root, or else the one that holds the views."""
         holder = next((name for name in self.root.parts[::-1] if name != "views" and view_number(name) is None), "")
-        split = next((name for name in (*self.tree.folder.parts[::-1], holder) if name in _SPLITS), "train")
+        split = next((name for name in (*self.tree.folder.parts[::-1], holder) if name in SPLITS), "train")
         return EpisodeKey(CONFIG, split, 0, self.name, "", 0)
 
     def about(self, sentence: str) -> str:

@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from molmo_assets.compute.executor import Executor, Lost
+from molmo_assets.digests import Checksum, fingerprint
+from molmo_assets.documents import write_document
 from molmo_assets.errors import BadEpisode, MolmoAssetsError, Reason, UsageError
-from molmo_assets.files import fingerprint, write_document
-from molmo_assets.formats.base import Checksum, Sample
+from molmo_assets.formats.base import Sample
 from molmo_assets.formats.grouping import Kind, refuse_mixture
 from molmo_assets.formats.registry import load_format
 from molmo_assets.progress import Progress

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from filelock import Timeout
 
-from molmo_assets.files import read_document, write_document
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.formats.description import EXPORT_FILE, RETIRED_FOLDER
 from molmo_assets.formats.registry import load_format
 from molmo_assets.recipe.settings import Export

@@ -8,16 +8,17 @@ from pathlib import Path
 
 import orjson
 
+from molmo_assets.digests import Checksum, checksum_of, fingerprint
 from molmo_assets.episode import Episode
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
-from molmo_assets.files import checksum_of, fingerprint
-from molmo_assets.formats.base import Checksum, Pack, Sample
+from molmo_assets.formats.base import Pack, Sample
 from molmo_assets.formats.grouping import Kind, group_folder
 from molmo_assets.formats.registry import load_format
 from molmo_assets.formats.scratch import Scratch
 from molmo_assets.formats.take import Footage, Take
 from molmo_assets.quality.summary import Summaries, Summary
-from molmo_assets.recipe.settings import Cameras, Export, cameras_for
+from molmo_assets.recipe.settings import Export
+from molmo_assets.recipe.values import Cameras, cameras_for
 from molmo_assets.source.episodes import read_episode
 from molmo_assets.source.layout import BatchFile
 

@@ -4,8 +4,6 @@ While an upload is unfinished, a journal at the destination overrules the export
 that is ours, with a checksum only where the stored bytes are known: a name loses it before it is written again.
 """
 
-import hashlib
-import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -16,9 +14,10 @@ from typing import Any
 
 import orjson
 
+from molmo_assets.digests import Checksum, checksum_of, checksum_of_bytes
+from molmo_assets.documents import FORMAT_VERSION, json_bytes, read_document
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
-from molmo_assets.files import FORMAT_VERSION, checksum_of, read_document
-from molmo_assets.formats.base import Checksum
+from molmo_assets.files import is_writable_folder, nearest_existing
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
 from molmo_assets.progress import Progress
 from molmo_assets.storage import Location
@@ -33,8 +32,8 @@ def require_destination(destination: str) -> None:
     """Fails within seconds if an upload cannot work. It writes nothing."""
     target = Location.of(destination)
     if target.is_local:
-        nearest = next(path for path in (Path(target.url), *Path(target.url).parents) if os.path.lexists(path))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        nearest = nearest_existing(Path(target.url))
+        if not is_writable_folder(nearest):
             raise UsageError(f"{target}: {nearest} is not a folder that you can write to. Give another `to:`.")
         return
     bucket, _, prefix = target.url.partition("://")[2].partition("/")
@@ -123,13 +122,17 @@ class _Mirror:
                     raise MolmoAssetsError(f"{folder / EXPORT_FILE} lists {name}, outside it. Export it again.")
                 if PurePosixPath(name).name == "wdinfo.json":
                     wdinfo = orjson.loads(_unchanged(folder / name, files[name]).read_bytes())
-                    rewritten[name] = _json(wdinfo | {"root": str((target / name).parent)})
-                    files[name] = _checksum(rewritten[name])
+                    rewritten[name] = json_bytes(wdinfo | {"root": str((target / name).parent)})
+                    files[name] = checksum_of_bytes(rewritten[name])
         document["counts"]["bytes"] = sum(file["bytes"] for file in files.values())
         document |= {"recipe": recipe} if recipe else {}
-        rewritten[EXPORT_FILE] = _json({"format_version": FORMAT_VERSION, **document})
+        rewritten[EXPORT_FILE] = json_bytes({"format_version": FORMAT_VERSION, **document})
         return cls(
-            folder, target, _owner(document), files | {EXPORT_FILE: _checksum(rewritten[EXPORT_FILE])}, rewritten
+            folder,
+            target,
+            _owner(document),
+            files | {EXPORT_FILE: checksum_of_bytes(rewritten[EXPORT_FILE])},
+            rewritten,
         )
 
     def send(self, name: str) -> None:
@@ -197,7 +200,7 @@ def _earlier_files(target: Location, owner: dict[str, Any]) -> dict[str, str | N
                 found, files = dict(stored["owner"]), dict.fromkeys(files) | stored["files"]
             else:
                 found, files = _owner(stored), {each: file["sha256"] for each, file in stored["files"].items()}
-                files[EXPORT_FILE] = _checksum(content)["sha256"]
+                files[EXPORT_FILE] = checksum_of_bytes(content)["sha256"]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UsageError(f"{target / name} is damaged, or is not from molmo-assets. {_REMEDY}") from None
         for aspect in (aspect for aspect in owner if found.get(aspect) != owner[aspect]):
@@ -226,11 +229,3 @@ def _unchanged(path: Path, listed: Checksum) -> Path:
     if checksum_of(path) != listed:
         raise MolmoAssetsError(f"{path} differs from its checksum in {EXPORT_FILE}. Delete it and export again.")
     return path
-
-
-def _json(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-
-
-def _checksum(content: bytes) -> Checksum:
-    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}

@@ -9,9 +9,10 @@ from typing import Any
 
 from molmo_assets.catalog.tables import read_table
 from molmo_assets.compute.executor import Executor, Lost
+from molmo_assets.digests import Checksum, fingerprint, sha256_of
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import MolmoAssetsError, UsageError
-from molmo_assets.files import fingerprint, read_document, sha256_of, write_document
-from molmo_assets.formats.base import Check, Checksum, Mismatch, expect
+from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
 from molmo_assets.formats.registry import FORMAT_VERSIONS, load_format
 from molmo_assets.progress import Progress

@@ -100,8 +100,10 @@ def _claim_what_is_there(job: Job, shard: Shard) -> Receipt | None:
 
 
 def failure_of(errors: Sequence[str]) -> MolmoAssetsError:
-    more = len(errors) - _ERRORS_SHOWN
-    return MolmoAssetsError("\n".join(sorted(errors)[:_ERRORS_SHOWN] + [f"And {more} more."] * (more > 0)))
+    shown = sorted(errors)[:_ERRORS_SHOWN]
+    if more := len(errors) - len(shown):
+        shown.append(f"And {more} more.")
+    return MolmoAssetsError("\n".join(shown))
 
 
 def head_file(job: Job, shard: Shard, package: Package) -> Path:

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow.compute as pc
 
 from molmo_assets.catalog.tables import read_table
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.files import read_document, write_document
 from molmo_assets.source.layout import Package
 from molmo_assets.source.manifest import by_shard, in_parts, packages_of
 from molmo_assets.stages.job import Job, Shard, Wanted

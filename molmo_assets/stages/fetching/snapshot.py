@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from molmo_assets.catalog.commercial import COMMERCIAL_FILE, store_commercial_list
 from molmo_assets.catalog.tables import read_table, versioned, write_tables
+from molmo_assets.digests import fingerprint
 from molmo_assets.errors import UsageError, explaining_os_errors
-from molmo_assets.files import fingerprint
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.folders import list_folder
@@ -105,6 +105,7 @@ def _commercial_list(home: Home, recipe: Recipe, release: Release) -> str:
 
 
 def _is_stored(home: Home, name: str) -> bool:
+    """Only reading it whole shows damage, and later stages cannot mend that."""
     try:
         read_table(manifest_file(home, name))
     except (OSError, pa.ArrowException, ValueError):

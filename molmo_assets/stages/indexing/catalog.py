@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from molmo_assets.documents import read_document, write_json
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
-from molmo_assets.files import read_document, write_json
 from molmo_assets.quality.index import IndexWriter
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE
@@ -34,12 +34,11 @@ def _merge(job: Job, planned: PlannedHome) -> Outcome:
 
 def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tuple[Path, str]]]:
     """For each trainer folder, by shard: the file that holds the shard's share, and its name in there."""
-    # A folder that has lost all its shards must not keep listing them.
-    indexed = job.trainer_folder.glob(f"*/part*/*/{INDEX_FILE}")
     shares: dict[Path, dict[int, tuple[Path, str]]] = defaultdict(dict)
     has_evicted = not job.recipe.keep_raw and job.store.owner() == job.validation_settings
-    for index in indexed if not job.owns_raw or has_evicted else ():
-        shares[index.parent] = {}
+    if has_evicted or not job.owns_raw:
+        # A folder that has lost all its shards must not keep listing them.
+        shares |= {index.parent: {} for index in job.trainer_folder.glob(f"*/part*/*/{INDEX_FILE}")}
     for each_job, shards in planned:
         for each in shards:
             if receipt := each.done.get("trajectory_index"):

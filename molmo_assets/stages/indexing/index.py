@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from molmo_assets.compute.executor import Executor, Lost
+from molmo_assets.documents import write_document
 from molmo_assets.errors import MolmoAssetsError, UsageError, explaining_os_errors
-from molmo_assets.files import write_document
 from molmo_assets.progress import Progress
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.quality.trainer import Preparation, prepare_for_trainer
@@ -79,5 +79,5 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
 
 def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:
     file = batch_file_of(job, rows[0])
-    target = job.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
+    target = job.trainer_file(file)
     return Preparation(file, tuple(row["used"] for row in rows), rules_of(job), target)

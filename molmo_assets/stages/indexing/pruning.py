@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from molmo_assets.files import read_document, write_document
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import plan
 from molmo_assets.stages.receipts import Step

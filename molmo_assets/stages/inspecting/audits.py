@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from molmo_assets.catalog.sql import answering
 from molmo_assets.catalog.tables import catalog_files, read_table
+from molmo_assets.documents import read_document
 from molmo_assets.errors import BadEpisode
-from molmo_assets.files import read_document
 from molmo_assets.source.h5 import open_batch
-from molmo_assets.source.layout import Package, split_folder
+from molmo_assets.source.layout import Package
 from molmo_assets.source.manifest import in_parts, packages_of
 from molmo_assets.source.radym.layout import clip_at
 from molmo_assets.stages.fetching.listing import chosen_packages
@@ -58,7 +58,7 @@ def index_against_masks(job: Job, shard: Shard) -> list[str]:
     for file in {
         batch_file_of(job, row) for row in judged_episodes(job, shard) if row["used"] or not job.recipe.select.is_used
     }:
-        path = job.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
+        path = job.trainer_file(file)
         try:
             with open_batch(replace(file, path=path)) as batch:
                 mask = batch.mask()

@@ -16,6 +16,7 @@ from molmo_assets.compute.executor import Lost
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.compute.ray import decoder_on_cluster
 from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.files import is_writable_folder, nearest_existing
 from molmo_assets.home import Home
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import Recipe
@@ -33,7 +34,7 @@ _BRIEFLY = Patience(tries=1, longest_wait_s=2, stall_s=10)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     check: str
     subject: str
     state: State
@@ -41,18 +42,18 @@ class Finding:
     remedy: str | None = None
 
 
-def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Finding]:
+def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Diagnosis]:
     """`served_here` are the repos that need no hub."""
     registered = registered_recipes(home)
     local = [recipe for recipe in registered.recipes if recipe.compute.executor == "local"]
     sources = [recipe.source for recipe in registered.recipes]
     repos = sorted({(each.repo, each.revision) for each in sources if each.repo and each.repo not in served_here})
     for problem in registered.problems:
-        yield Finding("recipe", "", "broken", problem, "Correct the file, or remove it.")
+        yield Diagnosis("recipe", "", "broken", problem, "Correct the file, or remove it.")
     needed = {"pyav", *(recipe.compute.decoder for recipe in local)}
     for each in available_decoders():
         state = "ok" if each.usable else _lacking(each.name in needed)
-        yield Finding("decoder", each.name, state, each.detail, each.remedy or None)
+        yield Diagnosis("decoder", each.name, state, each.detail, each.remedy or None)
     yield _gpu(is_needed=not needed.isdisjoint(GPU_DECODERS))
     yield _local_executor()
     yield from _clusters(home, [recipe for recipe in registered.recipes if recipe not in local])
@@ -64,37 +65,39 @@ def _lacking(is_needed: bool) -> State:
     return "broken" if is_needed else "warning"
 
 
-def _from_error(check: str, subject: str, state: State, error: MolmoAssetsError) -> Finding:
+def _from_error(check: str, subject: str, state: State, error: MolmoAssetsError) -> Diagnosis:
     """Our errors give the cause in their first sentence, and then the remedy."""
     cause, stop, remedy = str(error).partition(". ")
-    return Finding(check, subject, state, cause + stop.strip(), remedy or "Mend that, and run this again.")
+    return Diagnosis(check, subject, state, cause + stop.strip(), remedy or "Mend that, and run this again.")
 
 
-def _gpu(*, is_needed: bool) -> Finding:
+def _gpu(*, is_needed: bool) -> Diagnosis:
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     try:
         cards = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         cards = []
     if cards:
-        return Finding("gpu", "", "ok", "; ".join(cards))
+        return Diagnosis("gpu", "", "ok", "; ".join(cards))
     remedy = "For nvdec or fast latents, install NVIDIA's driver, and give any container the GPU."
-    return Finding("gpu", "", _lacking(is_needed), "nvidia-smi is missing, or lists no GPU.", remedy)
+    return Diagnosis("gpu", "", _lacking(is_needed), "nvidia-smi is missing, or lists no GPU.", remedy)
 
 
-def _local_executor() -> Finding:
+def _local_executor() -> Diagnosis:
     with LocalExecutor() as executor:
         (result,) = executor.map(abs, [-1], timeout_s=60)
     if isinstance(result, Lost):
         detail = f"A worker cannot start ({result.cause})."
-        return Finding("executor", "local", "broken", detail, "Check the free memory, and install molmo-assets again.")
-    return Finding("executor", "local", "ok", f"The usable cores and memory allow {executor.workers} at once.")
+        return Diagnosis(
+            "executor", "local", "broken", detail, "Check the free memory, and install molmo-assets again."
+        )
+    return Diagnosis("executor", "local", "ok", f"The usable cores and memory allow {executor.workers} at once.")
 
 
-def _clusters(home: Home, recipes: Sequence[Recipe]) -> Iterator[Finding]:
+def _clusters(home: Home, recipes: Sequence[Recipe]) -> Iterator[Diagnosis]:
     if not recipes and not find_spec("ray"):
         remedy = "For more than one machine, run `pip install 'molmo-assets[ray]'`."
-        yield Finding("executor", "ray", "warning", "Ray is not installed.", remedy)
+        yield Diagnosis("executor", "ray", "warning", "Ray is not installed.", remedy)
     for recipe in recipes:
         try:
             nodes, request = check_cluster(home, recipe), request_for(recipe, "convert")
@@ -104,10 +107,10 @@ def _clusters(home: Home, recipes: Sequence[Recipe]) -> Iterator[Finding]:
         else:
             slots = sum(node.slots(request) for node in nodes)
             detail = f"Ray at {recipe.compute.address} runs {slots} at once, with {request} each. {decoder}"
-            yield Finding("executor", recipe.name, "ok", detail)
+            yield Diagnosis("executor", recipe.name, "ok", detail)
 
 
-def _token_and_hub(repos: Sequence[tuple[str, str]]) -> Iterator[Finding]:
+def _token_and_hub(repos: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
     token, lacking = None, _lacking(bool(repos))
     try:
         token = find_token()
@@ -116,25 +119,25 @@ def _token_and_hub(repos: Sequence[tuple[str, str]]) -> Iterator[Finding]:
     else:
         origin = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else "the saved login"
         remedy = f"For private repos and a higher rate limit, set {TOKEN_VARIABLE} or run `hf auth login`."
-        absent = Finding("token", "", "warning", "There is none. Public repos need none.", remedy)
-        yield Finding("token", "", "ok", f"Found in {origin}.") if token else absent
+        absent = Diagnosis("token", "", "warning", "There is none. Public repos need none.", remedy)
+        yield Diagnosis("token", "", "ok", f"Found in {origin}.") if token else absent
     for repo, revision in repos or [(RELEASE, "main")]:
         try:
             commit = Hub(repo, token=token, patience=_BRIEFLY).commit(revision)
         except MolmoAssetsError as error:
             yield _from_error("hub", repo, lacking, error)
         else:
-            yield Finding("hub", repo, "ok", f"{revision} is at {commit[:10]}.")
+            yield Diagnosis("hub", repo, "ok", f"{revision} is at {commit[:10]}.")
 
 
-def _disk(root: Path) -> Finding:
-    existing = next(folder for folder in (root, *root.parents) if folder.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+def _disk(root: Path) -> Diagnosis:
+    existing = nearest_existing(root)
+    if not is_writable_folder(existing):
         remedy = "Check its permissions, or choose another --home."
-        return Finding("disk", "", "broken", f"{existing} is not a folder that you may write to.", remedy)
+        return Diagnosis("disk", "", "broken", f"{existing} is not a folder that you may write to.", remedy)
     free = shutil.disk_usage(existing).free
     detail = f"{decimal(free)} free for {root}."
     if free >= _AMPLE_FREE_BYTES:
-        return Finding("disk", "", "ok", detail)
+        return Diagnosis("disk", "", "ok", detail)
     remedy = "One shard takes over 2 GB, and so can each export of it. Free some space, or choose another --home."
-    return Finding("disk", "", _lacking(free < _LEAST_FREE_BYTES), detail, remedy)
+    return Diagnosis("disk", "", _lacking(free < _LEAST_FREE_BYTES), detail, remedy)

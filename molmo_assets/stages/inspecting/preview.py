@@ -113,8 +113,10 @@ def _of_quota(job: Job) -> dict[Shard, _Outlook]:
         for pick in draw.picks(draw.order(split), scout=lambda _: None):
             outlook = outlooks[pick.shard]
             own = outlook.wanted if pick.episode_id else outlook.unknown
-            own += [pick.package] * (pick.package not in own)
-            outlook.successes += [pick.success] * bool(pick.episode_id)
+            if pick.package not in own:
+                own.append(pick.package)
+            if pick.episode_id:
+                outlook.successes.append(pick.success)
     draw.require_a_fit()
     return {shard: outlooks[shard] for shard in job.listed if shard in outlooks}
 
@@ -147,10 +149,10 @@ def _disk(job: Job, sizes: Sequence[int]) -> tuple[int, list[str]]:
     budget = recipe.disk_budget or math.inf
     # A quota's packages are all judged before the first is exported.
     peak = max(least, int(min(sum(sizes), budget))) if recipe.select.episodes else least
-    remedy = "Raise it, or set `keep_raw: false`" if recipe.keep_raw else "It must hold the largest shard"
-    warnings = [f"The raw files may need {decimal(least)}, which is more than disk_budget. {remedy}."] * (
-        least > budget
-    )
+    warnings = []
+    if least > budget:
+        remedy = "Raise it, or set `keep_raw: false`" if recipe.keep_raw else "It must hold the largest shard"
+        warnings.append(f"The raw files may need {decimal(least)}, which is more than disk_budget. {remedy}.")
     if not recipe.keep_raw and recipe.select.episodes and sum(sizes) > budget:
         warnings.append("The chosen packages do not all fit disk_budget, so the rest are fetched twice.")
     return peak, warnings

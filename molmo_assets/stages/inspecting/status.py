@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from molmo_assets import __version__
-from molmo_assets.files import fingerprint, read_document, write_document
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Export, Recipe
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import catalog_share, is_in_catalog, plan, publish_step, selection_step
-from molmo_assets.stages.receipts import Step
+from molmo_assets.stages.plan import catalog_share, is_in_catalog, plan, publish_step, publish_step_for, selection_step
 from molmo_assets.stages.running import last_failure
 
 _SETTLED_NS = 50_000_000
@@ -97,7 +97,7 @@ def _survey(job: Job) -> dict[str, Any]:
 
 
 def _export(job: Job, export: Export, wanted: str) -> dict[str, Any]:
-    step = Step(wanted, job.state / export.name, job.home.root)
+    step = publish_step_for(job, export, wanted)
     receipt = step.receipt() if step.is_intact() else None
     folders = [str(job.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
     is_complete = receipt is not None and not receipt.counts["shards_missing"]

@@ -9,9 +9,10 @@ import orjson
 from molmo_assets.catalog.commercial import Clearance
 from molmo_assets.catalog.findings import Findings, Row, package_of
 from molmo_assets.catalog.sql import Filter
-from molmo_assets.errors import MISFITS, BadEpisode, Reason, UsageError, suggest
+from molmo_assets.episode import require_cameras
+from molmo_assets.errors import MISFITS, BadEpisode, Reason, UsageError
 from molmo_assets.quality.checks import check_visibility
-from molmo_assets.recipe.settings import cameras_for
+from molmo_assets.recipe.values import cameras_for
 from molmo_assets.source.layout import Package
 from molmo_assets.stages.job import Job, Shard, manifest_file
 
@@ -54,7 +55,8 @@ class Chooser:
                     found.by_package[package_of(row)].append(row)
             except BadEpisode as why:
                 found.left_out[why.reason.value] += 1
-                found.misfits += [f"{row['h5']} traj_{row['traj']}: {why}"] * (why.reason in MISFITS)
+                if why.reason in MISFITS:
+                    found.misfits.append(f"{row['h5']} traj_{row['traj']}: {why}")
         return found
 
     def misfit(self, sentence: str) -> UsageError:
@@ -70,9 +72,7 @@ class Chooser:
             raise BadEpisode(Reason.TOO_SHORT, "it is too short.")
         if row["sightings"] is not None:
             check_visibility(orjson.loads(row["sightings"]), recipe.validation.visibility)
-        for name in cameras_for(recipe.cameras, row["robot"]) or ():
-            if name not in row["cameras"]:
-                raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, row['cameras'])}")
+        require_cameras(cameras_for(recipe.cameras, row["robot"]), row["cameras"])
 
     def _clearance(self, shard: Shard) -> Clearance | None:
         if self.job.commercial is None:

@@ -8,7 +8,7 @@ from itertools import islice
 from molmo_assets.catalog.findings import Findings
 from molmo_assets.catalog.quota import Quota
 from molmo_assets.catalog.tables import EPISODES, SCOUTED
-from molmo_assets.files import fingerprint
+from molmo_assets.digests import fingerprint
 from molmo_assets.source.layout import Package
 from molmo_assets.stages.fetching.listing import every_package
 from molmo_assets.stages.job import Job, Shard

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from molmo_assets.catalog.findings import Findings
 from molmo_assets.catalog.tables import SCOUTED
+from molmo_assets.documents import write_document
 from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.files import write_document
 from molmo_assets.stages.fetching.fetch import Supply, download_shard, failure_of
 from molmo_assets.stages.fetching.listing import chosen_packages, listed_packages
 from molmo_assets.stages.job import Shard

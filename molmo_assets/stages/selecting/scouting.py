@@ -14,10 +14,9 @@ import orjson
 from molmo_assets.catalog.findings import Finding, Findings, Row
 from molmo_assets.catalog.tables import SCOUTED, episode_rows
 from molmo_assets.compute.executor import Lost
+from molmo_assets.documents import write_document
 from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
-from molmo_assets.files import write_document
 from molmo_assets.quality.scouting import ScoutedFile, scout_file
-from molmo_assets.quality.verdicts import FileVerdicts
 from molmo_assets.source.download import CONNECTIONS
 from molmo_assets.source.heads import Head, read_head
 from molmo_assets.source.layout import BatchFile, Package, is_batch_file
@@ -27,7 +26,7 @@ from molmo_assets.stages.fetching.fetch import Supply, batch_files, download_slo
 from molmo_assets.stages.fetching.listing import in_batches
 from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.selecting.choosing import Chooser
-from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S
+from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S, lost_file
 
 PACKAGES_AT_ONCE = 32
 _SCRATCH_BYTES = 4 << 30
@@ -180,8 +179,7 @@ class _Scout:
 
 def _survived(file: BatchFile, result: ScoutedFile | Lost) -> ScoutedFile:
     if isinstance(result, Lost):
-        error = f"{file.label} cannot be read ({result.cause})."
-        result = ScoutedFile(FileVerdicts(file, error=error, is_machine_fault=result.killed))
+        result = ScoutedFile(lost_file(file, result))
     if result.verdicts.is_machine_fault:
         raise MolmoAssetsError(f"{result.verdicts.error} Run again.")
     return result

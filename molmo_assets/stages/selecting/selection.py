@@ -8,8 +8,8 @@ from typing import Any
 
 from molmo_assets.catalog.findings import Findings
 from molmo_assets.catalog.tables import EPISODES
+from molmo_assets.documents import write_document
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
-from molmo_assets.files import write_document
 from molmo_assets.stages import holds
 from molmo_assets.stages.fetching.fetch import Supply, failure_of, fetch_packages
 from molmo_assets.stages.fetching.listing import in_batches

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
+from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import UsageError, explaining_os_errors, suggest
-from molmo_assets.files import read_document, write_document
 from molmo_assets.progress import Progress
 from molmo_assets.source.download import ShardDownload, download
 from molmo_assets.source.layout import Package, camera_of_video, shard_key, shard_path
@@ -22,24 +22,24 @@ RECEIPTS_FOLDER = ".molmo-assets"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Scope:
     configs: Sequence[str] | None = None
     splits: Sequence[str] | None = None
     part: int | None = None
     max_part_shards: int | None = None
 
 
-def wanted_packages(release: Release, wanted: Wanted) -> dict[tuple[str, str], list[Package]]:
+def wanted_packages(release: Release, scope: Scope) -> dict[tuple[str, str], list[Package]]:
     """By config and split."""
-    parts, offered, chosen = None if wanted.part is None else [wanted.part], set(), {}
-    for pair in release.choose(wanted.configs, wanted.splits):
+    parts, offered, chosen = None if scope.part is None else [scope.part], set(), {}
+    for pair in release.choose(scope.configs, scope.splits):
         rows = release.manifest(*pair)
         offered.update(pc.unique(rows["part"]).to_pylist())
         packages = packages_of(in_parts(rows, parts), *pair)
-        if wanted.max_part_shards:
+        if scope.max_part_shards:
             shards: dict[int, set[int]] = defaultdict(set)
             for package in packages:
-                if len(shards[package.part]) < wanted.max_part_shards:
+                if len(shards[package.part]) < scope.max_part_shards:
                     shards[package.part].add(package.shard_id)
             packages = [package for package in packages if package.shard_id in shards[package.part]]
         if packages:

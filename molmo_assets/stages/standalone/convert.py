@@ -11,17 +11,18 @@ from pathlib import Path
 from filelock import Timeout
 
 from molmo_assets.compute.executor import Executor
+from molmo_assets.documents import read_document
 from molmo_assets.episode import Episode
 from molmo_assets.errors import MISFITS, BadEpisode, UsageError, explaining_os_errors
-from molmo_assets.files import read_document
 from molmo_assets.formats.base import PRIVATE_FOLDER
 from molmo_assets.formats.description import EXPORT_FILE
 from molmo_assets.formats.grouping import Kind, group_folder, refuse_mixture
 from molmo_assets.formats.registry import load_format
 from molmo_assets.formats.take import Footage
 from molmo_assets.home import Home
+from molmo_assets.keys import VideoCheck
 from molmo_assets.progress import Progress
-from molmo_assets.recipe.settings import Export, Recipe, VideoCheck
+from molmo_assets.recipe.settings import Export, Recipe
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import BatchFile, find_batch_files
 from molmo_assets.stages.exporting.export import export_shard

@@ -1,8 +1,7 @@
 """Judges h5 files on an executor, an episode to a task, so that a stuck decoder costs one episode."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from molmo_assets.compute.executor import Executor, Lost
@@ -22,9 +21,7 @@ def describe_files(files: Iterable[BatchFile], rules: Rules, executor: Executor)
     files = list(files)
     results = executor.map(partial(_describe, rules=rules), files, timeout_s=EPISODE_TIMEOUT_S)
     return [
-        FileVerdicts(file, error=f"{file.label} cannot be read ({result.cause}).", is_machine_fault=result.killed)
-        if isinstance(result, Lost)
-        else result
+        lost_file(file, result) if isinstance(result, Lost) else result
         for file, result in zip(files, results, strict=True)
     ]
 
@@ -44,6 +41,10 @@ def judge_described(
         yield replace(each, episodes=tuple(judged))
 
 
+def lost_file(file: BatchFile, lost: Lost) -> FileVerdicts:
+    return FileVerdicts(file, error=f"{file.label} cannot be read ({lost.cause}).", is_machine_fault=lost.killed)
+
+
 def lost_episode(lost: Lost) -> BadEpisode:
     if lost.killed:
         return BadEpisode(Reason.WORKER_KILLED, "its worker was killed twice. If memory is short, use fewer workers.")
@@ -61,43 +62,3 @@ def _judge(task: tuple[BatchFile, Verdict, Rules], measured: bool) -> Verdict:
     if isinstance(file, ClipFile):
         return judge_clip(file.clip, rules)
     return judge_episode(file, verdict, rules, measured=measured)
-
-
-@dataclass
-class Tally:
-    files: int = 0
-    episodes: int = 0
-    steps: int = 0
-    reasons: Counter[str] = field(default_factory=Counter)
-    unreadable_files: list[str] = field(default_factory=list)
-    lacking_video_names: int = 0
-    lacking_image_points: int = 0
-
-    def add(self, verdicts: FileVerdicts) -> None:
-        self.files += 1
-        if verdicts.error:
-            self.unreadable_files.append(verdicts.error)
-        for verdict in verdicts.episodes:
-            self.episodes += 1
-            self.steps += (verdict.steps or 0) * verdict.valid
-            self.lacking_video_names += verdict.lacks_video_names and verdict.valid
-            self.lacking_image_points += verdict.lacks_image_points
-            if verdict.reason:
-                self.reasons[verdict.reason.value] += 1
-
-    def counts(self) -> dict[str, int]:
-        invalid = self.reasons.total()
-        return {
-            "files": self.files,
-            "episodes": self.episodes,
-            "valid": self.episodes - invalid,
-            "invalid": invalid,
-            "valid_steps": self.steps,
-            "unreadable_files": len(self.unreadable_files),
-        }
-
-    def warnings(self) -> list[str]:
-        unchecked = (
-            f"{self.lacking_image_points} episodes record no object_image_points, so visibility was not checked."
-        )
-        return [unchecked] * bool(self.lacking_image_points)

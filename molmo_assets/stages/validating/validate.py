@@ -10,6 +10,7 @@ from molmo_assets.compute.executor import Executor
 from molmo_assets.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.progress import Progress
 from molmo_assets.quality.checks import Rules
+from molmo_assets.quality.tally import Tally
 from molmo_assets.quality.verdicts import FileVerdicts
 from molmo_assets.source.episodes import file_of_row
 from molmo_assets.source.layout import BatchFile, Package, natural_order
@@ -19,7 +20,7 @@ from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.plan import shard_steps, verdicts_file
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.stages.running import run_stage
-from molmo_assets.stages.validating.judging import Tally, describe_files, judge_described
+from molmo_assets.stages.validating.judging import describe_files, judge_described
 
 WARN_ABOVE_INVALID = 0.25
 

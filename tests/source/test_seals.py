@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from molmo_assets.demo.packing import pack_repo
-from molmo_assets.digests import origin_of, seal_of
+from molmo_assets.source.seals import origin_of, seal_of
 from tests.support.commands import cli
 
 
