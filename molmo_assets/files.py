@@ -16,18 +16,29 @@ from molmo_assets.digests import fingerprint
 
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_S = 24 * 3600
+_LARGE_FOLDER_FILES = 500
+_large_folders: dict[Path, list[str]] = {}
 
 
 def temporary_name(target: Path) -> Path:
     """A hidden name beside `target`, after removing any that a dead writer of it left behind."""
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name}."
-    with os.scandir(target.parent) as entries:
-        leftovers = [e.name for e in entries if e.name.startswith(prefix) and e.name.endswith(_PARTIAL)]
-    for name in leftovers:
-        if _is_abandoned(target.with_name(name), name.removeprefix(prefix)):
+    for name in _partials_in(target.parent):
+        if name.startswith(prefix) and _is_abandoned(target.with_name(name), name.removeprefix(prefix)):
             target.with_name(name).unlink(missing_ok=True)
     return target.with_name(f"{prefix}{os.getpid()}-{_machine()}-{secrets.token_hex(3)}{_PARTIAL}")
+
+
+def _partials_in(folder: Path) -> list[str]:
+    """A process lists a large folder once. Else each file of it would take longer to write than the last."""
+    if folder in _large_folders:
+        return _large_folders[folder]
+    names = os.listdir(folder)  # noqa: PTH208 (a Path for each name costs more than the listing)
+    partials = [name for name in names if name.endswith(_PARTIAL)]
+    if len(names) >= _LARGE_FOLDER_FILES:
+        _large_folders[folder] = partials
+    return partials
 
 
 @cache

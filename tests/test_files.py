@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -39,3 +40,16 @@ def test_documents_carry_a_version_and_a_newer_one_is_refused(tmp_path):
 def test_a_damaged_document_counts_as_absent(tmp_path, content):
     (tmp_path / "a.json").write_text(content)
     assert read_document(tmp_path / "a.json") is None
+
+
+def test_a_large_folder_is_not_listed_again_for_each_file(tmp_path, monkeypatch):
+    for number in range(600):
+        (tmp_path / str(number)).touch()
+    code = "import sys, pathlib; from molmo_assets.files import *; temporary_name(pathlib.Path(sys.argv[1])).touch()"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "last"], check=True)
+    listed, listdir = [], os.listdir
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+        for name in ("first", "second", "last"):
+            write_bytes(tmp_path / name, b"whole")
+    assert (listed, len(list(tmp_path.iterdir()))) == ([tmp_path], 603)

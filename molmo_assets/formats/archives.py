@@ -3,37 +3,40 @@
 import io
 import tarfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.formats.base import Mismatch, Pack, Sample
+from molmo_assets.formats.base import Pack, Sample
 from molmo_assets.formats.scratch import Blob
 
 _BLOCK = tarfile.BLOCKSIZE
+_BLANK = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
+_BLANK_CHECKSUM = int(_BLANK[148:154], 8)
 
 
 def write_tar(target: Path, members: Iterable[tuple[str, Blob]]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb", buffering=1 << 20) as tar:
         for name, blob in members:
-            header = tarfile.TarInfo(name)
-            header.size = blob.size
-            tar.write(header.tobuf(tarfile.PAX_FORMAT))
+            tar.write(tar_header(name, blob.size))
             tar.writelines(blob.chunks())
             tar.write(bytes(-blob.size % _BLOCK))
         tar.write(bytes(2 * _BLOCK))
 
 
-def read_tar(path: Path) -> Iterator[tuple[str, bytes]]:
-    with tarfile.open(path, "r:") as tar:
-        while entry := tar.next():
-            if (content := tar.extractfile(entry)) is None:
-                raise Mismatch(f"{entry.name} is not a file")
-            yield entry.name, content.read()
+def tar_header(name: str, size: int) -> bytes:
+    """The bytes that `tarfile` gives. It takes as long over them as a picture takes to write."""
+    if not name.isascii() or len(name) > tarfile.LENGTH_NAME or size >= 8**11:
+        extended = tarfile.TarInfo(name)
+        extended.size = size
+        return extended.tobuf(tarfile.PAX_FORMAT)
+    text, digits = name.encode(), b"%011o" % size
+    checksum = _BLANK_CHECKSUM + sum(text) + sum(digits) - 11 * ord("0")
+    return b"%s%s%s%s%06o%s" % (text, _BLANK[len(text) : 124], digits, _BLANK[135:148], checksum, _BLANK[154:])
 
 
 def write_loose_files(samples: Iterable[Sample], folder: Path) -> Pack:

@@ -18,7 +18,7 @@ from PIL import Image
 
 from molmo_assets import MolmoAssetsError, ShardDataset
 from molmo_assets.errors import UsageError
-from molmo_assets.loaders.shards import tars
+from molmo_assets.formats import tars
 from molmo_assets.storage import Location
 from tests.support import truth
 from tests.support.commands import convert

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from molmo_assets.demo.packing import tar_bytes
 from molmo_assets.documents import document_bytes, parse_document
 from molmo_assets.errors import BadEpisode, MolmoAssetsError, UsageError
+from molmo_assets.formats import tars
 from molmo_assets.formats.webdataset.buffers import Buffer
-from molmo_assets.loaders.shards import tars
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.verdicts import describe_file, judge_episode
 from molmo_assets.recipe.reading import read_recipe

@@ -6,6 +6,8 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -16,6 +18,7 @@ import pytest
 from molmo_assets import MolmoAssetsError
 from tests.support import truth
 from tests.support.commands import Project, cli, start_cli
+from tests.support.disk import bytes_in
 from tests.support.stress import SEED, scaled
 from tests.support.town import house_of
 from tests.support.truth import WRIST
@@ -31,6 +34,7 @@ RECIPES = {
     "quota": COMMON | {"select": {"episodes": 5}},
 }
 KINDS = scaled(["all"], list(RECIPES))
+DAGSTER_BYTES = 1_000_000
 HUB_FAULTS = [
     "drop",
     "stall",
@@ -96,8 +100,8 @@ def test_kill_9_at_random_moments(clean, project, kind):
 
 
 @pytest.mark.parametrize("largest_file", scaled([150_000], [0, 4_000, 60_000, 150_000, 300_000, 500_000, 900_000]))
-def test_a_full_disk(clean, project, largest_file):
-    """A limit on file size stands for it: writes fail half way, in workers and in Dagster's databases too."""
+def test_a_limit_on_file_size(clean, project, largest_file):
+    """A full disk that needs no mount: writes fail half way, in workers and in Dagster's databases too."""
 
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
@@ -108,6 +112,30 @@ def test_a_full_disk(clean, project, largest_file):
     project.stores_runs = True
     assert project.run(**COMMON)["state"] == "up to date"
     assert payloads(project) == clean("all")
+
+
+FILL_THEN_GROW = """
+mount -t tmpfs -o "size=$1" none disk
+"$2" -m molmo_assets run mugs.yaml --home disk/home 2>said || echo $? >status
+mount -o remount,size=1G disk
+"$2" -m molmo_assets run mugs.yaml --home disk/home
+cp -r disk/home home
+"""
+
+
+@pytest.mark.skipif(scaled(True, False), reason="the test above is its short form: make stress")
+@pytest.mark.parametrize("tenths", [1, 4, 7, 10])
+def test_a_disk_that_really_fills(clean, project, tmp_path, tenths):
+    (tmp_path / "disk").mkdir()
+    with_own_mounts = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    if subprocess.run([*with_own_mounts, "mount -t tmpfs none disk"], cwd=tmp_path, capture_output=True).returncode:
+        pytest.skip("this machine lets no process have mounts of its own")
+    expected, _ = clean("all"), project.recipe(**COMMON)
+    size = (bytes_in(tmp_path / "clean/home") + DAGSTER_BYTES) * tenths // 10
+    subprocess.run([*with_own_mounts, FILL_THEN_GROW, "sh", str(size), sys.executable], cwd=tmp_path, check=True)
+    status, said = ((tmp_path / name).read_text() for name in ("status", "said"))
+    assert (status, "Traceback" in said, "free some space" in said.lower()) == ("1\n", False, True), said
+    assert payloads(project) == expected
 
 
 @pytest.mark.skipif(scaled(True, False), reason="test_receipts.py has the short form: make stress")

@@ -15,6 +15,7 @@ from molmo_assets.formats import archives
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
 from molmo_assets.formats.description import PER_PIXEL_KEYS
+from molmo_assets.formats.tars import read_tar
 from molmo_assets.recipe.settings import Export
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip
@@ -56,7 +57,7 @@ class _Expected:
         self.action_width, self.stride = action_width, stride
 
     def check_tars(self, paths: Mapping[str, Path], samples: Mapping[str, int]) -> None:
-        trees: list[Iterable[Any]] = [samples, *map(archives.read_tar, paths.values())]
+        trees: list[Iterable[Any]] = [samples, *map(read_tar, paths.values())]
         for position, (key, *members) in enumerate(zip_longest(*trees)):
             for name, member in zip(paths, members, strict=True):
                 if (found := member and member[0]) != f"{key}.{EXTENSIONS[name]}":

@@ -1,27 +1,21 @@
 """Windows of several cameras as WebDataset tars, with members `<key>.<label>.(<t>,<cam>).<LEN>.<ext>`."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
-
-import simplejpeg
 
 from molmo_assets.episode import Episode
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.formats import archives, latents
-from molmo_assets.formats.base import Check, Finished, Format, Group, Mismatch, Pack, Sample, expect
+from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
 from molmo_assets.formats.scratch import Scratch
 from molmo_assets.formats.take import Footage, Take
 from molmo_assets.formats.webdataset.buffers import Buffer
+from molmo_assets.formats.webdataset.checking import check_tar
 from molmo_assets.formats.webdataset.windows import Windows
 from molmo_assets.recipe.settings import Export
-
-_MEMBER = re.compile(r"[^.]+\.(?P<label>\w+)\.\(-?\d+,(?P<cam>\d+)\)(\.\(-?\d+,\d+\))?\.(?P<count>\d+)\.(jpg|png|npz)")
-_PER_FRAME = ("rgb", "depth", "mask", "language", "lowdim")
 
 
 class WebDataset(Format):
@@ -98,29 +92,4 @@ class WebDataset(Format):
             for key, file in zip(episode["keys"], episode["files"], strict=True):
                 keys[Path(file).name].append(key)
         for tar, held in keys.items():
-            yield Check([folder / tar], partial(_check_tar, folder / tar, held, len(group["cameras"])))
-
-
-def _check_tar(path: Path, keys: list[str], cameras: int) -> None:
-    found = []
-    for key, members in groupby(archives.read_tar(path), key=lambda member: member[0].partition(".")[0]):
-        found.append(key)
-        stated: Counter[int] = Counter()
-        per_frame: dict[str, Counter[int]] = defaultdict(Counter)
-        for name, content in members:
-            if not (parts := _MEMBER.fullmatch(name)):
-                raise Mismatch(f"{name} is not a member's name")
-            stated[int(parts["count"])] += 1
-            if parts["label"] in _PER_FRAME:
-                per_frame[parts["label"]][int(parts["cam"])] += 1
-            if name.endswith(".jpg"):
-                simplejpeg.decode_jpeg_header(content)
-        expect(f"{key}: the member count in its names", list(stated), [stated.total()])
-        frames = max((count for by_camera in per_frame.values() for count in by_camera.values()), default=0)
-        for label, by_camera in per_frame.items():
-            expect(
-                f"{key}: the number of {label} members by camera",
-                dict(by_camera),
-                dict.fromkeys(range(cameras), frames),
-            )
-    expect("the list of samples", found, keys)
+            yield Check([folder / tar], partial(check_tar, folder / tar, held, len(group["cameras"])))

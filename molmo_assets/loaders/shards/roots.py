@@ -15,7 +15,7 @@ from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, suggest
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE, PER_PIXEL_KEYS
 from molmo_assets.formats.registry import FORMAT_VERSIONS
-from molmo_assets.loaders.shards.tars import Damage, members, open_tar
+from molmo_assets.formats.tars import Damage, members, open_tar
 from molmo_assets.storage import Location
 
 Root = str | os.PathLike[str] | Mapping[str, Any]

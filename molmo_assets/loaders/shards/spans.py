@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from molmo_assets.formats.tars import Damage, Member, Tar, members, open_tar
 from molmo_assets.loaders.shards import windows
 from molmo_assets.loaders.shards.roots import Shard
-from molmo_assets.loaders.shards.tars import Damage, Member, Tar, members, open_tar
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 from molmo_assets.digests import fingerprint
 from molmo_assets.errors import MolmoAssetsError, UsageError, is_machine_fault, suggest
+from molmo_assets.formats.tars import Damage
 from molmo_assets.loaders.shards.decoding import Decoder, decoder_for
 from molmo_assets.loaders.shards.order import Order, Seat, portion
 from molmo_assets.loaders.shards.position import Cursor
 from molmo_assets.loaders.shards.spans import Span
-from molmo_assets.loaders.shards.tars import Damage
 from molmo_assets.loaders.shards.windows import decode_window
 
 Sample = dict[str, Any]

@@ -15,6 +15,7 @@ from molmo_assets.errors import MolmoAssetsError, UsageError
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
 from molmo_assets.formats.registry import FORMAT_VERSIONS, load_format
+from molmo_assets.formats.tars import Damage
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.settings import Export
 
@@ -163,4 +164,6 @@ def _run(check: Check) -> str | None:
 
 
 def _explain(error: Exception) -> str:
-    return f"{error}." if isinstance(error, Mismatch) else f"it cannot be read ({type(error).__name__}: {error})."
+    return (
+        f"{error}." if isinstance(error, Mismatch | Damage) else f"it cannot be read ({type(error).__name__}: {error})."
+    )

@@ -158,3 +158,13 @@ def _pax_fields(content: bytes) -> dict[bytes, bytes]:
         name, _, value = content[space + 1 : end - 1].partition(b"=")
         fields[name], start = value, end
     return fields
+
+
+def read_tar(path: Path, most_bytes: int | None = None) -> Iterator[tuple[str, bytes]]:
+    """Each member's name and content, or only its first bytes."""
+    tar = LocalTar(Location.of(path))
+    try:
+        for name, offset, size in members(tar):
+            yield name, tar.read(offset, min(size, most_bytes or size))
+    finally:
+        tar.rest()
