@@ -24,7 +24,7 @@ from molmo_assets.stages.exporting import export
 from molmo_assets.stages.fetching import fetch, listing, snapshot
 from molmo_assets.stages.indexing import index
 from molmo_assets.stages.validating import validate
-from molmo_assets.video.encode import jpeg_bytes
+from molmo_assets.video.jpeg import jpeg_bytes, planes_of
 
 _HOUSES = 1
 
@@ -65,7 +65,7 @@ def measure(work: Path) -> None:
             steps["bare SHA-256"] = lambda videos=videos: [hashlib.sha256(each.read_bytes()) for each in videos]
             steps["bare decode"] = partial(_decode, videos, lambda _: None, {"skip_loop_filter": "all"})
             colour = [video for video in videos if "_depth" not in video.name]
-            steps["bare decode and JPEG"] = partial(_decode, colour, partial(jpeg_bytes, quality=90), {})
+            steps["bare decode and JPEG"] = partial(_decode, colour, lambda frame: jpeg_bytes(planes_of(frame), 90), {})
         for name, step in steps.items():
             began = time.process_time()
             step()

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from molmo_assets.cli.options import HomeOption, JsonOption, PortOption, RecipeArgument
 from molmo_assets.cli.output import counted, note, show, show_json, warn
+from molmo_assets.cli.startup import import_dagster
 
 if TYPE_CHECKING:
     from molmo_assets.home import Home
@@ -22,6 +23,7 @@ def demo(
     as_json: JsonOption = False,
 ) -> None:
     """Run the whole job on a generated sample, then open the UI."""
+    import_dagster()
     from molmo_assets.cli.bars import Bars
     from molmo_assets.defs.server import require_free_port
     from molmo_assets.demo.source import DEMO_RECIPE, ensure_sample
@@ -72,6 +74,7 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
 def ui(home: HomeOption = None, port: PortOption = 3000) -> None:
     """Serve the Dagster UI for the home, until Ctrl-C."""
+    import_dagster()
     from molmo_assets.defs.server import serve_ui
     from molmo_assets.home import Home
 
@@ -86,6 +89,7 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
     from molmo_assets.recipe.reading import read_recipe
 
     recipe = read_recipe(path)
+    import_dagster()
 
     from molmo_assets.cli.bars import Bars
     from molmo_assets.defs.runner import run_recipe

@@ -54,11 +54,10 @@ def write_loose_files(samples: Iterable[Sample], folder: Path) -> Pack:
     return Pack(files, homes)
 
 
-def write_zip(target: Path, members: Iterable[tuple[str, bytes]]) -> Blob:
+def write_zip(target: Path | IO[bytes], members: Iterable[tuple[str, bytes]]) -> None:
     with zipfile.ZipFile(target, "w") as archive:
         for name, content in members:
             archive.writestr(zipfile.ZipInfo(name), content)
-    return Blob.of_file(target)
 
 
 def npy_bytes(array: NDArray[Any]) -> bytes:

@@ -1,5 +1,6 @@
 """NVIDIA Lyra's Radym layout: `views/<view>/<field>/<key>.<ext>`. A sample is one episode from every view."""
 
+import io
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -58,9 +59,12 @@ class Radym(Format):
             return scratch.put(archives.npz_bytes(inds=np.arange(take.frames), data=values.astype(np.float32)))
 
         def zipped(name: str, contents: Iterable[bytes]) -> Blob:
-            return archives.write_zip(
-                scratch.new_path(), ((f"{i:05d}.{_ZIPPED[name]}", c) for i, c in enumerate(contents))
-            )
+            members = ((f"{i:05d}.{_ZIPPED[name]}", content) for i, content in enumerate(contents))
+            if name == "object_info":  # On a disk, zipfile's two seeks for each tiny member would cost the most.
+                archives.write_zip(buffer := io.BytesIO(), members)
+                return scratch.put(buffer.getvalue())
+            archives.write_zip(path := scratch.new_path(), members)
+            return Blob.of_file(path)
 
         video = view.video(scratch.new_path(), take.fps, transcode=self.settings.video == "transcode")
         fields = {

@@ -9,11 +9,10 @@ import numpy as np
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.video.decoder import Clip, Picture
 from molmo_assets.video.decord import DecordDecoder
+from molmo_assets.video.framing import BT601_MATRICES
 from molmo_assets.video.gpus import GpuFault, first_line, judged_on_cpu
 from molmo_assets.video.packets import packets_for_gpu
 from molmo_assets.video.pyav import decoded_frames
-
-_USUAL_MATRICES = (2, 5, 6)  # Unstated or BT.601: what the trial proves.
 
 
 class DecordGpuDecoder(DecordDecoder):
@@ -23,7 +22,8 @@ class DecordGpuDecoder(DecordDecoder):
     def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
         packets = packets_for_gpu(clip)
         first = next(decoded_frames(clip), None) if packets else None
-        if first is None or first.format.name != "yuv420p" or first.colorspace not in _USUAL_MATRICES:
+        # The trial proves no other matrix.
+        if first is None or first.format.name != "yuv420p" or first.colorspace not in BT601_MATRICES:
             yield from super().frames(clip, indices)
             return
         with judged_on_cpu(clip), closing(self._read(clip, indices, decord.gpu(self._gpu))) as pictures:

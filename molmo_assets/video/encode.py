@@ -9,7 +9,6 @@ from typing import Any
 
 import av
 import numpy as np
-import simplejpeg
 from av.video.frame import PictureType
 from numpy.typing import NDArray
 
@@ -40,13 +39,6 @@ def write_video(path: Path, frames: Iterable[av.VideoFrame], size: tuple[int, in
             frame.pts, frame.time_base, frame.pict_type = index, 1 / rate, PictureType.NONE
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
-
-
-def jpeg_bytes(frame: av.VideoFrame, quality: int) -> bytes:
-    """From full-range 4:2:0 planes, which are what a JPEG holds: no colour conversion is needed."""
-    padded: Any = frame.planes
-    planes = [np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width] for plane in padded]
-    return bytes(simplejpeg.encode_jpeg_yuv_planes(*planes, quality=quality))
 
 
 def png_bytes(labels: NDArray[np.uint8]) -> bytes:

@@ -1,6 +1,7 @@
 """A crop and then a resize, applied alike to pictures, depth, points and intrinsics."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import av
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from molmo_assets.episode import Floats
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.video.decoder import VideoInfo
+
+BT601_MATRICES = (2, 5, 6)
+"""The codes of a stream's colour matrix. The release states none (2), which FFmpeg reads as BT.601."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Framing:
     def changes_nothing(self) -> bool:
         return self.source == self.kept == self.size
 
-    @property
+    @cached_property
     def scale(self) -> Floats:
         return np.divide(self.size, self.kept)
 

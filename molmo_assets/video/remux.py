@@ -45,7 +45,8 @@ def join(target: Path, clips: Sequence[Clip], fps: int, delay: int) -> None:
     options = {"video_track_timescale": timescale, "movie_timescale": timescale}
     with av.open(str(target), "w", format="mp4", options=options) as output:
         for clip in clips:
-            with open_video(clip) as (container, stream):
+            # Only the first clip describes the stream, which takes decoding a picture.
+            with open_video(clip, to_decode=not output.streams) as (container, stream):
                 packets = [packet for packet in container.demux(stream) if packet.size]
                 joined = (
                     output.streams.video[0] if output.streams else output.add_stream_from_template(stream, opaque=True)

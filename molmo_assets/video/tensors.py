@@ -11,7 +11,7 @@ from av.video.reformatter import ColorRange
 
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.video.decoder import Clip
-from molmo_assets.video.framing import Framing
+from molmo_assets.video.framing import BT601_MATRICES, Framing
 from molmo_assets.video.gpus import GpuFault, first_line
 from molmo_assets.video.pyav import as_picture
 
@@ -22,8 +22,8 @@ Tensor = Any
 COLOUR_TOLERANCE = 4
 """In levels of 255, for any pixel. FFmpeg's own conversion rounds coarsely."""
 _BT601, _BT709 = (0.299, 0.114), (0.2126, 0.0722)
-_RED_AND_BLUE_SHARES = {1: _BT709, 2: _BT601, 5: _BT601, 6: _BT601}
-"""By the stream's matrix code. The release states none (2), which FFmpeg reads as BT.601."""
+_RED_AND_BLUE_SHARES = {1: _BT709} | dict.fromkeys(BT601_MATRICES, _BT601)
+"""By the code of the stream's matrix."""
 
 
 def use_gpu(gpu: int) -> bool:

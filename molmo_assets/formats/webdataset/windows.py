@@ -14,8 +14,9 @@ from molmo_assets.formats.take import Take, View
 from molmo_assets.formats.webdataset.buffers import Buffer
 from molmo_assets.geometry import intrinsic_matrices
 from molmo_assets.recipe.settings import Export, Latents
-from molmo_assets.video.encode import jpeg_bytes, png_bytes
+from molmo_assets.video.encode import png_bytes
 from molmo_assets.video.framing import Framer
+from molmo_assets.video.jpeg import JpegEncoder
 
 _Members = dict[str, Blob]
 
@@ -69,13 +70,12 @@ class Windows:
         def store(label: str, frame: int, content: bytes) -> None:
             self.stored[label, cam, frame] = self.scratch.put(content)
 
-        # JPEG's range is 0 to 255, and video's 16 to 235: without the change, pictures turn pale.
-        to_jpeg, to_rgb = Framer(view.framing, "yuv420p", full_range=True), Framer(view.framing, "rgb24")
+        to_jpeg, to_rgb = JpegEncoder(view.framing, self.settings.quality), Framer(view.framing, "rgb24")
         tensors = view.pictures_on_device(self.used) if self.settings.latents else None
         self.on_device |= {("lat_rgb", cam, frame): picture for frame, picture in (tensors or {}).items()}
         for frame, picture in enumerate(view.source_frames() if self.has_raw or not tensors else ()):
             if frame in self.used and self.has_raw:
-                store("rgb", frame, jpeg_bytes(to_jpeg(picture), self.settings.quality))
+                store("rgb", frame, to_jpeg(picture))
             if frame in self.used and self.settings.latents and not tensors:
                 store("lat_rgb", frame, to_rgb(picture).to_ndarray().tobytes())
         for frame, depth in enumerate(view.depths() if self.settings.depth else ()):
