@@ -18,7 +18,7 @@ from molmo_assets.stages.exporting.verify import verify_all
 
 CAMERAS = RIGS["franka"].cameras
 THREE_FORMATS = [{"format": "webdataset", "buffer": "40s20"}, "cosmos", "radym"]
-_HOUSES_IN_A_MINUTE = 6
+_HOUSES_IN_A_MINUTE = 8
 
 
 def exports(house: Path, work: Path, lerobot_python: Path) -> Figures:
@@ -29,6 +29,8 @@ def exports(house: Path, work: Path, lerobot_python: Path) -> Figures:
 
     windows_s = call("benchmarks.baselines:windows_with_pil", house, CAMERAS, work / "usual.tar").cpu_s / EACH
     yield "webdataset 40s20: against decord and PIL", ">= 4", windows_s / ours_s(3, "webdataset", "--buffer", "40s20")
+    least_s = call("benchmarks.bare:decode_to_jpeg", house).cpu_s / EACH
+    yield "decoding and one JPEG a frame alone, against decord and PIL", "", windows_s / least_s
     clips_s = call("benchmarks.baselines:decode_and_encode", house, CAMERAS, work / "usual.mp4").cpu_s / EACH
     for name in ("cosmos", "radym"):
         yield f"{name}, copied: against decoding and encoding", ">= 30", clips_s / ours_s(20, name)
@@ -59,6 +61,7 @@ def _whole_job(house: Path, work: Path, converting_s: float) -> Figures:
         shutil.rmtree(work / "home")
         bare = call(f"{__name__}:without_dagster", recipe, work / "home")
     yield "the usual methods, chained: CPU-seconds an episode", "", usual_s
+    yield "the whole job: CPU-seconds an episode", "", ours.cpu_s / episodes
     yield "the whole job: against those", ">= 10", usual_s / (ours.cpu_s / episodes)
     yield "the bare stages on that shard: seconds", "", bare.wall_s
     yield "run: time, against the bare stages", "<= 1.25", ours.wall_s / bare.wall_s

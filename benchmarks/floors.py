@@ -9,9 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import av
-
-from benchmarks import data
+from benchmarks import bare, data
 from benchmarks.exports import THREE_FORMATS
 from benchmarks.hub import serving
 from benchmarks.measure import Figures, call
@@ -19,12 +17,13 @@ from molmo_assets.demo.packing import pack_repo
 from molmo_assets.home import Home
 from molmo_assets.progress import Progress
 from molmo_assets.recipe.reading import read_recipe
+from molmo_assets.source.episodes import read_episode
 from molmo_assets.source.hub import Hub
+from molmo_assets.source.layout import find_batch_files
 from molmo_assets.stages.exporting import export
 from molmo_assets.stages.fetching import fetch, listing, snapshot
 from molmo_assets.stages.indexing import index
 from molmo_assets.stages.validating import validate
-from molmo_assets.video.jpeg import jpeg_bytes, planes_of
 
 _HOUSES = 1
 
@@ -63,9 +62,9 @@ def measure(work: Path) -> None:
         if home == "home":
             steps["bare copy"] = partial(shutil.copytree, work / "houses", work / "copy")
             steps["bare SHA-256"] = lambda videos=videos: [hashlib.sha256(each.read_bytes()) for each in videos]
-            steps["bare decode"] = partial(_decode, videos, lambda _: None, {"skip_loop_filter": "all"})
-            colour = [video for video in videos if "_depth" not in video.name]
-            steps["bare decode and JPEG"] = partial(_decode, colour, lambda frame: jpeg_bytes(planes_of(frame), 90), {})
+            steps["bare decode"] = partial(bare.decode, work / "houses", loop_filter=False)
+            steps["bare decode and JPEG"] = partial(bare.decode_to_jpeg, work / "houses")
+            steps["reading the h5 file"] = partial(_read_episodes, work / "houses")
         for name, step in steps.items():
             began = time.process_time()
             step()
@@ -73,10 +72,7 @@ def measure(work: Path) -> None:
     (work / "seconds.json").write_text(json.dumps(seconds))
 
 
-def _decode(videos: Iterable[Path], use: Callable[[av.VideoFrame], object], options: dict[str, str]) -> None:
-    for video in videos:
-        with av.open(str(video)) as container:
-            codec = container.streams.video[0].codec_context
-            codec.thread_count, codec.options = 1, options
-            for frame in container.decode(video=0):
-                use(frame)
+def _read_episodes(folder: Path) -> None:
+    for file in find_batch_files(folder):
+        for traj in range(data.EPISODES_PER_HOUSE):
+            read_episode(file, traj, None)

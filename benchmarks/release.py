@@ -20,9 +20,9 @@ from molmo_assets.documents import document_bytes
 from molmo_assets.home import Home
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register
-from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import catalog_share, catalog_step, plan, publish_step, shard_steps
-from molmo_assets.stages.receipts import Outcome, Step
+from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.plan import catalog_share, catalog_step, plan, publish_step, shard_steps, states_of
+from molmo_assets.stages.receipts import Outcome
 from tests.support import server
 from tests.support.browser import chromium, open_tab
 from tests.support.ticks import Daemon
@@ -43,14 +43,19 @@ def release(_: Path, work: Path, __: Path) -> Figures:
         def shard_s(config: str) -> float:
             return _timed(lambda: run.execute_in_process(quiet, instance, partition_key=f"{config}/train/00000"))
 
+        def status_s() -> float:
+            return command("status", "--home", home.root).wall_s
+
         shard_s("AWarm")
         first_s = shard_s("AFirst")
         _pretend_done(job, instance)
+        yield "4,050 shards, status, with nothing remembered: seconds", "< 1", status_s()
         yield "4,050 shards, the last one: time, against the first", "about 1", shard_s("ZLast") / first_s
+        _pretend_work_near(job, job.shards[len(job.shards) // 2])
+        yield "4,050 shards, status, after work in a ninth of them: seconds", "< 1", status_s()
         _pretend_published(job)
         yield "4,050 shards, a tick with all done: seconds", "< 10", _timed(lambda: daemon.tick("bench_hub_sensor"))
-    for when in ("the first time after work", "from then on"):
-        yield f"4,050 shards, status, {when}: seconds", "< 1", command("status", "--home", home.root).wall_s
+    yield "4,050 shards, status, with nothing new: seconds", "< 1", status_s()
     yield "--help: seconds", "< 1", command("--help").wall_s
     if shutil.which("chromium"):
         with server.serving(home.root) as ui, chromium() as browser, open_tab(browser, "about:blank") as tab:
@@ -81,8 +86,13 @@ def _pretend_done(job: Job, instance: dg.DagsterInstance) -> None:
         instance.report_runless_asset_event(done)
 
 
+def _pretend_work_near(job: Job, shard: Shard) -> None:
+    shard_steps(job, shard)["manifest"].file("receipt.json").parent.touch()
+
+
 def _pretend_published(job: Job) -> None:
-    steps: list[Step] = [catalog_step(job)[0], publish_step(job, job.recipe.exports[0], plan(job, check_files=False))]
-    shares = {job.recipe.name: catalog_share(job, plan(job, check_files=False))}
+    states = states_of(plan(job, check_files=False))
+    steps = catalog_step(job)[0], publish_step(job, job.recipe.exports[0], states)
+    shares = {job.recipe.name: catalog_share(job, states)}
     for step in steps:
         step.record(Outcome({"shards_missing": 0}, {}, {"splits": [], "shares": shares}), 0)

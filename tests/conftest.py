@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import socket
@@ -31,6 +32,10 @@ from tests.support.truth import STORED  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else every search for garbage goes through all that the test modules import.
 
 
 @pytest.fixture(autouse=True)

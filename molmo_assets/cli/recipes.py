@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from molmo_assets.cli.options import HomeOption, JsonOption, PortOption, RecipeArgument
 from molmo_assets.cli.output import counted, note, show, show_json, warn
-from molmo_assets.cli.startup import import_dagster
+from molmo_assets.cli.startup import import_dagster, making_lasting_objects
 
 if TYPE_CHECKING:
     from molmo_assets.home import Home
@@ -55,13 +55,14 @@ def run(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = F
 
 def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Show where each recipe of the home stands."""
-    from molmo_assets.home import Home
-    from molmo_assets.recipe.registry import registered_recipes
-    from molmo_assets.stages.inspecting.status import recipe_status
+    with making_lasting_objects():
+        from molmo_assets.home import Home
+        from molmo_assets.recipe.registry import registered_recipes
+        from molmo_assets.stages.inspecting.status import recipe_status
 
-    located = Home.locate(home)
-    registered = registered_recipes(located)
-    statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
+        located = Home.locate(home)
+        registered = registered_recipes(located)
+        statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
     warn(registered.problems)
     if as_json:
         return show_json({"home": located.root, "recipes": statuses, "broken_recipes": registered.problems})

@@ -1,16 +1,24 @@
-"""Importing Dagster is most of a short run's time."""
+"""A short command spends much of its time searching for garbage among objects that all stay alive."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 
 
-@cache
-def import_dagster() -> None:
-    """The objects that it makes live for ever. Searching them for garbage costs a second, at the start and the end."""
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """They are searched neither now, nor later, nor when Python ends."""
     gc.disable()
     try:
-        import_module("molmo_assets.defs.runner")
-        gc.freeze()
+        yield
     finally:
+        gc.freeze()
         gc.enable()
+
+
+@cache
+def import_dagster() -> None:
+    with making_lasting_objects():
+        import_module("molmo_assets.defs.runner")

@@ -9,7 +9,7 @@ import dagster as dg
 from molmo_assets.compute.cluster import Work
 from molmo_assets.defs import checks, displays
 from molmo_assets.defs.metadata import explaining, report
-from molmo_assets.defs.naming import COMMAND_TAG, asset_key, partitions_of, register_partitions, shard_assets
+from molmo_assets.defs.naming import COMMAND_TAG, asset_key, partitions_of, register_partitions
 from molmo_assets.defs.resources import DecodeExecutor, HubResource
 from molmo_assets.formats.registry import FORMAT_VERSIONS
 from molmo_assets.home import Home
@@ -168,7 +168,7 @@ class RecipeAssets:
         self, name: str, *, after: str | None, kind: str, version: int | None = None
     ) -> Callable[[Callable[..., Result]], dg.AssetsDefinition]:
         key = asset_key(self.recipe, name)
-        partitions = partitions_of(self.recipe) if name in shard_assets(self.recipe) else None
+        partitions = partitions_of(self.recipe) if name in self.recipe.shard_assets else None
         return dg.asset(
             key=key,
             deps=[asset_key(self.recipe, after)] if after else [],

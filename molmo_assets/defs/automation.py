@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 
 from molmo_assets.defs.metadata import metadata_of
-from molmo_assets.defs.naming import asset_key, name_of, shard_assets
+from molmo_assets.defs.naming import asset_key, name_of
 from molmo_assets.defs.resources import HubResource
 from molmo_assets.defs.ticks import TRIES, Tick, is_being_run
 from molmo_assets.digests import fingerprint
@@ -30,7 +30,10 @@ class RecipeAutomation:
         self.home, self.recipe = home, recipe
         self.round_file = home.recipe_state(recipe.name) / "scheduled.json"
         """Exists while the work that the schedule began is unfinished."""
-        stages = {"shard": shard_assets(recipe), "publish": ["catalog", *(export.name for export in recipe.exports)]}
+        stages = {
+            "shard": list(recipe.shard_assets),
+            "publish": ["catalog", *(export.name for export in recipe.exports)],
+        }
         if recipe.select.episodes:
             stages["selection"] = ["selection"]
         self.jobs = {kind: self._job(kind, names) for kind, names in stages.items()}
@@ -131,7 +134,7 @@ class RecipeAutomation:
 
     def _news(self, instance: dg.DagsterInstance) -> str:
         """Changes when a fan-in may have become due. Lost files leave no event, so it also changes with time."""
-        stages = ["hub_snapshot", "selection", *shard_assets(self.recipe)]
+        stages = ["hub_snapshot", "selection", *self.recipe.shard_assets]
         found = (instance.fetch_materializations(asset_key(self.recipe, stage), limit=1).records for stage in stages)
         latest = max((record.storage_id for records in found for record in records), default=0)
         failed = instance.get_run_ids(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE]), limit=1)

@@ -3,7 +3,8 @@
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import dagster as dg
 from sqlalchemy.exc import DatabaseError
@@ -21,6 +22,7 @@ concurrency: {runs: {max_concurrent_runs: 2}}
 # Capturing stdout costs two processes a step, and garbles progress bars.
 compute_logs: {module: dagster._core.storage.noop_compute_log_manager, class: NoOpComputeLogManager}
 """
+_BUSY_S = 30
 _UNFINISHED = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED]
 
 
@@ -32,13 +34,22 @@ def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
                 _create(home)
             elif not (home.dagster / "dagster.yaml").exists():
                 write_bytes(home.dagster / "dagster.yaml", _CONFIG)
-        with dg.DagsterInstance.from_config(str(home.dagster)) as instance:
+        with dg.DagsterInstance.from_config(str(home.dagster)) as instance, _kept_open(home):
             yield instance
     except (DatabaseError, sqlite3.DatabaseError) as error:
         raise FatalError(
             f"{home.dagster}: Dagster cannot keep its records ({getattr(error, 'orig', error)}). If the disk is full, "
             "free some space and run again. If they are damaged, delete that folder, which loses only history."
         ) from None
+
+
+@contextmanager
+def _kept_open(home: Home) -> Iterator[None]:
+    """Dagster connects for each event, and SQLite rewrites a database whenever its last connection closes."""
+    with ExitStack() as stack:
+        for path in filter(Path.exists, (home.dagster / "history/runs.db", home.dagster / "history/runs/index.db")):
+            stack.enter_context(closing(sqlite3.connect(path, _BUSY_S))).execute("PRAGMA schema_version").fetchall()
+        yield
 
 
 def _create(home: Home) -> None:

@@ -24,10 +24,6 @@ def partitions_of(recipe: Recipe) -> dg.DynamicPartitionsDefinition:
     return dg.DynamicPartitionsDefinition(name=name_of(recipe, "shards"))
 
 
-def shard_assets(recipe: Recipe) -> list[str]:
-    return [*recipe.shard_stages, *(export.shards_asset for export in recipe.exports)]
-
-
 def register_partitions(instance: dg.DagsterInstance, job: Job) -> None:
     if job.recipe.select.episodes and job.picks is None:
         return  # They are not known before `selection` has run.

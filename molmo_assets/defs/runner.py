@@ -12,7 +12,7 @@ from molmo_assets.defs.assets import RecipeAssets
 from molmo_assets.defs.definitions import require_usable, resources
 from molmo_assets.defs.instance import close_abandoned_runs, open_instance
 from molmo_assets.defs.metadata import ERROR_KINDS
-from molmo_assets.defs.naming import COMMAND_TAG, asset_key, shard_assets
+from molmo_assets.defs.naming import COMMAND_TAG, asset_key
 from molmo_assets.defs.resources import HubResource
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.home import Home
@@ -91,7 +91,7 @@ class _Run:
                 raise failure.error
 
     def shards(self, job: Job) -> None:
-        stages, common = shard_assets(self.recipe), self.recipe.shard_stages
+        stages, common = self.recipe.shard_assets, self.recipe.shard_stages
         # Work that a lost instance no longer shows is recorded again, which costs no more than a look.
         recorded = {stage: self.instance.get_materialized_partitions(self.key(stage)) for stage in stages}
         planned = agenda.in_working_order(job, plan(job))

@@ -203,6 +203,10 @@ class Recipe(Settings):
         return tuple(stage for stage in _SHARD_STAGES if stage != "scouted" or self.select.is_used)
 
     @property
+    def shard_assets(self) -> tuple[str, ...]:
+        return *self.shard_stages, *(export.shards_asset for export in self.exports)
+
+    @property
     def label(self) -> str:
         return str(self.file or f"recipe {self.name}")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from molmo_assets.stages import holds
 from molmo_assets.stages.indexing.pruning import prune_trainer_folder
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import ShardPlan, catalog_step, plan_shard, publish_step
+from molmo_assets.stages.plan import ShardPlan, catalog_step, plan_shard, publish_step, states_of
 from molmo_assets.stages.receipts import Step
 
 
@@ -22,7 +22,7 @@ def fan_in_steps(job: Job) -> tuple[dict[str, Step], list[ShardPlan]]:
     ready = {stage for each in planned for stage in each.done}
     steps = {"catalog": catalog} if ready & {"scouted", "validation_mask"} else {}
     exports = (export for export in job.recipe.exports if export.shards_asset in ready)
-    return steps | {export.name: publish_step(job, export, planned) for export in exports}, planned
+    return steps | {export.name: publish_step(job, export, states_of(planned)) for export in exports}, planned
 
 
 def release_what_is_done(job: Job) -> None:

@@ -1,6 +1,6 @@
 """What is left to do: wanted fingerprints against receipts. Nothing here changes data or uses the network."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,6 +88,10 @@ def is_blocked(job: Job, verdicts: Receipt | None) -> bool:
     return limit is not None and verdicts is not None and invalid_share(verdicts) > limit
 
 
+States = Mapping[str, Sequence[str | None]]
+"""By stage, the fingerprints wanted and reached: all that a fan-in needs to tell whether a shard has changed."""
+
+
 @dataclass(frozen=True)
 class ShardPlan:
     shard: Shard
@@ -96,9 +100,12 @@ class ShardPlan:
     blocked: bool
     """Whether it has more invalid episodes than the recipe allows."""
 
-    def state_of(self, stage: str) -> tuple[str, str | None]:
-        """All that a fan-in needs to tell whether this shard has changed."""
-        return self.steps[stage].fingerprint, self.done[stage].result if stage in self.done else None
+    @property
+    def states(self) -> States:
+        return {
+            stage: (step.fingerprint, self.done[stage].result if stage in self.done else None)
+            for stage, step in self.steps.items()
+        }
 
     @property
     def pending(self) -> list[str]:
@@ -129,15 +136,15 @@ def plan(job: Job, *, check_files: bool = True) -> list[ShardPlan]:
     return [plan_shard(job, shard, check_files=check_files) for shard in job.shards]
 
 
-def publish_step(job: Job, export: Export, shards: list[ShardPlan]) -> Step:
-    stage = export.shards_asset
-    ready = [each.state_of(stage) for each in shards]
+def publish_step(job: Job, export: Export, shards: Iterable[States]) -> Step:
+    ready = [each[export.shards_asset] for each in shards]
     # Some formats state their own absolute path, so a home that has moved is published again.
-    return publish_step_for(job, export, fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to))
-
-
-def publish_step_for(job: Job, export: Export, wanted: str) -> Step:
+    wanted = fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to)
     return Step(wanted, job.state / export.name, job.home.root)
+
+
+def states_of(shards: Iterable[ShardPlan]) -> list[States]:
+    return [each.states for each in shards]
 
 
 PlannedHome = list[tuple[Job, list[ShardPlan]]]
@@ -152,8 +159,8 @@ def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
     if len(jobs) > 1:
         for each, shards in planned:
             _forget_replaced_shards(each, shards)
-    wanted = fingerprint(STAGE_VERSIONS["catalog"], [(each.recipe.name, catalog_share(each, s)) for each, s in planned])
-    return _catalog_step_for(job, wanted), planned
+    shares = list(catalog_shares(planned).items())
+    return _catalog_step_for(job, fingerprint(STAGE_VERSIONS["catalog"], shares)), planned
 
 
 def _catalog_step_for(job: Job, wanted: str) -> Step:
@@ -171,10 +178,14 @@ def _forget_replaced_shards(job: Job, shards: list[ShardPlan]) -> None:
             each.done.clear()
 
 
-def catalog_share(job: Job, shards: list[ShardPlan]) -> str:
+def catalog_shares(planned: PlannedHome) -> dict[str, str]:
+    return {job.recipe.name: catalog_share(job, states_of(shards)) for job, shards in planned}
+
+
+def catalog_share(job: Job, shards: Iterable[States]) -> str:
     """The fingerprint of what one recipe adds to the catalog."""
     stages = job.recipe.shard_stages[1:]
-    return fingerprint([[shard.state_of(stage) for stage in stages] for shard in shards], job.picks)
+    return fingerprint([[shard[stage] for stage in stages] for shard in shards], job.picks)
 
 
 def is_in_catalog(job: Job, share: str) -> bool:

@@ -16,7 +16,7 @@ from molmo_assets.stages.exporting.placed import placed_splits, remove_unlisted
 from molmo_assets.stages.exporting.publication import Publication
 from molmo_assets.stages.exporting.upload import holds_a_complete_export, is_uploaded, upload_export
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import ShardPlan, plan, publish_step
+from molmo_assets.stages.plan import ShardPlan, plan, publish_step, states_of
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_size_and_time
 
 GRACE_S = 24 * 3600
@@ -32,7 +32,7 @@ def publish_export(job: Job, export: Export, progress: Progress, grace_s: float 
                 del each.done[stage]
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
-        step = publish_step(job, export, shards)
+        step = publish_step(job, export, states_of(shards))
         if export.to and _needs_uploading_again(job, export, step):
             step.file("receipt.json").unlink()
         receipt = step.bring_up_to_date(lambda: _publish(job, export, shards, progress))

@@ -10,7 +10,7 @@ from molmo_assets.quality.summary import Summaries
 from molmo_assets.source.layout import INDEX_FILE, STATS_FILE
 from molmo_assets.stages.indexing.tabling import write_catalog_tables
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import PlannedHome, catalog_share, catalog_step
+from molmo_assets.stages.plan import PlannedHome, catalog_shares, catalog_step
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
 
 
@@ -28,8 +28,7 @@ def _merge(job: Job, planned: PlannedHome) -> Outcome:
         written += [folder / INDEX_FILE, folder / STATS_FILE]
         warnings += _merge_shares(folder, shares)
     counts["bytes"] = sum(table.stat().st_size for table in tables.values())
-    shares_merged = {each.recipe.name: catalog_share(each, shards) for each, shards in planned}
-    return Outcome(dict(counts), by_size_and_time(*written), {"shares": shares_merged}, warnings)
+    return Outcome(dict(counts), by_size_and_time(*written), {"shares": catalog_shares(planned)}, warnings)
 
 
 def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tuple[Path, str]]]:

@@ -1,0 +1,27 @@
+"""The least that some work can cost: the libraries' own calls, and nothing around them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import av
+
+from molmo_assets.video.jpeg import jpeg_bytes, planes_of
+
+
+def frames(folder: Path, *, with_depth: bool = True, loop_filter: bool = True) -> Iterator[av.VideoFrame]:
+    for video in sorted(folder.rglob("*.mp4")):
+        if with_depth or "_depth" not in video.name:
+            with av.open(str(video)) as container:
+                codec = container.streams.video[0].codec_context
+                codec.thread_count, codec.options = 1, {} if loop_filter else {"skip_loop_filter": "all"}
+                yield from container.decode(video=0)
+
+
+def decode(folder: Path, *, loop_filter: bool = True) -> None:
+    for _ in frames(folder, loop_filter=loop_filter):
+        pass
+
+
+def decode_to_jpeg(folder: Path) -> None:
+    for frame in frames(folder, with_depth=False):
+        jpeg_bytes(planes_of(frame), 90)

@@ -1,0 +1,88 @@
+"""Sums up a recipe's receipts, and remembers the sums. The release has over 20,000 receipts."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from molmo_assets import __version__
+from molmo_assets.digests import fingerprint
+from molmo_assets.documents import read_document, write_document
+from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.plan import States, plan_shard, states_of
+from molmo_assets.stages.running import last_failure
+
+COUNTED = ("episodes", "valid", "invalid", "unreadable_files")
+_SETTLED_NS = 50_000_000
+"""A folder that changes again within one tick of the file system's clock keeps its time."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Of the shards of one config and split."""
+
+    states: list[States]
+    counts: dict[str, int]
+    reasons: dict[str, int]
+    failures: list[dict[str, str]]
+    trainer_folders: list[str]
+    is_done: bool
+
+
+def surveys_of(job: Job) -> list[Survey]:
+    """Writing or removing a receipt changes its folder's time, so only splits with such a change are read again."""
+    began, file = time.time_ns(), job.home.state / "status" / f"{job.recipe.name}.json"
+    remembered = (read_document(file) or {}).get("surveys", {})
+    settings = __version__, str(job.home.root), job.recipe.changed(), job.store.id, job.owns_raw, job.fetched_cameras
+    surveys, settled = [], {}
+    for place, own in groupby(job.shards, lambda shard: f"{shard.config}/{shard.split}"):
+        shards, times = list(own), _folder_times(job, place)
+        name = fingerprint(settings, job.commercial, job.picks, shards, times)
+        surveys.append(Survey(**remembered[name]) if name in remembered else _survey(job, shards))
+        if began - max(times) > _SETTLED_NS:
+            settled[name] = surveys[-1]
+    if settled.keys() != remembered.keys():
+        with suppress(OSError):  # The home may be read-only.
+            write_document(file, {"surveys": settled})
+    return surveys
+
+
+def _folder_times(job: Job, place: str) -> list[int]:
+    times = [0]
+    for folder in (job.state / stage / place for stage in job.recipe.shard_assets):
+        with suppress(FileNotFoundError):
+            times.append(folder.stat().st_mtime_ns)
+    for name in ("verdicts", "scouted"):
+        times += _times_in(job.store.state / name / place)
+    return times
+
+
+def _times_in(folder: Path) -> list[int]:
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        return sorted(entry.stat().st_mtime_ns for entry in entries)
+    return []
+
+
+def _survey(job: Job, shards: Sequence[Shard]) -> Survey:
+    planned = [plan_shard(job, shard, check_files=False) for shard in shards]
+    counts, reasons, folders = Counter[str](), Counter[str](), set()
+    for each in planned:
+        if choice := each.done.get("scouted"):
+            counts["chosen"] += choice.counts["chosen"]
+        if verdicts := each.done.get("validation_mask"):
+            counts.update({name: verdicts.counts[name] for name in COUNTED})
+            reasons.update(verdicts.notes["reasons"])
+        if index := each.done.get("trajectory_index"):
+            folders.update(index.notes["folders"])
+    failures = [
+        {"shard": each.shard.key, "stage": stage, "error": error}
+        for each in planned
+        for stage in each.pending
+        if (error := last_failure(job, each, stage))
+    ]
+    is_done = not any(each.pending for each in planned)
+    return Survey(states_of(planned), dict(counts), dict(reasons), failures, sorted(folders), is_done)
