@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from molmo_assets.source.h5 import MASK, SHIPPED_MASK, record_shipped_mask
+from molmo_assets.source.h5 import MASK, SHIPPED_MASK, bounded, record_shipped_mask
 from molmo_assets.source.seals import crc_of, seal_of, unsealed
 
 
@@ -51,5 +51,5 @@ def _episode_datasets(file: h5py.File) -> list[str]:
 
 
 def _bytes(dataset: h5py.Dataset) -> object:
-    values = np.asarray(dataset[()])
+    values = np.asarray(bounded(dataset)[()])
     return values.tolist() if values.dtype.hasobject else values.tobytes()

@@ -27,6 +27,7 @@ SHIPPED_MASK = "shipped_valid_traj_mask"
 OWN_MASK_MARK = "molmo_assets_format_version"
 DECODED_MARK = "molmo_assets_decoded_cameras"
 
+MAX_DATASET_BYTES = 1 << 30
 _END_EFFECTORS = ("tcp_pose", "left_tcp_pose", "right_tcp_pose")
 _POINTS = "obs/extra/object_image_points"
 _NO_INSTRUCTION = "NOT-SAMPLED"
@@ -41,6 +42,13 @@ def reading(what: str) -> Iterator[None]:
         if is_machine_fault(error):
             raise
         raise BadEpisode(Reason.H5_UNREADABLE, f"{what} cannot be read ({error}).") from None
+
+
+def bounded(dataset: h5py.Dataset) -> h5py.Dataset:
+    """A small file can declare any size. To run out of memory over it would count as the machine's fault."""
+    if dataset.nbytes > MAX_DATASET_BYTES:
+        raise ValueError(f"{dataset.name} declares {dataset.nbytes:,} bytes, and the limit is {MAX_DATASET_BYTES:,}")
+    return dataset
 
 
 @contextmanager
@@ -88,7 +96,7 @@ class Batch:
 
     def _mask(self, name: str) -> NDArray[np.bool_] | None:
         with reading(f"{name} of {self.file.label}"):
-            return np.asarray(self.h5[name][()], dtype=bool).ravel() if name in self.h5 else None
+            return np.asarray(bounded(self.h5[name])[()], dtype=bool).ravel() if name in self.h5 else None
 
     def trajectory(self, traj: int) -> "Trajectory":
         with reading(f"traj_{traj}"):
@@ -142,7 +150,7 @@ class Trajectory:
     @cached_property
     def robot(self) -> str:
         with reading("obs/agent/qpos"):
-            first = parse_rows(self.group["obs/agent/qpos"][:1], "obs/agent/qpos")
+            first = parse_rows(bounded(self.group["obs/agent/qpos"])[:1], "obs/agent/qpos")
         return robot_with(first[0] if first and type(first[0]) is dict else ())
 
     @cached_property
@@ -155,7 +163,7 @@ class Trajectory:
     def scene_fields(self) -> dict[str, Any]:
         """`obs_scene` as stored; empty if it is absent or not JSON, as training needs none of it."""
         with reading("obs_scene"):
-            stored = self.group["obs_scene"][()] if "obs_scene" in self.group else b"{}"
+            stored = bounded(self.group["obs_scene"])[()] if "obs_scene" in self.group else b"{}"
         try:
             fields = json.loads(stored_text(stored))
         except (ValueError, TypeError, RecursionError):
@@ -185,7 +193,7 @@ class Trajectory:
         """What `obs/sensor_data` says, by stream. The release often leaves it empty."""
         with reading("obs/sensor_data"):
             streams = self._names_in("obs/sensor_data")
-            return {stream: stored_text(self.group["obs/sensor_data"][stream][()]) for stream in streams}
+            return {stream: stored_text(bounded(self.group["obs/sensor_data"][stream])[()]) for stream in streams}
 
     @cached_property
     def camera_names(self) -> list[str]:
@@ -206,13 +214,12 @@ class Trajectory:
                 return None
             if isinstance(stored, h5py.Group):
                 return {
-                    name: {camera: int(np.ravel(seen["num_points"][0])[0]) for camera, seen in views.items()}
+                    name: {camera: int(np.ravel(bounded(seen["num_points"])[0])[0]) for camera, seen in views.items()}
                     for name, views in stored.items()
                 }
+            first = bounded(stored)[0]
             try:
-                row = json.loads(
-                    stored_text(stored[0])
-                )  # Python's parser, since a NaN among the points is no matter here.
+                row = json.loads(stored_text(first))  # Python's parser, since a NaN among the points is no matter here.
             except (ValueError, RecursionError):
                 raise BadEpisode(Reason.ROW_UNREADABLE, f"{_POINTS} row 0 is cut off or is not JSON.") from None
             return {name: {camera: len(seen) for camera, seen in views.items()} for name, views in row.items()}
@@ -235,14 +242,16 @@ class Trajectory:
             points: list[ImagePoints] = [{name: {} for name in stored} for _ in range(count)]
             for name, views in stored.items():
                 for camera, seen in views.items():
-                    counts = seen["num_points"][:count].reshape(count).astype(int).tolist()
-                    for row, padded, known in zip(points, seen["points"][:count].tolist(), counts, strict=True):
+                    counts = bounded(seen["num_points"])[:count].reshape(count).astype(int).tolist()
+                    for row, padded, known in zip(
+                        points, bounded(seen["points"])[:count].tolist(), counts, strict=True
+                    ):
                         row[name][camera] = padded[:known]
             return points
 
     def rows(self, path: str, *, by_group: bool = True) -> list[Row]:
         with reading(path):
-            stored = self.group[path][()]
+            stored = bounded(self.group[path])[()]
             self._require_a_row_per_step(path, stored)
             rows = parse_rows(stored, path)
         if path.startswith("actions/") and rows:
@@ -259,7 +268,7 @@ class Trajectory:
     def _array(self, path: str) -> NDArray[Any] | None:
         if (dataset := self.group.get(path)) is None:
             return None
-        stored: NDArray[Any] = dataset[()]
+        stored: NDArray[Any] = bounded(dataset)[()]
         self._require_a_row_per_step(path, stored)
         return stored
 

@@ -173,3 +173,15 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_episode(root, executor, monke
     monkeypatch.setattr(judging, "EPISODE_TIMEOUT_S", 10)  # It includes the start of a worker.
     (judged,) = judging.judge_described(described, Rules(), executor, Progress())
     assert [verdict.reason for verdict in judged.episodes] == ["decoder_crashed", "decoder_hung", None]
+
+
+@pytest.mark.parametrize("path", ["actions/joint_pos", "obs/agent/qpos", "success", "obs_scene", POINTS])
+def test_a_data_set_that_declares_terabytes_costs_one_episode(root, path):
+    def enlarge(group):
+        del group[path]
+        group.create_dataset(path, (52, 1 << 37), np.uint8, chunks=(1, 1 << 20))
+
+    edit(STORED[2], root, enlarge)
+    verdict = verdict_on(2, root, visibility=SEES)
+    assert (verdict.reason, f"{path} declares 7,146,825,580,544 bytes" in verdict.detail) == ("h5_unreadable", True)
+    assert verdict_on(1, root).valid
