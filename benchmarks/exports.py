@@ -29,7 +29,7 @@ def exports(house: Path, work: Path, lerobot_python: Path) -> Figures:
 
     windows_s = call("benchmarks.baselines:windows_with_pil", house, CAMERAS, work / "usual.tar").cpu_s / EACH
     yield "webdataset 40s20: against decord and PIL", ">= 4", windows_s / ours_s(3, "webdataset", "--buffer", "40s20")
-    least_s = call("benchmarks.bare:decode_to_jpeg", house).cpu_s / EACH
+    least_s = call("benchmarks.least:decode_to_jpeg", house).cpu_s / EACH
     yield "decoding and one JPEG a frame alone, against decord and PIL", "", windows_s / least_s
     clips_s = call("benchmarks.baselines:decode_and_encode", house, CAMERAS, work / "usual.mp4").cpu_s / EACH
     for name in ("cosmos", "radym"):

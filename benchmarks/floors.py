@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import bare, data
+from benchmarks import data, least
 from benchmarks.exports import THREE_FORMATS
 from benchmarks.hub import serving
 from benchmarks.measure import Figures, call
@@ -62,8 +62,8 @@ def measure(work: Path) -> None:
         if home == "home":
             steps["bare copy"] = partial(shutil.copytree, work / "houses", work / "copy")
             steps["bare SHA-256"] = lambda videos=videos: [hashlib.sha256(each.read_bytes()) for each in videos]
-            steps["bare decode"] = partial(bare.decode, work / "houses", loop_filter=False)
-            steps["bare decode and JPEG"] = partial(bare.decode_to_jpeg, work / "houses")
+            steps["bare decode"] = partial(least.decode, work / "houses", loop_filter=False)
+            steps["bare decode and JPEG"] = partial(least.decode_to_jpeg, work / "houses")
             steps["reading the h5 file"] = partial(_read_episodes, work / "houses")
         for name, step in steps.items():
             began = time.process_time()

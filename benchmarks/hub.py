@@ -43,7 +43,7 @@ def hub(house: Path, work: Path, _: Path) -> Figures:
         ">= 5",
         (ours.count / ours.cpu_s) / (usual.count / usual.cpu_s),
     )
-    yield "decoding alone, against the official example", "", usual.cpu_s / call("benchmarks.bare:decode", house).cpu_s
+    yield "decoding alone, against the official example", "", usual.cpu_s / call("benchmarks.least:decode", house).cpu_s
     yield "stream_steps: peak MB", "<= 400", ours.peak_mb
     yield "the official example: peak MB", "", usual.peak_mb
 

@@ -1,6 +1,7 @@
 """Files that are whole or absent."""
 
 import filecmp
+import math
 import os
 import re
 import secrets
@@ -16,8 +17,8 @@ from molmo_assets.digests import fingerprint
 
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_S = 24 * 3600
-_LARGE_FOLDER_FILES = 500
-_large_folders: dict[Path, list[str]] = {}
+_LARGE_FOLDER_FILES, _LIST_AGAIN_S = 500, 30
+_large_folders: dict[Path, tuple[float, list[str]]] = {}
 
 
 def temporary_name(target: Path) -> Path:
@@ -31,13 +32,14 @@ def temporary_name(target: Path) -> Path:
 
 
 def _partials_in(folder: Path) -> list[str]:
-    """A process lists a large folder once. Else each file of it would take longer to write than the last."""
-    if folder in _large_folders:
-        return _large_folders[folder]
+    """A large folder is listed only now and then. Else each file of it would take longer to write than the last."""
+    listed_at, partials = _large_folders.get(folder, (-math.inf, []))
+    if time.monotonic() - listed_at < _LIST_AGAIN_S:
+        return partials
     names = os.listdir(folder)  # noqa: PTH208 (a Path for each name costs more than the listing)
     partials = [name for name in names if name.endswith(_PARTIAL)]
     if len(names) >= _LARGE_FOLDER_FILES:
-        _large_folders[folder] = partials
+        _large_folders[folder] = time.monotonic(), partials
     return partials
 
 

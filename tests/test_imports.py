@@ -59,7 +59,7 @@ def test_formats_know_nothing_of_hdf5():
 
 
 def test_starting_the_command_imports_no_heavy_library():
-    code = "import sys, molmo_assets.cli, molmo_assets.stages.status; print(*sys.modules)"
+    code = "import sys, molmo_assets.cli, molmo_assets.stages.inspecting.status; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"dagster", "numpy", "h5py", "av", "pyarrow", "torch", "pandas"}.isdisjoint(loaded)
 

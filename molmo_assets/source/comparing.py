@@ -5,6 +5,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 from molmo_assets.source.h5 import MASK, SHIPPED_MASK, bounded, record_shipped_mask
 from molmo_assets.source.seals import crc_of, seal_of, unsealed
@@ -22,7 +23,8 @@ def holds_the_same_episodes(held: Path, shipped: Path) -> bool:
     """Whether `held` is `shipped`, apart from the masks, video names and stats that anyone has added."""
     try:
         with h5py.File(held, "r", locking=False) as old, h5py.File(shipped, "r", locking=False) as new:
-            if SHIPPED_MASK in old and not np.array_equal(old[SHIPPED_MASK], new.get(MASK, [])):
+            was_shipped, is_shipped = _mask(old, SHIPPED_MASK if SHIPPED_MASK in old else MASK), _mask(new)
+            if SHIPPED_MASK in old and not np.array_equal(was_shipped, is_shipped):
                 return False
             paths = _episode_datasets(new)
             return paths == _episode_datasets(old) and all(_bytes(old[path]) == _bytes(new[path]) for path in paths)
@@ -33,8 +35,8 @@ def holds_the_same_episodes(held: Path, shipped: Path) -> bool:
 def keep_held_file(held: Path, shipped: Path, *, sealed: bool) -> None:
     """Removes `shipped`, or puts a copy of `held` there that will not be taken for an altered or a shipped one."""
     with h5py.File(held, "r", locking=False) as old, h5py.File(shipped, "r", locking=False) as new:
-        mask = np.array(new.get(MASK, []), dtype=bool)
-        is_mask_clear = SHIPPED_MASK in old or np.array_equal(old.get(MASK, []), mask)
+        mask = _mask(new)
+        is_mask_clear = SHIPPED_MASK in old or np.array_equal(_mask(old), mask)
     if is_mask_clear and not sealed:
         return shipped.unlink()
     copy = io.BytesIO(unsealed(held.read_bytes()))
@@ -42,6 +44,10 @@ def keep_held_file(held: Path, shipped: Path, *, sealed: bool) -> None:
         with h5py.File(copy, "r+") as h5:
             record_shipped_mask(h5, mask)
     shipped.write_bytes(copy.getvalue() + seal_of(copy.getvalue(), crc_of(shipped)))
+
+
+def _mask(file: h5py.File, name: str = MASK) -> NDArray[np.bool_]:
+    return np.array(bounded(file[name]) if name in file else [], dtype=bool)
 
 
 def _episode_datasets(file: h5py.File) -> list[str]:

@@ -243,9 +243,8 @@ class Trajectory:
             for name, views in stored.items():
                 for camera, seen in views.items():
                     counts = bounded(seen["num_points"])[:count].reshape(count).astype(int).tolist()
-                    for row, padded, known in zip(
-                        points, bounded(seen["points"])[:count].tolist(), counts, strict=True
-                    ):
+                    by_step = bounded(seen["points"])[:count].tolist()
+                    for row, padded, known in zip(points, by_step, counts, strict=True):
                         row[name][camera] = padded[:known]
             return points
 

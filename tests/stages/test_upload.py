@@ -128,7 +128,7 @@ def test_a_killed_upload_resumes(s3, exports):
 
     s3.fault = hold_metadata
     code = (
-        "import sys, pathlib, molmo_assets.stages.upload as u;"
+        "import sys, pathlib, molmo_assets.stages.exporting.upload as u;"
         "u.upload_export(pathlib.Path(sys.argv[1]), sys.argv[2], u.Progress())"
     )
     with subprocess.Popen([sys.executable, "-c", code, exports / "first", f"{s3.url}/to"]) as uploading:

@@ -35,7 +35,7 @@ class Survey:
 
 def surveys_of(job: Job) -> list[Survey]:
     """Writing or removing a receipt changes its folder's time, so only splits with such a change are read again."""
-    began, file = time.time_ns(), job.home.state / "status" / f"{job.recipe.name}.json"
+    began, file = time.time_ns(), job.home.state / "surveys" / f"{job.recipe.name}.json"
     remembered = (read_document(file) or {}).get("surveys", {})
     settings = __version__, str(job.home.root), job.recipe.changed(), job.store.id, job.owns_raw, job.fetched_cameras
     surveys, settled = [], {}
