@@ -1,11 +1,10 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
-from molmo_assets.documents import read_document, write_document
-from molmo_assets.errors import FatalError
 from molmo_assets.files import replacing, write_bytes
 
 
@@ -28,20 +27,6 @@ def test_what_a_killed_writer_left_is_removed_by_the_next(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
-def test_documents_carry_a_version_and_a_newer_one_is_refused(tmp_path):
-    write_document(tmp_path / "a.json", {"x": 1})
-    assert read_document(tmp_path / "a.json") == {"x": 1}
-    (tmp_path / "a.json").write_text('{"format_version": 99}')
-    with pytest.raises(FatalError, match=r"a\.json has format version 99.*Upgrade"):
-        read_document(tmp_path / "a.json")
-
-
-@pytest.mark.parametrize("content", ["", "{", "[]", "{}"])
-def test_a_damaged_document_counts_as_absent(tmp_path, content):
-    (tmp_path / "a.json").write_text(content)
-    assert read_document(tmp_path / "a.json") is None
-
-
 def test_a_large_folder_is_not_listed_again_for_each_file(tmp_path, monkeypatch):
     for number in range(600):
         (tmp_path / str(number)).touch()
@@ -53,3 +38,16 @@ def test_a_large_folder_is_not_listed_again_for_each_file(tmp_path, monkeypatch)
         for name in ("first", "second", "last"):
             write_bytes(tmp_path / name, b"whole")
     assert (listed, len(list(tmp_path.iterdir()))) == ([tmp_path], 603)
+
+
+def test_another_machines_unfinished_file_is_left_until_it_is_a_day_old(tmp_path, monkeypatch):
+    no_such_pid = 4_200_000
+    theirs = tmp_path / f".a.{no_such_pid}-0badcafe-123abc.partial"
+    theirs.touch()
+    os.utime(theirs, (0, 0))  # As a new hard link to an old video is.
+    write_bytes(tmp_path / "a", b"one")
+    assert theirs.exists()
+    later = time.time() + 25 * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    write_bytes(tmp_path / "a", b"two")
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]

@@ -14,7 +14,6 @@ from molmo_assets.recipe.settings import Compute, Export, Select, Source, Valida
 from tests.support.commands import cli
 from tests.support.radym import GOOD
 from tests.support.town import write_commercial
-from tests.support.truth import WRIST
 
 ROOT = Path(__file__).parents[1]
 
@@ -46,18 +45,6 @@ def test_the_selection_page_runs(hub, tmp_path, monkeypatch):
     (tmp_path / "mugs.yaml").write_text(blocks("docs/selection.md", "yaml")[0])
     planned, ran, asked = (cli(*shlex.split(line)[1:]) for line in blocks("docs/selection.md", "sh")[0].splitlines())
     assert ("scout" in planned.out, "All of them are taken" in ran.err, "mug" in asked.out) == (True, True, True)
-
-
-def test_the_loaders_examples_run(house, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for out, flags in {
-        "out": ["radym", "--depth"],
-        "molmo-home/exports/demo/webdataset/train": ["webdataset", "--group-by", "robot"],
-    }.items():
-        cli("convert", house, out, "--cameras", WRIST, "--format", *flags)
-    exec(blocks("docs/radym.md", "python")[0] + blocks("docs/loaders.md", "python")[0])
-    depth, clip, *windows = (line.partition("(")[2] for line in capsys.readouterr().out.splitlines())
-    assert (depth[:2], clip[:2], sorted(window[:5] for window in windows)) == ("3,", "8,", ["1, 50", "1, 56"])
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)

@@ -8,7 +8,3 @@ def test_a_port_in_use_is_refused_before_any_work(tmp_path):
         result = cli("demo", "--home", tmp_path / "home", "--port", taken.getsockname()[1], status=2)
     assert "Choose another with --port" in result.err
     assert not (tmp_path / "home").exists()
-
-
-def test_status_of_an_empty_home_says_how_to_start(tmp_path):
-    assert "molmo-assets demo" in cli("status", "--home", tmp_path).out

@@ -1,5 +1,4 @@
 import collections
-import resource
 import shutil
 import signal
 
@@ -10,6 +9,7 @@ from molmo_assets.demo.packing import house_package, pack_repo, tar_bytes, write
 from molmo_assets.demo.sample import FRANKA, RBY1
 from tests.support import truth
 from tests.support.commands import cli, start_cli
+from tests.support.disk import file_size_limit
 from tests.support.editing import edit, edit_scene
 from tests.support.truth import SHOULDER, STORED, WRIST
 
@@ -125,10 +125,7 @@ def test_too_little_free_disk_is_said_before_any_byte_is_fetched(hub, dest, monk
 
 
 def test_a_disk_that_fills_leaves_no_half_package(hub, sample_houses, dest):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    with start_cli("download", dest, "--all", "-y", preexec_fn=limit) as run:
+    with start_cli("download", dest, "--all", "-y", preexec_fn=file_size_limit(100_000)) as run:
         _, errors = run.communicate()
     assert (run.returncode, "the disk is full" in errors, "Traceback" in errors) == (1, True, False)
     assert houses_in(dest) == []

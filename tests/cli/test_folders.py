@@ -1,5 +1,4 @@
 import json
-import resource
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 from molmo_assets.demo.sample import FRANKA, RBY1
 from tests.support import truth
 from tests.support.commands import cli, start_cli
+from tests.support.disk import file_size_limit
 from tests.support.editing import edit, set_row
 from tests.support.truth import SHOULDER, STORED, WRIST
 
@@ -158,11 +158,8 @@ def test_stats_flags_and_mistakes(split, houses, tmp_path):
 
 
 def test_a_full_disk_damages_no_file(split):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
     before = truth.checksums(split)
-    with start_cli("validate", split, *QUICK, preexec_fn=limit) as run:
+    with start_cli("validate", split, *QUICK, preexec_fn=file_size_limit(50_000)) as run:
         _, errors = run.communicate()
     assert (run.returncode, "the disk is full" in errors, "Traceback" in errors) == (1, True, False)
     assert truth.checksums(split) == before

@@ -15,7 +15,7 @@ from molmo_assets.compute.executor import Lost
 from molmo_assets.compute.ray import RayExecutor
 from molmo_assets.errors import BadEpisode, FatalError, Reason
 from molmo_assets.home import Home
-from tests.support import workers
+from tests.support import tasks
 from tests.support.cluster import extra_node, loopback_cluster
 from tests.support.commands import Project, cli, start_cli
 from tests.support.stress import scaled
@@ -78,17 +78,17 @@ def test_crashes_hangs_and_errors_mean_what_they_do_locally(on_ray, tmp_path):
 
 @slow
 def test_a_lost_ray_worker_is_retried_and_never_blamed_on_the_task(on_ray, tmp_path, monkeypatch):
-    assert list(on_ray.map(workers.kill_the_watcher, [tmp_path / "once"])) == ["survived"]
+    assert list(on_ray.map(tasks.kill_the_watcher, [tmp_path / "once"])) == ["survived"]
     monkeypatch.setattr("molmo_assets.compute.node._RAY_RETRIES", 0)
     monkeypatch.setattr("molmo_assets.compute.ray.remote_entry", molmo_assets.compute.node.remote_entry.__wrapped__)
-    (lost,) = on_ray.map(workers.kill_the_watcher, [None])
+    (lost,) = on_ray.map(tasks.kill_the_watcher, [None])
     assert lost.killed and not lost.hung
 
 
 @slow
 def test_a_map_that_is_given_up_leaves_no_task_running(on_ray, tmp_path):
     (pids := tmp_path / "pids").mkdir()
-    results = RayExecutor(on_ray.cluster, Request(cpus=0.5)).map(workers.note_pid_and_sleep, [None, pids])
+    results = RayExecutor(on_ray.cluster, Request(cpus=0.5)).map(tasks.note_pid_and_sleep, [None, pids])
     next(results)
     (noted,) = eventually(lambda: list(pids.iterdir()))
     results.close()
@@ -154,7 +154,7 @@ def test_gpu_tasks_keep_their_worker_and_fail_once_no_gpu_is_left(running, clust
     """The GPU is only declared: Ray counts it, and nothing uses it."""
     executor = RayExecutor(cluster, Request(gpus=0.5), workers=1, grace_s=0)
     with extra_node(running, num_gpus=1) as kill:
-        ((gpus, _),) = set(executor.map(workers.visible_gpus, range(4)))
+        ((gpus, _),) = set(executor.map(tasks.visible_gpus, range(4)))
         assert gpus == "0"
         with pytest.raises(FatalError, match=r"can give a task 1 CPU and 0\.5 GPU"):
             list(executor.map(act, (kill() or n for n in range(3))))

@@ -7,11 +7,9 @@ from pathlib import Path
 import pytest
 
 from molmo_assets.compute.executor import Lost
-from molmo_assets.compute.limits import usable_workers
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.errors import BadEpisode, Reason
-from tests.support import workers
-from tests.support.commands import start_cli
+from tests.support import tasks, workers
 from tests.support.tasks import act
 from tests.support.workers import eventually, is_running
 
@@ -61,40 +59,24 @@ def test_no_worker_outlives_its_parent(ending):
 
 def test_ctrl_c_between_two_results_ends_a_worker_that_cannot_notice(tmp_path):
     with pytest.raises(KeyboardInterrupt), LocalExecutor(2) as executor:
-        results = executor.map(workers.note_pid_and_spin, [None, tmp_path])
+        results = executor.map(tasks.note_pid_and_spin, [None, tmp_path])
         next(results)
         (noted,) = eventually(lambda: list(tmp_path.iterdir()))
         raise KeyboardInterrupt
     assert not is_running(noted.name)
 
 
-def test_ctrl_c_during_a_download_leaves_no_process_and_no_half_package(hub, project):
-    def second_shard_is_asked_for():
-        return sum("00001.tar?" in request.path for request in hub.requests)
-
-    hub.fail((503, {}), "00001.tar?", times=1000)
-    with start_cli("run", project.recipe(), "--home", project.home, start_new_session=True) as run:
-        eventually(second_shard_is_asked_for)
-        listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True).stdout
-        children = [pid for pid, parent in map(str.split, listing.splitlines()) if int(parent) == run.pid]
-        os.killpg(run.pid, signal.SIGINT)  # As a terminal does.
-        _, said = run.communicate(timeout=60)
-    assert (run.returncode, "Traceback" in said) == (130, False)
-    assert children and not any(map(is_running, children))
-    assert list(project.home.rglob(".unpacking-*")) == []
-
-
 def test_nested_maps_share_the_workers(executor):
     spans = []
-    for span in executor.map(workers.span_of_nap, [0.05, 0.3, 0.3, 0.05]):
-        spans += [span, *executor.map(workers.span_of_nap, [0.05, 0.05])]
+    for span in executor.map(tasks.span_of_nap, [0.05, 0.3, 0.3, 0.05]):
+        spans += [span, *executor.map(tasks.span_of_nap, [0.05, 0.05])]
     assert (len(spans), workers.most_at_once(spans) <= executor.workers) == (12, True)
     assert list(executor.map(act, executor.map(act, range(200)))) == list(range(200))
 
 
 def test_time_spent_waiting_for_a_worker_is_not_a_hang():
     with LocalExecutor(1) as executor:
-        slow = executor.map(workers.span_of_nap, [0, 1.2])
+        slow = executor.map(tasks.span_of_nap, [0, 1.2])
         next(slow)
         assert list(executor.map(act, [1], timeout_s=1)) == [1]
 
@@ -102,30 +84,9 @@ def test_time_spent_waiting_for_a_worker_is_not_a_hang():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_worker_decodes_and_multiplies_on_one_thread(house):
     with LocalExecutor(1) as executor:
-        assert list(executor.map(workers.threads_added_by_decoding, [min(house.rglob("*mini_batch*.mp4"))])) == [0]
+        assert list(executor.map(tasks.threads_added_by_decoding, [min(house.rglob("*mini_batch*.mp4"))])) == [0]
 
 
 def test_an_error_that_cannot_be_sent_is_not_taken_for_a_crash(executor):
     with pytest.raises(RuntimeError, match="it holds a lock"):
-        list(executor.map(workers.raise_what_cannot_be_pickled, [None]))
-
-
-@pytest.mark.parametrize(
-    ("limits", "count"),
-    [
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000", "memory.max": str(1300 << 20)}, 2),
-        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000", "memory.max": "max"}, 4),
-        ({"slurm/job_7/cpu.max": "200000 100000", "slurm/job_7/step_0/cpu.max": "max 100000"}, 2),
-        ({"slurm/job_7/step_0/memory.max": str(700 << 20), "slurm/job_8/cpu.max": "200000 100000"}, 1),
-        ({"slurm/job_8/cpu.max": "100000 100000", "memory/batch/memory.limit_in_bytes": str(1900 << 20)}, 3),
-    ],
-)
-def test_the_pool_is_sized_to_the_containers_limits(tmp_path, monkeypatch, limits, count):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
-    for name, text in limits.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    (tmp_path / "groups").write_text("4:memory:/batch\n3:pids:/slurm/job_8\n0::/slurm/job_7/step_0\n")
-    assert usable_workers(tmp_path, tmp_path / "groups") == count
+        list(executor.map(tasks.raise_what_cannot_be_pickled, [None]))

@@ -172,7 +172,7 @@ def test_a_lost_listing_is_published_again_but_not_while_run_is_at_work(town, pr
     daemon = start(source={"max_shards": 1})
     project.bare(executor, source={"max_shards": 1}, **QUICK)
     (project.export() / "export.json").unlink()
-    with Home(project.home).lock("recipes/mugs"):
+    with Home(project.home).run_lock("mugs"):
         assert daemon.turn(REFRESH) == []
     assert (daemon.turn(REFRESH), project.document()["complete"]) == ([PUBLISH], True)
 

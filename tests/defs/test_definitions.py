@@ -52,7 +52,7 @@ def test_each_materialization_carries_counts_bytes_and_seconds(hub, project):
         events = instance.get_latest_materialization_events(instance.all_asset_keys())
     recorded = {key.path[1]: event.asset_materialization.metadata for key, event in events.items()}
     assert len(recorded) == 8
-    assert all(each["bytes"].value > 0 and each["seconds"].value >= 0 for each in recorded.values())
+    assert all(each["bytes"].value > 0 and each["seconds"].value > 0 for each in recorded.values())
     assert recorded["downloaded"]["bytes_fetched"].value == hub.traffic["shard_bytes"]
     assert recorded["validation_mask"]["valid"].value == 4
     assert recorded["validation_mask"]["reasons"].value.endswith("| frame\\_count | 1 |")

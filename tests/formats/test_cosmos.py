@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support import truth
-from tests.support.commands import convert
+from tests.support.commands import TWO_CAMERAS, convert
 from tests.support.truth import SHOULDER, STORED, WRIST
-
-TWO = ["--cameras", WRIST, SHOULDER]
 
 
 @pytest.mark.parametrize(
@@ -22,7 +20,7 @@ TWO = ["--cameras", WRIST, SHOULDER]
 def test_frames_actions_cameras_and_depth_stay_together_through_a_transcode(
     house, tmp_path, flags, size, stride, aspect
 ):
-    convert(house, tmp_path, "cosmos", *TWO, "--depth", *flags)
+    convert(house, tmp_path, "cosmos", *TWO_CAMERAS, "--depth", *flags)
     (plain,) = truth.read_cosmos(tmp_path / f"aspect_ratio_{aspect}")
     (deep,) = truth.read_cosmos(
         tmp_path / f"aspect_ratio_{aspect}-depth", ("video", "metas", "camera", "action", "depth")
@@ -55,7 +53,7 @@ def test_frames_actions_cameras_and_depth_stay_together_through_a_transcode(
 
 
 def test_the_post_training_folder(house, tmp_path):
-    report = convert(house, tmp_path, "cosmos", *TWO, "--layout", "folder")
+    report = convert(house, tmp_path, "cosmos", *TWO_CAMERAS, "--layout", "folder")
     videos = sorted((tmp_path / "videos").iterdir())
     assert [video.read_bytes() for video in videos] == [
         STORED[5].video(house, name).read_bytes() for name in (SHOULDER, WRIST)

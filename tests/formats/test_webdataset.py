@@ -6,11 +6,10 @@ import pytest
 from PIL import Image
 
 from tests.support import truth
-from tests.support.commands import convert
+from tests.support.commands import TWO_CAMERAS, convert
 from tests.support.truth import SHOULDER, STORED, WRIST
 from tests.support.windows import read_windows
 
-TWO = ["--cameras", WRIST, SHOULDER]
 PLACES = [truth.WRIST_PLACE, truth.SHOULDER_PLACE]
 LAST = 55
 """Serial 5 has 58 steps, so this is the last frame with an action."""
@@ -40,7 +39,7 @@ def pinhole(matrix):
 
 def test_every_frame_sits_with_its_own_action_pose_and_time_also_in_padding(house, tmp_path):
     report = convert(
-        house, tmp_path, "webdataset", *TWO, "--buffer", "19s15pf2_pad", "--horizon", 4, "--samples-per-file", 3
+        house, tmp_path, "webdataset", *TWO_CAMERAS, "--buffer", "19s15pf2_pad", "--horizon", 4, "--samples-per-file", 3
     )
     samples, actions = read_windows(tmp_path), STORED[5].actions(house).astype(np.float32)
     assert (report["episodes"], report["invalid"], len(list(tmp_path.glob("*.tar")))) == (1, 1, 2)
@@ -67,7 +66,7 @@ def test_every_frame_sits_with_its_own_action_pose_and_time_also_in_padding(hous
 
 
 def test_jpegs_keep_the_videos_colours(house, tmp_path):
-    convert(house, tmp_path, "webdataset", *TWO)
+    convert(house, tmp_path, "webdataset", *TWO_CAMERAS)
     (sample,) = read_windows(tmp_path)
     assert len(sample["rgb"]) == 2 * (LAST + 1)
     jpeg, source = picture(sample["rgb"][9, 1]).astype(int), truth.decode(STORED[5].video(house, SHOULDER))[9]
@@ -84,7 +83,7 @@ def test_jpegs_keep_the_videos_colours(house, tmp_path):
     ],
 )
 def test_intrinsics_follow_resize_and_crop(house, tmp_path, flags, size):
-    convert(house, tmp_path, "webdataset", *TWO, *flags)
+    convert(house, tmp_path, "webdataset", *TWO_CAMERAS, *flags)
     (sample,) = read_windows(tmp_path)
     poses, intrinsics = by_time(sample, "pose"), by_time(sample, "intrinsics")
     for cam in (0, 1):

@@ -18,7 +18,7 @@ from tests.support import radym, truth
 from tests.support.commands import convert
 from tests.support.radym import GOOD, Marked, read_quarters, write_collection
 
-ONE, TWO, NESTED = GOOD
+ONE, TWO, _ = GOOD
 EVERYTHING = ["rgb", "world_from_camera", "camera_from_world", "intrinsics", "depth", "mask", "flow", "object_info"]
 needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="open files are counted in /proc")
 

@@ -21,13 +21,12 @@ from molmo_assets.errors import UsageError
 from molmo_assets.formats import tars
 from molmo_assets.storage import Location
 from tests.support import truth
-from tests.support.commands import convert
+from tests.support.commands import TWO_CAMERAS, convert
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.shards import keys, names, write_set, write_tar, write_tree, write_wdinfo
 from tests.support.truth import SHOULDER, STORED, WRIST
 from tests.support.windows import read_windows
 
-TWO = ["--cameras", WRIST, SHOULDER]
 PLACES = [truth.WRIST_PLACE, truth.SHOULDER_PLACE]
 WINDOWS = ["--buffer", "19s15pf2_pad", "--horizon", 4, "--samples-per-file", 3]
 
@@ -36,9 +35,9 @@ WINDOWS = ["--buffer", "19s15pf2_pad", "--horizon", 4, "--samples-per-file", 3]
 def exports(house, tmp_path_factory):
     """Moved since they were made, so that every wdinfo's root is wrong."""
     made = tmp_path_factory.mktemp("exports") / "made"
-    convert(house, made / "cosmos", "cosmos", *TWO, "--depth", "--group-by", "robot")
-    convert(house, made / "pickled", "webdataset", *TWO, *WINDOWS, "--group-by", "robot")
-    convert(house, made / "lowdim", "webdataset", *TWO, *WINDOWS, "--lowdim")
+    convert(house, made / "cosmos", "cosmos", *TWO_CAMERAS, "--depth", "--group-by", "robot")
+    convert(house, made / "pickled", "webdataset", *TWO_CAMERAS, *WINDOWS, "--group-by", "robot")
+    convert(house, made / "lowdim", "webdataset", *TWO_CAMERAS, *WINDOWS, "--lowdim")
     return made.rename(made.with_name("moved"))
 
 

@@ -19,6 +19,7 @@ from tests.support.truth import STORED
 @pytest.fixture(scope="module")
 def done(tmp_path_factory, sample_repo):
     project = Project(tmp_path_factory.mktemp("whole"))
+    project.stores_runs = True  # So that the search for the token covers Dagster's records.
     with FaultyHub(REPO, sample_repo) as hub, pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ENDPOINT", hub.endpoint)
         patch.setenv("HF_TOKEN", "hf_very_secret")

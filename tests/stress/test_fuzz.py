@@ -135,6 +135,6 @@ def test_mp4_boxes(sample_houses, edits):
     clip = Clip(Path("house/video.mp4"), video[:start] + damaged(video[start:], edits))
     try:
         check_bitstream(clip)
-        assert probe(clip).frames >= 0
+        assert probe(clip).frames <= STORED[5].motion.steps
     except BadEpisode as why:
         assert why.reason in ("video_unreadable", "video_damaged")

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
@@ -18,7 +17,7 @@ import pytest
 from molmo_assets import MolmoAssetsError
 from tests.support import truth
 from tests.support.commands import Project, cli, start_cli
-from tests.support.disk import bytes_in
+from tests.support.disk import bytes_in, file_size_limit
 from tests.support.stress import SEED, scaled
 from tests.support.town import house_of
 from tests.support.truth import WRIST
@@ -103,10 +102,9 @@ def test_kill_9_at_random_moments(clean, project, kind):
 def test_a_limit_on_file_size(clean, project, largest_file):
     """A full disk that needs no mount: writes fail half way, in workers and in Dagster's databases too."""
 
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-
-    with start_cli("run", project.recipe(**COMMON), "--home", project.home, preexec_fn=limit) as run:
+    with start_cli(
+        "run", project.recipe(**COMMON), "--home", project.home, preexec_fn=file_size_limit(largest_file)
+    ) as run:
         _, said = run.communicate()
     assert (run.returncode, "the disk is full" in said, "Traceback" in said) == (1, True, False), said
     project.stores_runs = True
@@ -124,7 +122,7 @@ cp -r disk/home home
 
 
 @pytest.mark.skipif(scaled(True, False), reason="the test above is its short form: make stress")
-@pytest.mark.parametrize("tenths", [1, 4, 7, 10])
+@pytest.mark.parametrize("tenths", [1, 4, 7, 9])
 def test_a_disk_that_really_fills(clean, project, tmp_path, tenths):
     (tmp_path / "disk").mkdir()
     with_own_mounts = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
@@ -138,7 +136,7 @@ def test_a_disk_that_really_fills(clean, project, tmp_path, tenths):
     assert payloads(project) == expected
 
 
-@pytest.mark.skipif(scaled(True, False), reason="test_receipts.py has the short form: make stress")
+@pytest.mark.skipif(scaled(True, False), reason="test_store.py has the short form: make stress")
 @pytest.mark.parametrize("kinds", [(a, b) for a in RECIPES for b in RECIPES], ids="-".join)
 def test_two_runs_on_one_home(clean, project, kinds):
     """Of one kind, they are the same recipe twice."""

@@ -17,6 +17,16 @@ from molmo_assets.demo.sample import FRANKA
 from tests.support.bare import run_bare
 from tests.support.hubs import REPO
 from tests.support.shortcuts import recorded_in, warm_workers
+from tests.support.truth import SHOULDER, WRIST
+
+FLAGS = {
+    "cosmos": ["--depth", "--resize", "64x96"],
+    "webdataset": ["--buffer", "20_r2"],
+    "radym": ["--depth"],
+    "lerobot": ["--depth"],
+}
+"""For each format, flags that take it off its quickest path."""
+TWO_CAMERAS = ["--cameras", WRIST, SHOULDER]
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Watches how much a folder holds, and plays a failing disk."""
 
 import os
+import resource
 import threading
 from contextlib import contextmanager, suppress
 
@@ -37,3 +38,12 @@ def decay(path):
         file.seek(-1, os.SEEK_END)
         file.write(b"!")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def file_size_limit(most):
+    """For `preexec_fn`: longer writes then fail as on a full disk."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from molmo_assets.demo.hub import Handler, LoopbackHub
+from molmo_assets.demo.packing import pack_repo
 from molmo_assets.source.hub import Hub
 from molmo_assets.source.retries import Patience
 
@@ -78,3 +79,8 @@ class FaultyHub(LoopbackHub):
 
     def shard_bytes_since_last_asked(self):
         return self.traffic.pop("shard_bytes", 0)
+
+
+def publish(hub, houses, name, branch="main"):
+    pack_repo(houses, houses.with_name(name))
+    return hub.publish(houses.with_name(name), branch)

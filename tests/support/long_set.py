@@ -15,4 +15,3 @@ def write_long_set(root, executor, houses=42, steps=(51, 67, 53, 90, 59)):
     first = batch.file(root).path.parent
     for house in range(1, houses):
         shutil.copytree(first, first.with_name(f"house_{house}"))
-    return {motion.serial: motion for motion in batch.motions}

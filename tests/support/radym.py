@@ -15,8 +15,9 @@ import numpy as np
 import OpenEXR
 from PIL import Image
 
+from tests.support.truth import LANDMARK
+
 WIDTH, HEIGHT, FPS = 144, 96, 12
-BALL = np.array([0.5, 0.0, 0.025, 1.0])
 FIELDS = ("rgb", "pose", "intrinsics", "caption", "depth", "mask", "flow", "object_info")
 B_FRAMES = "bframes=3:b-adapt=0:keyint=10:min-keyint=10:scenecut=0"
 _SUFFIXES = {"rgb": "mp4", "pose": "npz", "intrinsics": "npz", "caption": "txt"}
@@ -61,7 +62,7 @@ class Marked:
     def picture(self, view, frame):
         rows, columns = np.mgrid[:HEIGHT, :WIDTH]
         picture = np.repeat((90 + 50 * np.sin((columns + 3 * frame) / 7) * np.cos(rows / 5))[..., None], 3, axis=2)
-        x, y, z, _ = np.linalg.solve(self.world_from_camera(view, frame), BALL)
+        x, y, z, _ = np.linalg.solve(self.world_from_camera(view, frame), LANDMARK)
         fx, fy, cx, cy = self.intrinsics(view, frame)
         picture[np.hypot(columns + 0.5 - fx * x / z - cx, rows + 0.5 - fy * y / z - cy) < 7] = [20, 220, 20]
         bits = np.array([int(bit) for bit in f"{self.serial:010b}{view:04b}{frame:010b}"])

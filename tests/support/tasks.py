@@ -1,8 +1,10 @@
 """Functions for workers to run."""
 
 import os
+import re
 import resource
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -33,3 +35,50 @@ def judge_but_crash_or_hang(task, **_):
 
 def be_killed(_, **__):
     act("kill")
+
+
+def span_of_nap(seconds):
+    began = time.monotonic()
+    time.sleep(seconds)
+    return began, time.monotonic()
+
+
+def note_pid_and_spin(folder):
+    """Stands for a library that hangs without letting Python's other threads run."""
+    if folder is not None:
+        Path(folder, str(os.getpid())).touch()
+        re.match(r"(a+)+$", "a" * 50 + "b")
+
+
+def note_pid_and_sleep(folder):
+    if folder is not None:
+        Path(folder, str(os.getpid())).touch()
+        time.sleep(600)
+
+
+def raise_what_cannot_be_pickled(_):
+    raise ValueError("it holds a lock", threading.Lock())
+
+
+def kill_the_watcher(flag):
+    """Kills the Ray worker above this process: the first time for a path, and each time for None."""
+    if flag and flag.exists():
+        return "survived"
+    if flag:
+        flag.touch()
+    os.kill(os.getppid(), 9)
+    time.sleep(600)
+
+
+def visible_gpus(_):
+    return os.environ.get("CUDA_VISIBLE_DEVICES"), os.getpid()
+
+
+def threads_added_by_decoding(video):
+    before = len(list(Path("/proc/self/task").iterdir()))
+    import numpy as np
+
+    from molmo_assets.video.decoder import Clip, load_decoder
+
+    np.ones((300, 300)) @ np.ones((300, 300))
+    return max(len(list(Path("/proc/self/task").iterdir())) for _ in load_decoder("pyav").frames(Clip(video))) - before
