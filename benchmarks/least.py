@@ -8,18 +8,22 @@ import av
 from molmo_assets.video.jpeg import jpeg_bytes, planes_of
 
 
-def frames(folder: Path, *, with_depth: bool = True, loop_filter: bool = True) -> Iterator[av.VideoFrame]:
+def frames(folder: Path, *, with_depth: bool = True, **options: str) -> Iterator[av.VideoFrame]:
     for video in sorted(folder.rglob("*.mp4")):
         if with_depth or "_depth" not in video.name:
             with av.open(str(video)) as container:
                 codec = container.streams.video[0].codec_context
-                codec.thread_count, codec.options = 1, {} if loop_filter else {"skip_loop_filter": "all"}
+                codec.thread_count, codec.options = 1, dict(options)
                 yield from container.decode(video=0)
 
 
 def decode(folder: Path, *, loop_filter: bool = True) -> None:
-    for _ in frames(folder, loop_filter=loop_filter):
+    for _ in frames(folder) if loop_filter else frames(folder, skip_loop_filter="all"):
         pass
+
+
+def reference_frames(folder: Path) -> Iterator[av.VideoFrame]:
+    return frames(folder, with_depth=True, skip_loop_filter="all", skip_frame="noref")
 
 
 def decode_to_jpeg(folder: Path) -> None:
