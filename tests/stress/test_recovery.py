@@ -13,13 +13,15 @@ from contextlib import suppress
 import dagster as dg
 import h5py
 import pytest
+import zstandard
 
 from molmo_assets import MolmoAssetsError
+from molmo_assets.demo.packing import house_package
 from tests.support import truth
 from tests.support.commands import Project, cli, start_cli
 from tests.support.disk import bytes_in, file_size_limit
 from tests.support.stress import SEED, scaled
-from tests.support.town import house_of
+from tests.support.town import VALID, exported, house_of, pack_town
 from tests.support.truth import WRIST
 
 COMMON = {
@@ -39,6 +41,7 @@ HUB_FAULTS = [
     "stall",
     "trickle",
     "garble",
+    "garble_inside",
     "gzip",
     "expire",
     "ignore_range",
@@ -148,7 +151,10 @@ def test_two_runs_on_one_home(clean, project, kinds):
 
 @pytest.mark.parametrize("turn", range(scaled(1, 4)))
 @pytest.mark.parametrize("kind", scaled(["filtered"], list(RECIPES)))
-def test_every_hub_fault_mixed(clean, town, project, executor, kind, turn):
+def test_every_hub_fault_mixed(clean, town, town_root, project, executor, kind, turn):
+    """With checksums in the zstd frames, without which nothing can tell altered bytes from the true ones."""
+    tars = (zstandard.decompress(house_package(house_of(town_root, number))) for number in range(4))
+    town.publish(pack_town(project.folder / "repo", map(zstandard.ZstdCompressor(write_checksum=True).compress, tars)))
     expected, faults = clean(kind), HUB_FAULTS * 2
     random.Random(f"{SEED} {kind} {turn}").shuffle(faults)
     for fault in faults:
@@ -158,6 +164,17 @@ def test_every_hub_fault_mixed(clean, town, project, executor, kind, turn):
             project.bare(executor, **RECIPES[kind])
             break
     assert payloads(project) == expected
+
+
+def test_damage_on_the_way_without_a_checksum_is_rejected_and_the_manuals_remedy_mends_it(town, project, executor):
+    town.fail("garble_inside", times=2)
+    project.bare(executor, source={"max_shards": 1})
+    assert {row["reason"] for row in project.catalog()} == {None, "h5_unreadable"}
+    for pattern in ("raw/*/*/*/house_*", "state/sources/*/verdicts/*/*/00000", "exports/mugs"):
+        for folder in project.home.glob(pattern):
+            shutil.rmtree(folder)
+    project.bare(executor, source={"max_shards": 1})
+    assert exported(project) == [(house, traj) for house in (0, 1) for traj in VALID]
 
 
 def delete(path, _):

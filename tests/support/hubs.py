@@ -1,5 +1,6 @@
 """The loopback hub, with faults on order."""
 
+import random
 import time
 from dataclasses import dataclass
 
@@ -50,6 +51,9 @@ class FaultyHandler(Handler):
     def send_chunk(self, file, chunk):
         if self.fault == "garble":
             chunk, self.fault = bytes(8) + chunk[8:], None
+        if self.fault == "garble_inside":
+            middle, noise = len(chunk) // 2, random.Random(len(self.server.hub.requests)).randbytes(8)
+            chunk, self.fault = (chunk[:middle] + noise + chunk[middle + 8 :])[: len(chunk)], None
         if self.limit is not None and len(chunk) >= self.limit:
             super().send_chunk(file, chunk[: self.limit])
             time.sleep(1 if self.fault == "stall" else 0)

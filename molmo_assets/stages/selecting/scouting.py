@@ -3,7 +3,7 @@
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count, islice
@@ -14,8 +14,9 @@ import orjson
 from molmo_assets.catalog.findings import Finding, Findings, Row
 from molmo_assets.catalog.tables import SCOUTED, episode_rows
 from molmo_assets.compute.executor import Lost
+from molmo_assets.digests import sha256_of
 from molmo_assets.documents import write_document
-from molmo_assets.errors import FatalError, MolmoAssetsError, explaining_os_errors
+from molmo_assets.errors import FatalError, MolmoAssetsError, Reason, explaining_os_errors
 from molmo_assets.quality.scouting import ScoutedFile, scout_file
 from molmo_assets.source.download import CONNECTIONS
 from molmo_assets.source.heads import Head, read_head
@@ -30,6 +31,7 @@ from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S, lost_file
 
 PACKAGES_AT_ONCE = 32
 _SCRATCH_BYTES = 4 << 30
+_MOST_DAMAGED_READS = 3
 _DOUBTS_FOLLOWED = 2
 """In each shard, so many packages that look unusual are read to their end, to learn its order."""
 
@@ -95,26 +97,52 @@ class _Scout:
         pool = ThreadPoolExecutor(CONNECTIONS, "scout", stop_waiting_on, (stop,))
         try:
             with download_slot(self.job):
-                visits = [visit for visit in pool.map(self._read, *zip(*parcels, strict=True)) if visit]
-            files = [file for visit in visits for file in visit.files]
-            results = self.supply.executor.map(scout_file, files, timeout_s=10 * EPISODE_TIMEOUT_S)
+                visits = [visit for visit in pool.map(self._read_counted, parcels) if visit]
+            results = self._scouted([file for visit in visits for file in visit.files])
             found: dict[Shard, dict[str, Finding]] = defaultdict(dict)
-            for visit in visits:
-                scouted = [_survived(file, next(results)) for file in visit.files]
-                found[visit.shard][visit.package.name] = self._finding(visit, scouted)
+            kept = []
+            for first in visits:
+                if confirmed := self._confirmed(first, [next(results) for _ in first.files]):
+                    visit, scouted = confirmed
+                    found[visit.shard][visit.package.name] = self._finding(visit, scouted)
+                    kept.append(visit)
             for shard, each in found.items():
-                self._record(shard, each, [visit for visit in visits if visit.shard == shard])
+                self._record(shard, each, [visit for visit in kept if visit.shard == shard])
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
             for shard, _ in parcels:
                 shutil.rmtree(self._scratch(shard), ignore_errors=True)
 
+    def _scouted(self, files: Sequence[BatchFile]) -> Iterator[ScoutedFile | Lost]:
+        return self.supply.executor.map(scout_file, files, timeout_s=10 * EPISODE_TIMEOUT_S)
+
+    def _confirmed(self, visit: _Visit, results: list[ScoutedFile | Lost]) -> tuple[_Visit, list[ScoutedFile]] | None:
+        """A head ends before its frame's checksum, so damage is believed only once the same bytes have come twice."""
+        is_from_hub, seen = (self._folder(visit.shard, visit.package) / "head").exists(), []
+        while is_from_hub and any(map(_looks_damaged, results)):
+            if (digests := [sha256_of(file.path) for file in visit.files]) in seen:
+                break
+            seen.append(digests)
+            if len(seen) == _MOST_DAMAGED_READS:
+                cause = "arrives damaged in another way each time; check any proxy"
+                self.errors[visit.shard][visit.package] = str(BadPackage(visit.package, cause, is_damage=True))
+                return None
+            if (again := self._read(visit.shard, visit.package)) is None:
+                return None
+            visit, results = again, list(self._scouted(again.files))
+        return visit, list(map(_survived, visit.files, results))
+
     def _scratch(self, shard: Shard) -> Path:
         return self.job.scouted_file(shard).with_name(".reading")
 
     def _folder(self, shard: Shard, package: Package) -> Path:
         return self._scratch(shard) / self.job.ledger(shard).receipt(package).stem
+
+    def _read_counted(self, parcel: tuple[Shard, Package]) -> _Visit | None:
+        visit = self._read(*parcel)
+        self.supply.progress.advance()
+        return visit
 
     def _read(self, shard: Shard, package: Package) -> _Visit | None:
         job, folder = self.job, self._folder(shard, package)
@@ -138,8 +166,6 @@ class _Scout:
             if not isinstance(error, BadPackage):  # Its other packages would take as long to fail.
                 self.unreachable[shard] = str(error)
             return None
-        finally:
-            self.supply.progress.advance()
 
     def _finding(self, visit: _Visit, files: Sequence[ScoutedFile]) -> Finding:
         job, package, head = self.job, visit.package, visit.head
@@ -175,6 +201,12 @@ class _Scout:
                     self.room_for_heads -= head.stat().st_size
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(head, target)
+
+
+def _looks_damaged(result: ScoutedFile | Lost) -> bool:
+    return isinstance(result, ScoutedFile) and (
+        bool(result.verdicts.error) or any(each.reason == Reason.H5_UNREADABLE for each in result.verdicts.episodes)
+    )
 
 
 def _survived(file: BatchFile, result: ScoutedFile | Lost) -> ScoutedFile:

@@ -129,6 +129,25 @@ def test_h5_files_that_show_only_in_a_download_put_the_choice_right(
     assert exported(project) == [(0, 0), (0, 0), (1, 0)]
 
 
+@pytest.mark.parametrize("sound_answers", [0, 1])
+def test_a_head_that_is_damaged_on_the_way_costs_no_episode(town, project, executor, sound_answers):
+    town.fail(None, times=sound_answers)
+    town.fail("garble_inside")
+    project.bare(executor, source={"max_shards": 1}, select={"where": "house = 'house_0'"})
+    assert exported(project) == [(0, traj) for traj in VALID]
+    assert [(row["house"], row["reason"]) for row in project.catalog() if row["reason"]] == [("house_0", "frame_count")]
+
+
+def test_a_head_that_is_damaged_anew_each_time_is_named_and_not_judged(town, project, executor):
+    keys = {"source": {"max_shards": 1}, "select": {"where": "house = 'house_0'"}}
+    town.fail("garble_inside", times=99)
+    with pytest.raises(MolmoAssetsError, match=r"house_0\.tar\.zst .* in another way each time; check any proxy"):
+        project.bare(executor, **keys)
+    town.faults.clear()
+    project.bare(executor, **keys)
+    assert exported(project) == [(0, traj) for traj in VALID]
+
+
 def test_faults_while_scouting_are_survived_or_named(town, project, executor):
     for fault in ("garble", "drop", (503, {}), "expire"):
         town.fail(fault)
