@@ -13,9 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)
 
-# Three, on two cores: many tests wait for servers, sensors and timeouts.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
