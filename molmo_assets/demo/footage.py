@@ -66,6 +66,8 @@ def _encoding(path: Path, motion: Motion, camera: str, *, is_depth: bool) -> Ite
     lens, rate = motion.lens(camera), Fraction(f"{1000 / motion.step_ms:.2f}")
     preset = "medium" if motion.scale == 1 else "veryfast"
     options = {"crf": "23" if is_depth else "25", "preset": preset, "threads": "1"}
+    # At these presets x264's AVX-512 code depends on uninitialised memory, so each run would give other pictures.
+    options["x264-params"] = "cpu-independent=1"
     with av.open(path, "w") as container:
         stream: Any = container.add_stream("libx264rgb" if is_depth else "libx264", rate, options)
         stream.width, stream.height, stream.pix_fmt = (
