@@ -13,6 +13,7 @@ from tests.support import truth
 from tests.support.browser import chromium, open_tab
 from tests.support.commands import cli
 from tests.support.server import serving
+from tests.support.stress import scaled
 from tests.support.town import exported, house_of, pack_town
 from tests.support.workers import eventually
 
@@ -28,7 +29,8 @@ def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, pr
     with serving(project.home, "demo") as server:
         every_asset_is_materialized(server, project)
         with dg.DagsterInstance.from_config(str(project.home / "dagster")) as instance:
-            only_a_changed_shard_is_fetched(server, instance, town, town_root, project)
+            if scaled(False, True):  # test_automation.py has the short form, without a daemon.
+                only_a_changed_shard_is_fetched(server, instance, town, town_root, project)
             a_partition_is_launched_in_a_browser(server, instance, project)
     with pytest.raises(requests.ConnectionError):
         requests.get(f"{server.url}/server_info", timeout=5)
