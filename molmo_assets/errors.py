@@ -47,6 +47,7 @@ class Reason(StrEnum):
     VIDEO_MISSING = "video_missing"
     VIDEO_UNREADABLE = "video_unreadable"
     VIDEO_DAMAGED = "video_damaged"
+    VIDEO_ROTATED = "video_rotated"
     FRAME_COUNT = "frame_count"
     DECODER_CRASHED = "decoder_crashed"
     DECODER_HUNG = "decoder_hung"

@@ -3,15 +3,19 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import av
 from av.container import InputContainer
 
 from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
 from molmo_assets.video.decoder import Clip, VideoInfo
+from molmo_assets.video.orientation import is_upright
 
 # FFmpeg decodes a picture on opening a file, to learn what the mp4 header already says.
-WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
+_WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
+# A title need not be UTF-8. PyAV 19 allows for that by itself, and no longer takes the argument.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @contextmanager
@@ -22,8 +26,8 @@ def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputCon
     reason = Reason.VIDEO_UNREADABLE
     try:
         # Naming the format keeps FFmpeg from following a playlist that poses as a video.
-        options = {"threads": "1"} if to_decode else WITHOUT_DECODING
-        with av.open(source, "r", format="mp4", options=options, metadata_errors="replace") as container:
+        options = {"threads": "1"} if to_decode else _WITHOUT_DECODING
+        with av.open(source, "r", format="mp4", options=options, **_ANY_METADATA) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise BadEpisode(reason, f"{clip.label} holds no video that can be decoded.")
             stream = container.streams.video[0]
@@ -47,4 +51,16 @@ def probe(clip: Clip) -> VideoInfo:
             frames += not entry.is_discard
         if not (stream.width and stream.height and stream.average_rate):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} states no picture size or frame rate.")
-        return VideoInfo(frames, stream.width, stream.height, float(stream.average_rate))
+        _require_upright(clip, file_size)
+        is_trimmed = frames < len(stream.index_entries)
+        return VideoInfo(frames, stream.width, stream.height, float(stream.average_rate), is_trimmed)
+
+
+def _require_upright(clip: Clip, size: int) -> None:
+    """Some readers obey the flag and others do not, so no intrinsics could be right for all of them."""
+    with clip.path.open("rb") if clip.content is None else io.BytesIO(clip.content) as file:
+        if not is_upright(file, size):
+            raise BadEpisode(
+                Reason.VIDEO_ROTATED,
+                f"{clip.label} is flagged to be shown turned or mirrored. Encode it again, which makes it upright.",
+            )

@@ -22,10 +22,12 @@ class Clip:
 
     path: Path
     content: bytes | None = None
+    location: str | None = None
+    """For errors, where the folder and the name alone would not tell videos apart."""
 
     @property
     def label(self) -> str:
-        return f"{self.path.parent.name}/{self.path.name}"
+        return self.location or f"{self.path.parent.name}/{self.path.name}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class VideoInfo:
     width: int
     height: int
     fps: float
+    is_trimmed: bool = False
+    """Whether it hides some of its stored frames, as a cut without encoding leaves it. Not every reader hides them."""
 
 
 class Decoder(Protocol):

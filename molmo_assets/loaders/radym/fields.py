@@ -28,21 +28,10 @@ class Field:
     """In place of the collection's own tree."""
 
 
-@dataclass(frozen=True)
-class _LocatedClip(Clip):
-    """Errors give its whole location, since every view has an `rgb/<key>.mp4`."""
-
-    location: str = ""
-
-    @property
-    def label(self) -> str:
-        return self.location
-
-
 def open_timeline(storage: Storage, location: str) -> Timeline:
     """Timing the frames takes every packet, so a remote video is fetched whole."""
     with reading(location, Reason.VIDEO_MISSING):
-        return Timeline.of(_LocatedClip(Path(location), storage.read(location) if is_url(location) else None, location))
+        return Timeline.of(Clip(Path(location), storage.read(location) if is_url(location) else None, location))
 
 
 def _pictures(reader: Reader, location: str, frames: Frames) -> NDArray[np.uint8]:

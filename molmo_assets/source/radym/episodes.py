@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +14,8 @@ from molmo_assets.robots import UNKNOWN_ROBOT
 from molmo_assets.source.radym.layout import RadymClip
 from molmo_assets.source.radym.reader import INTRINSICS, POSE, Reader
 from molmo_assets.source.radym.storage import Storage, reading
-from molmo_assets.video.container import WITHOUT_DECODING
+from molmo_assets.video.container import probe
+from molmo_assets.video.decoder import Clip
 
 _ZIPPED = {"depth": "exr", "mask": "png", "flow": "exr"}
 _STORAGE = Storage()
@@ -55,16 +55,9 @@ def _chosen(clip: RadymClip, cameras: Sequence[str] | None) -> Sequence[str]:
 
 
 def _frames_and_rate(video: Path) -> tuple[int, float]:
-    """From the mp4 index."""
-    with reading(str(video), Reason.VIDEO_MISSING):
-        video.stat()
-    with (
-        reading(str(video), Reason.VIDEO_UNREADABLE),
-        av.open(str(video), "r", format="mp4", options=WITHOUT_DECODING, metadata_errors="replace") as container,
-    ):
-        if not container.streams.video or not (rate := container.streams.video[0].average_rate):
-            raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{video} holds no video with a frame rate.")
-        return sum(not entry.is_discard for entry in container.streams.video[0].index_entries), float(rate)
+    with reading(str(video), Reason.VIDEO_UNREADABLE):
+        info = probe(Clip(video, location=str(video)))
+    return info.frames, info.fps
 
 
 def _camera(clip: RadymClip, name: str, steps: int) -> Camera:
