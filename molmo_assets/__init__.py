@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from molmo_assets.loaders.shards.dataset import ShardDataset
     from molmo_assets.loaders.steps import stream_steps
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["MolmoAssetsError", "RadymDataset", "ShardDataset", "build_definitions", "stream_steps"]
 
 # Loaded on first use: a worker process or `--help` should not pay for importing Dagster.

@@ -11,7 +11,13 @@ from molmo_assets.errors import FatalError
 from molmo_assets.files import write_bytes
 
 FORMAT_VERSION = 1
+REVISION = {"revision": 2}
+"""In the notes on finished work. What has a lower one is checked against later corrections: see stages/upgrading."""
 _ENDING = b',"crc32":"%08x"}\n'
+
+
+def is_outdated(notes: Mapping[str, Any]) -> bool:
+    return bool(notes.get("revision", 1) < REVISION["revision"])
 
 
 def json_bytes(value: Any) -> bytes:

@@ -1,6 +1,5 @@
 """One episode, as checks, formats and loaders see it. It knows nothing of HDF5."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ ImagePoints = dict[str, dict[str, list[list[float]]]]
 """Where each object shows in each camera: x and y, as fractions of the picture."""
 
 _T = TypeVar("_T")
+_MACROBLOCK = 16
 
 
 def taken_actions(stored_rows: Sequence[_T]) -> Sequence[_T]:
@@ -48,18 +48,13 @@ class Scene:
     object_name: str | None = None
     receptacle_name: str | None = None
     step_ms: float | None = None
+    object_phrases: tuple[str, ...] = ()
+    """What instructions may call it, the likeliest first."""
+    receptacle_phrases: tuple[str, ...] = ()
 
     @property
     def fps(self) -> float | None:
         return 1000 / self.step_ms if self.step_ms else None
-
-
-def category_of(asset_name: str | None) -> str | None:
-    """`Coffee_Mug_<32 hex digits>_1_0_6` is a `coffee_mug`."""
-    if not asset_name:
-        return None
-    name = asset_name.lower()
-    return re.sub(r"_[0-9a-f]{32}(?![0-9a-f]).*$|(_\d+)+$", "", name).rpartition("/")[2] or name
 
 
 @dataclass(frozen=True)
@@ -81,6 +76,8 @@ class Camera:
     """From a source that describes each camera apart."""
     has_exact_intrinsics: bool = False
     """Whether the stored matrices describe the video itself, wherever their centre lies."""
+    render_size: tuple[int, int] | None = None
+    """Width and height before the video was written, from a source that states them."""
 
     @property
     def has_depth(self) -> bool:
@@ -103,7 +100,16 @@ class Camera:
             raise BadEpisode(Reason.CAMERA_INVALID, f"camera {self.name} has no usable intrinsics.")
         scale = height / (2 * stored[:, 1, 2])
         centre = np.broadcast_to([width / 2, height / 2], (len(stored), 2))
-        return np.column_stack([stored[:, 0, 0] * scale, stored[:, 1, 1] * scale, centre])
+        return np.column_stack([stored[:, 0, 0] * scale * self.stretch(width, height), stored[:, 1, 1] * scale, centre])
+
+    def stretch(self, width: int, height: int) -> float:
+        """How much wider than high the render's pixels are in the video. The writer fills up multiples of 16."""
+        if self.stored_intrinsics is None or self.has_exact_intrinsics:
+            return 1.0
+        described = 2 * self.stored_intrinsics[0, :2, 2]
+        wide, high = self.render_size or (width, height) if described[0] == described[1] else described
+        is_filled_up = 0 <= width - wide < _MACROBLOCK and 0 <= height - high < _MACROBLOCK
+        return float(width * high / (height * wide)) if is_filled_up and wide > 0 else 1.0
 
     def camera_from_world(self) -> Floats:
         """(T, 4, 4), rigid."""

@@ -30,8 +30,11 @@ class Reason(StrEnum):
     SHIPPED_MASK = "shipped_mask"
     EXISTING_MASK = "existing_mask"
     H5_UNREADABLE = "h5_unreadable"
+    FILE_NAME = "file_name"
+    READER_ERROR = "reader_error"
     TRAJECTORY_NUMBERING = "trajectory_numbering"
     ACTIONS_MISSING = "actions_missing"
+    ACTIONS_WRONG = "actions_wrong"
     STATE_MISSING = "state_missing"
     LENGTH_MISMATCH = "length_mismatch"
     TOO_SHORT = "too_short"
@@ -43,6 +46,7 @@ class Reason(StrEnum):
     CAMERA_MISSING = "camera_missing"
     CAMERA_INVALID = "camera_invalid"
     DEPTH_MISSING = "depth_missing"
+    DEPTH_INVALID = "depth_invalid"
     RESOLUTION = "resolution"
     VIDEO_MISSING = "video_missing"
     VIDEO_UNREADABLE = "video_unreadable"
@@ -58,6 +62,7 @@ MISFITS = (
     Reason.CAMERA_MISSING,
     Reason.VISIBILITY_UNRECORDED,
     Reason.ACTIONS_MISSING,
+    Reason.ACTIONS_WRONG,
     Reason.DEPTH_MISSING,
     Reason.RESOLUTION,
 )
@@ -93,6 +98,27 @@ def is_machine_fault(error: BaseException) -> bool:
     if isinstance(error, MemoryError):
         return not hasattr(error, "errno") or _is_out_of_memory()
     return isinstance(error, OSError) and error.errno in _MACHINE_FAULTS
+
+
+def is_software_fault(error: BaseException) -> bool:
+    """Whether code is at fault, ours or a library's. Parsers answer bad bytes with other kinds."""
+    return isinstance(error, TypeError | AttributeError | NameError | ImportError | AssertionError)
+
+
+def reader_error(what: str, error: BaseException) -> BadEpisode:
+    """For a software fault that only some episodes bring out, and that so must not fail their shard."""
+    return BadEpisode(
+        Reason.READER_ERROR,
+        f"molmo-assets failed on {what} ({type(error).__name__}: {error}). That need not be a fault of the data; "
+        "please report it.",
+    )
+
+
+def require_utf8_folder(folder: object) -> None:
+    try:
+        str(folder).encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"{ascii(str(folder))[1:-1]}: a name in this path is not UTF-8. Rename that folder.") from None
 
 
 def _is_out_of_memory() -> bool:

@@ -22,6 +22,13 @@ def quaternions_xyzw(rotations: Floats) -> Floats:
     return np.where(unit[:, 3:] < 0, -unit, unit)
 
 
+def without_sign_jumps(quaternions: Floats) -> Floats:
+    """(N, 4). q and -q are one rotation, but to a network a jump between them is a large motion."""
+    jumps = np.sum(quaternions[1:] * quaternions[:-1], axis=1) < 0
+    is_negated = np.append(False, np.cumsum(jumps) % 2 == 1)
+    return np.where(is_negated[:, None], -quaternions, quaternions)
+
+
 def rotations_from_wxyz(quaternions: Floats) -> Floats:
     """(N, 4) to (N, 3, 3)."""
     with np.errstate(invalid="ignore"):

@@ -1,19 +1,21 @@
 """The robots of the data set, and the order of their move groups in a flat vector."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
 MOVE_GROUPS = {
     "franka": ("arm", "gripper"),
     "rby1": ("base", "torso", "left_arm", "right_arm", "left_gripper", "right_gripper", "head"),
 }
 UNKNOWN_ROBOT = "unknown"
+_TELLING_WIDTHS = {"franka": {"arm": 7, "gripper": 2}, "rby1": {"torso": 6, "left_arm": 7, "right_arm": 7}}
 
-_TELLING_GROUPS = {"franka": {"arm", "gripper"}, "rby1": {"torso", "left_arm", "right_arm"}}
 
-
-def robot_with(groups: Collection[str]) -> str:
-    """The robot whose joint positions come in these move groups."""
-    return next((robot for robot, telling in _TELLING_GROUPS.items() if telling <= set(groups)), UNKNOWN_ROBOT)
+def robot_with(widths: Mapping[str, int], stated_name: str | None = None) -> str:
+    """The robot with these joints in each move group. Other robots have the same, so a stated name must agree."""
+    for robot, telling in _TELLING_WIDTHS.items():
+        if telling.items() <= widths.items() and robot in (stated_name or robot).lower():
+            return robot
+    return UNKNOWN_ROBOT
 
 
 def in_vector_order(robot: str, groups: Iterable[str]) -> list[str]:
@@ -24,3 +26,7 @@ def in_vector_order(robot: str, groups: Iterable[str]) -> list[str]:
 
 def is_gripper(group: str) -> bool:
     return group.endswith("gripper")
+
+
+def is_arm(group: str) -> bool:
+    return group.endswith("arm")

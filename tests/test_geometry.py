@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from molmo_assets.geometry import intrinsic_matrices, quaternions_xyzw
+from molmo_assets.geometry import intrinsic_matrices, quaternions_xyzw, without_sign_jumps
 from tests.support.truth import pose_matrix
 
 
@@ -17,3 +17,11 @@ def test_quaternions_give_back_their_rotation(numbers):
 
 def test_intrinsics_go_to_their_places_in_the_matrix():
     assert intrinsic_matrices(np.array([[2.0, 3, 4, 5]])).tolist() == [[[2, 0, 4], [0, 3, 5], [0, 0, 1]]]
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=400))
+def test_a_turning_hand_keeps_its_sign_however_it_was_stored(flips):
+    half_angles = np.radians(np.arange(len(flips))) / 2
+    smooth = np.column_stack([np.cos(half_angles), np.sin(half_angles), *np.zeros((2, len(flips)))])
+    signs = np.where(flips, -1, 1)[:, None]
+    assert np.array_equal(without_sign_jumps(smooth * signs), smooth * signs[0])

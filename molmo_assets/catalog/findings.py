@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from molmo_assets.catalog.tables import read_table, write_tables
-from molmo_assets.documents import document_bytes, parse_document
+from molmo_assets.catalog.tables import read_episodes, write_tables
+from molmo_assets.documents import REVISION, document_bytes, is_outdated, parse_document
 from molmo_assets.errors import is_machine_fault
 from molmo_assets.source.layout import Package
 
@@ -36,7 +36,7 @@ class Findings:
         self.table = schema.empty_table()
         self.notes: dict[str, dict[str, Any]] = {}
         try:
-            table = read_table(path)
+            table = read_episodes(path)
             if (stored := parse_document(table.schema.metadata[_NOTES], path)) and table.schema.equals(schema):
                 self.notes, self.table = stored["notes"], table
         except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
@@ -46,17 +46,23 @@ class Findings:
     def lacking(self, packages: Iterable[Package]) -> list[Package]:
         return [package for package in packages if package.name not in self.notes]
 
+    def outdated(self, packages: Iterable[Package]) -> list[Package]:
+        """Those that an earlier release looked at."""
+        return [package for package in packages if is_outdated(self.notes.get(package.name, REVISION))]
+
     def rows(self, packages: Iterable[Package]) -> list[Row]:
         """In the order of `packages`."""
         places = {package.name: place for place, package in enumerate(packages)}
-        found = (row for row in self.table.to_pylist() if package_of(row) in places)
+        names = map(package_of, self.table.select(["part", "package"]).to_pylist())
+        found = self.table.filter(pa.array([name in places for name in names], pa.bool_())).to_pylist()
         return sorted(found, key=lambda row: places[package_of(row)])
 
     def add(self, found: Mapping[str, Finding]) -> None:
         """The caller holds the shard's lock, and did so when it read the file."""
         rows = [row for row in self.table.to_pylist() if package_of(row) not in found]
         rows += [row for finding in found.values() for row in finding.rows]
-        self.notes = dict(sorted((self.notes | {name: finding.note for name, finding in found.items()}).items()))
+        notes = {name: finding.note | REVISION for name, finding in found.items()}
+        self.notes = dict(sorted((self.notes | notes).items()))
         schema = self._schema.with_metadata(self._schema.metadata | {_NOTES: document_bytes({"notes": self.notes})})
         self.table = pa.Table.from_pylist(sorted(rows, key=package_of), schema)
         write_tables(self.path, [self.table], schema)

@@ -17,7 +17,7 @@ _SCHEMAS = {"episodes": EPISODES, "packages": PACKAGES}
 _ROWS_AT_ONCE = 2048
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 # Only a valid episode is ever chosen, and it is then downloaded. So a filter sees each as it would end up.
-_AS_IF_CHOSEN = {"valid": True, "downloaded": True, "reason": None, "detail": None}
+_AS_IF_CHOSEN = {"valid": True, "downloaded": True, "reason": None, "detail": None, "depth_fault": None}
 
 
 def _connect(tables: Mapping[str, Path]) -> duckdb.DuckDBPyConnection:
@@ -77,6 +77,8 @@ class Filter:
         if len(where) > MAX_FILTER_CHARACTERS:
             raise UsageError(f"select.where: it is longer than {MAX_FILTER_CHARACTERS:,} characters. Shorten it.")
         self._connection = _connect({})
+        self.columns: set[str] = set()
+        """The names that it mentions."""
         with _explaining("select.where", "episodes"):
             self._condition = duckdb.SQLExpression(where)
             self._refuse_what_is_not_in_the_row(where)
@@ -104,12 +106,13 @@ class Filter:
             json.loads(tree, object_hook=nodes.append)
         except RecursionError:
             raise UsageError("select.where: it is nested too deeply. Simplify it.") from None
+        self.columns = {name.lower() for node in nodes for name in node.get("column_names", ())}
         if any(node.get("class") in ("SUBQUERY", "WINDOW") for node in nodes):
             raise UsageError(
                 "select.where: it sees one episode at a time, and can read no table, file or URL. "
                 "Find the values with `molmo-assets query`, and write them in."
             )
-        for name in _CLOCKS.intersection(name.lower() for node in nodes for name in node.get("column_names", ())):
+        for name in _CLOCKS & self.columns:
             raise UsageError(f"select.where: {name} changes between runs. Write the value in.")
         if called := {str(node["function_name"]).lower() for node in nodes if "function_name" in node}:
             unsteady = "SELECT DISTINCT function_name FROM duckdb_functions() WHERE stability <> 'CONSISTENT'"

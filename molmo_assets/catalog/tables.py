@@ -1,27 +1,33 @@
 """The catalog's columns, and parquet files that carry their format version."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from molmo_assets.documents import FORMAT_VERSION
-from molmo_assets.episode import category_of
+from molmo_assets.episode import taken_actions
 from molmo_assets.files import replacing
 from molmo_assets.quality.verdicts import FileVerdicts
+from molmo_assets.robots import UNKNOWN_ROBOT
+from molmo_assets.source.object_names import asset_of, category_of
+from molmo_assets.source.radym.layout import ClipFile
 
+EPISODES_VERSION = 2
 _ROWS_PER_GROUP = 65_536
 
 
-def versioned(schema: pa.Schema) -> pa.Schema:
-    return schema.with_metadata({"format_version": str(FORMAT_VERSION)})
+def versioned(schema: pa.Schema, version: int = FORMAT_VERSION) -> pa.Schema:
+    return schema.with_metadata({"format_version": str(version)})
 
 
-def described(*columns: tuple[str, pa.DataType, str]) -> pa.Schema:
-    return versioned(pa.schema(pa.field(name, kind, metadata={"description": about}) for name, kind, about in columns))
+def described(*columns: tuple[str, pa.DataType, str], version: int = FORMAT_VERSION) -> pa.Schema:
+    fields = (pa.field(name, kind, metadata={"description": about}) for name, kind, about in columns)
+    return versioned(pa.schema(fields), version)
 
 
 EPISODES = described(
@@ -53,6 +59,12 @@ EPISODES = described(
     ("source", pa.string(), "the repo or folder"),
     ("package", pa.string(), "the package's path in the manifest"),
     ("h5", pa.string(), "the h5 file, below raw/ or the source folder"),
+    ("object_id", pa.string(), "the object's asset, which is the same in every house"),
+    ("receptacle_id", pa.string(), "likewise"),
+    ("object_phrases", pa.list_(pa.string()), "what instructions may call the object, the likeliest first"),
+    ("frames", pa.int64(), "training steps: those that have an action, or all of a clip without actions"),
+    ("depth_fault", pa.string(), "why its depth cannot be used; only exports with depth leave it out"),
+    version=EPISODES_VERSION,
 )
 
 SCOUTED = pa.schema(
@@ -103,8 +115,13 @@ def episode_rows(verdicts: FileVerdicts, **place: Any) -> Iterator[dict[str, Any
                 "robot": verdict.robot,
                 "task_type": scene.task_type,
                 "instruction": scene.instruction,
-                "object": category_of(scene.object_name),
-                "receptacle": category_of(scene.receptacle_name),
+                "object": category_of(scene.object_name, scene.object_phrases),
+                "receptacle": category_of(scene.receptacle_name, scene.receptacle_phrases),
+                "object_id": asset_of(scene.object_name),
+                "receptacle_id": asset_of(scene.receptacle_name),
+                "object_phrases": scene.object_phrases,
+                "frames": _frames(verdict.steps, has_actions=not isinstance(verdicts.file, ClipFile)),
+                "depth_fault": verdict.depth_fault,
                 "success": verdict.success,
                 "steps": verdict.steps,
                 "fps": scene.fps,
@@ -115,6 +132,39 @@ def episode_rows(verdicts: FileVerdicts, **place: Any) -> Iterator[dict[str, Any
                 "detail": verdict.detail,
             }
         )
+
+
+def read_episodes(path: Path) -> pa.Table:
+    """A stored table of episodes, with today's columns."""
+    table = read_table(path)
+    if int(table.schema.metadata[b"format_version"]) >= EPISODES_VERSION:
+        return table
+    schema = (SCOUTED if "ordinal" in table.column_names else EPISODES).with_metadata(table.schema.metadata)
+    return pa.Table.from_pylist(list(map(_from_version_1, table.to_pylist())), schema)
+
+
+def is_from_an_earlier_release(path: Path) -> bool:
+    with suppress(OSError, pa.ArrowException, KeyError, TypeError, ValueError):  # Whoever reads it reports damage.
+        return int(pq.read_schema(path).metadata[b"format_version"]) < EPISODES_VERSION
+    return False
+
+
+def _from_version_1(row: dict[str, Any]) -> dict[str, Any]:
+    """It held a name's start as the category. What only the h5 file can tell stays null."""
+    categories = {name: category_of(row[name]) for name in ("object", "receptacle")}
+    return row | categories | {"frames": _frames(row["steps"], has_actions=row["h5"].endswith(".h5"))}
+
+
+def _frames(steps: int | None, *, has_actions: bool) -> int | None:
+    return len(taken_actions(range(steps))) if steps and has_actions else steps
+
+
+def with_robot_named(episodes: pa.Table, name: str | None) -> pa.Table:
+    """Recipes share their findings, so `source.robot` is applied to them as they are read."""
+    if name is None:
+        return episodes
+    robots = pc.if_else(pc.equal(episodes["robot"], UNKNOWN_ROBOT), name, episodes["robot"])
+    return episodes.set_column(episodes.schema.get_field_index("robot"), EPISODES.field("robot"), robots)
 
 
 def write_rows(target: Path, rows: Sequence[dict[str, Any]], schema: pa.Schema) -> None:

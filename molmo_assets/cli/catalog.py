@@ -53,7 +53,7 @@ def query(
 ) -> None:
     """Ask the catalog a question in SQL."""
     from molmo_assets.catalog.sql import answering
-    from molmo_assets.catalog.tables import catalog_files
+    from molmo_assets.catalog.tables import catalog_files, is_from_an_earlier_release
     from molmo_assets.home import Home
 
     if as_json and as_csv:
@@ -63,6 +63,8 @@ def query(
         tables = _tables_of(located, recipe, Path(scratch)) if recipe else catalog_files(located.catalog)
         if not all(path.exists() for path in tables.values()):
             raise UsageError(f"{located.root} has no catalog yet. Run a recipe first, or check --home.")
+        if is_from_an_earlier_release(tables["episodes"]):
+            note("warning: An earlier release wrote this catalog. It gains today's columns when a recipe is run.")
         with answering(sql, tables) as (names, rows):
             (_print_json if as_json else _print_csv if as_csv else _print_table)(names, rows)
 

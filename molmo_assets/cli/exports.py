@@ -44,7 +44,7 @@ def convert(
     preset: Annotated[str | None, typer.Option(metavar="groot", help="lerobot.")] = None,
     video_check: Annotated[
         VideoCheck | None,
-        typer.Option(help="[default: full, or structure for videos that `validate` has decoded]"),
+        typer.Option(case_sensitive=False, help="[default: full, or structure for videos that `validate` has decoded]"),
     ] = None,
     decoder: DecoderOption = "auto",
     num_workers: WorkersOption = None,

@@ -29,7 +29,9 @@ def validate(
     no_video: Annotated[bool, typer.Option("--no-video", help="Leave videos unchecked.")] = False,
     video_check: Annotated[
         VideoCheck,
-        typer.Option(help="Read only the index, also decode reference frames, or decode every frame."),
+        typer.Option(
+            case_sensitive=False, help="Read only the index, also decode reference frames, or decode every frame."
+        ),
     ] = "sampled",
     frames_to_check: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Also decode N spaced frames. [default: 3; structure: 0]")
@@ -54,7 +56,7 @@ def validate(
     if len(words) % 2:
         raise UsageError("--check-visibility takes a camera and an object, as in: head_camera pickup_obj.")
     decodes = not (no_video or index_only) and (video_check != "structure" or frames_to_check)
-    choice = choose_decoder("pyav" if decoder == "auto" and not decodes else decoder)
+    choice = choose_decoder(decoder)
     if decodes:
         note(choice.why)
     rules = Rules(

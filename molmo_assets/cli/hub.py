@@ -28,7 +28,7 @@ def download(
     dest: Annotated[Path | None, typer.Argument(metavar="DEST", help="Gets <config>/part<k>/<split>/.")] = None,
     config: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A config; may be repeated.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every config.")] = False,
-    part: Annotated[int | None, typer.Option(metavar="K", min=0, help="Only this part.")] = None,
+    part: Annotated[int | None, typer.Option(metavar="K", min=0, max=10**9, help="Only this part.")] = None,
     split: Annotated[str, typer.Option(metavar="NAME", help="train, val or all.")] = "all",
     max_part_shards: Annotated[
         int | None,

@@ -22,7 +22,7 @@ WorkersOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="[de
 CamerasOption = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these cameras.")]
 DecoderOption = Annotated[
     DecoderName,
-    typer.Option(help="auto is nvdec where a trial decode works, else pyav."),
+    typer.Option(case_sensitive=False, help="auto is pyav."),
 ]
 
 _MOST_VALUES = {"--cameras": math.inf, "--keys": math.inf, "--group-by": math.inf, "--check-visibility": 2}

@@ -69,7 +69,7 @@ class RecipeAssets:
             with self._supply(context, hub, executor, "files") as supply:
                 shard = supply.job.shard(context.partition_key)
                 receipt = scouted.download_chosen(supply, shard)
-                return report(context, receipt, check=checks.package_count(supply.job, shard))
+                return report(context, receipt, checks=[checks.package_count(supply.job, shard)])
 
         return [hub_snapshot, manifest, downloaded]
 
@@ -102,7 +102,7 @@ class RecipeAssets:
                 (job, shard), workers = self._shard(context), executor.for_recipe(self.home, self.recipe, "validate")
                 receipt = validate.validate_shard(job, shard, workers, self.progress)
                 shown = displays.of_verdicts(job, shard, workers)
-                return report(context, receipt, shown, checks.invalid_share(job, shard, receipt))
+                return report(context, receipt, shown, [checks.invalid_share(job, shard, receipt)])
 
         @self._asset("trajectory_index", after="validation_mask", kind="json")
         def trajectory_index(context: Context, executor: DecodeExecutor) -> Result:
@@ -110,7 +110,7 @@ class RecipeAssets:
             with explaining(context):
                 (job, shard), workers = self._shard(context), executor.for_recipe(self.home, self.recipe, "files")
                 receipt = index.index_shard(job, shard, workers, self.progress)
-                return report(context, receipt, check=checks.index_matches_masks(job, shard))
+                return report(context, receipt, checks=[checks.index_matches_masks(job, shard)])
 
         @self._asset("catalog", after="trajectory_index", kind="parquet")
         def merged(context: Context) -> Result:
@@ -118,7 +118,10 @@ class RecipeAssets:
             with explaining(context):
                 job = Job.load(self.home, self.recipe)
                 agenda.release_what_is_done(job)
-                return report(context, catalog.build_catalog(job), displays.of_catalog(job), checks.splits_apart(job))
+                receipt = catalog.build_catalog(job)
+                return report(
+                    context, receipt, displays.of_catalog(job), [checks.splits_apart(job), checks.keeps_episodes(job)]
+                )
 
         return [validation_mask, trajectory_index, merged]
 

@@ -148,6 +148,8 @@ class RecipeAutomation:
 def _why_not(tick: Tick) -> str:
     if error := tick.paused_by:
         return f"Paused for a quarter of an hour after: {error}"
+    if tick.stopped_by:
+        return tick.stopped_by
     if tick.is_busy:
         return "Earlier runs are still going."
     if tick.given_up:

@@ -16,26 +16,31 @@ from molmo_assets.stages.exporting.verify import Verification, find_exports, ver
 from molmo_assets.stages.inspecting import audits
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.receipts import Receipt
+from molmo_assets.stages.rejections import why_nothing_is_kept
 from molmo_assets.stages.running import why_blocked
 from molmo_assets.stages.validating.validate import WARN_ABOVE_INVALID
 
 _PROBLEMS_SHOWN = 20
 _CHECKS = {
-    "downloaded": ("package_count", "Every chosen package of the manifest was unpacked, and no other."),
-    "validation_mask": ("invalid_share", "No more episodes are invalid than validate.max_invalid allows."),
-    "trajectory_index": ("index_matches_masks", "The index lists exactly the episodes that the h5 files' masks pass."),
-    "catalog": ("train_val_overlap", "No episode that is used for training has a duplicate in another split."),
+    "downloaded": {"package_count": "Every chosen package of the manifest was unpacked, and no other."},
+    "validation_mask": {"invalid_share": "No more episodes are invalid than validate.max_invalid allows."},
+    "trajectory_index": {"index_matches_masks": "The index lists exactly the episodes that the h5 files' masks pass."},
+    "catalog": {
+        "train_val_overlap": "No episode that is used for training has a duplicate in another split.",
+        "keeps_episodes": "The recipe keeps at least one episode.",
+    },
 }
 
 warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckSpec", dg.PreviewWarning)
 
 
 def specs_of(key: dg.AssetKey, partitions: dg.DynamicPartitionsDefinition | None) -> list[dg.AssetCheckSpec]:
-    if key.path[-1] not in _CHECKS:
-        return []
-    name, description = _CHECKS[key.path[-1]]
-    blocking = name == "invalid_share"
-    return [dg.AssetCheckSpec(name, asset=key, description=description, blocking=blocking, partitions_def=partitions)]
+    return [
+        dg.AssetCheckSpec(
+            name, asset=key, description=about, blocking=name == "invalid_share", partitions_def=partitions
+        )
+        for name, about in _CHECKS.get(key.path[-1], {}).items()
+    ]
 
 
 def package_count(job: Job, shard: Shard) -> dg.AssetCheckResult:
@@ -56,14 +61,23 @@ def index_matches_masks(job: Job, shard: Shard) -> dg.AssetCheckResult:
 
 
 def splits_apart(job: Job) -> dg.AssetCheckResult:
-    return _result(audits.leaks_between_splits(job), dg.AssetCheckSeverity.WARN)
+    return _result(audits.leaks_between_splits(job), dg.AssetCheckSeverity.WARN, name="train_val_overlap")
+
+
+def keeps_episodes(job: Job) -> dg.AssetCheckResult:
+    why = why_nothing_is_kept(job, plan.plan(job, check_files=False))
+    return _result([why] if why else [], name="keeps_episodes")
 
 
 def _result(
-    problems: Sequence[str], severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR, **numbers: float
+    problems: Sequence[str],
+    severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR,
+    *,
+    name: str | None = None,
+    **numbers: float,
 ) -> dg.AssetCheckResult:
     found = {"problems_found": len(problems), "problems": dg.MetadataValue.json(list(problems[:_PROBLEMS_SHOWN]))}
-    return dg.AssetCheckResult(passed=not problems, severity=severity, metadata=numbers | found)  # type: ignore[arg-type]
+    return dg.AssetCheckResult(passed=not problems, check_name=name, severity=severity, metadata=numbers | found)  # type: ignore[arg-type]
 
 
 def verify_check(home: Home, recipe: Recipe, export: Export, progress: Progress) -> dg.AssetChecksDefinition:

@@ -1,7 +1,7 @@
 """Turns what a stage did, or why it could not, into what Dagster records."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,7 +38,7 @@ def report(
     context: dg.AssetExecutionContext,
     receipt: Receipt,
     shown: Mapping[str, Any] | None = None,
-    check: dg.AssetCheckResult | None = None,
+    checks: Sequence[dg.AssetCheckResult] = (),
 ) -> dg.MaterializeResult[Any]:
     metadata = metadata_of(receipt) | {"seconds": round(time.perf_counter() - _began[_step_of(context)], 3)}
     if receipt.warnings and not receipt.reused:
@@ -46,7 +46,7 @@ def report(
     return dg.MaterializeResult(
         metadata=metadata | dict(shown or {}),
         data_version=dg.DataVersion(receipt.fingerprint),
-        check_results=[check] if check else [],
+        check_results=checks,
     )
 
 
@@ -60,7 +60,7 @@ def metadata_of(receipt: Receipt) -> dict[str, Any]:
     for name, note in receipt.notes.items():
         if note and name in ("reasons", "left_out"):
             metadata[name] = dg.MetadataValue.md(table(["reason", "episodes"], note.items()))
-        elif note and name not in ("choice", "content", "shares"):
+        elif note and name not in ("amended", "choice", "content", "rejections", "revision", "shares"):
             metadata[name] = note if isinstance(note, str) else dg.MetadataValue.json(note)
     if warnings := receipt.warnings[:_WARNINGS_KEPT]:
         metadata["warnings"] = dg.MetadataValue.json(warnings)

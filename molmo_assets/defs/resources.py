@@ -13,6 +13,7 @@ from molmo_assets.compute.executor import Executor
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.compute.ray import RayExecutor, decoder_on_cluster
 from molmo_assets.home import Home
+from molmo_assets.quality.self_test import require_working_readers
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
 from molmo_assets.video.choice import choose_decoder
@@ -51,6 +52,7 @@ class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
     def check(self, home: Home, recipe: Recipe) -> str:
         """Fails, before any work, if the recipe's cluster or decoder cannot do it. Says what will decode."""
         if recipe.compute.executor == "local":
+            require_working_readers(of_radym=recipe.source.format == "radym")
             return choose_decoder(recipe.compute.decoder).why
         check_cluster(home, recipe)
         return decoder_on_cluster(home, recipe)

@@ -22,7 +22,8 @@ from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages import agenda
 from molmo_assets.stages.exporting.publish import remove_replaced_files
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import plan
+from molmo_assets.stages.plan import plan, plan_shard
+from molmo_assets.stages.rejections import rejections_of, rejections_so_far, why_nothing_is_kept
 
 _MISFITS_BEFORE_STOPPING = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -102,12 +103,21 @@ class _Run:
         due = {key: wanted for key, wanted in due.items() if wanted}
         self.progress.begin_shards(len(due))
         has_succeeded, misfits = len(due) < len(planned), {}
+        rejected, shards = rejections_so_far(job, planned), {each.shard.key: each.shard for each in planned}
+        known = {key for key, each in zip(shards, planned, strict=True) if rejections_of(job, each).counts}
         for key, wanted in due.items():
+            if rejected.calls_for_a_stop(job):
+                return
             # Dagster orders steps only through the assets that it is given, so leave no gap in the chain.
             # Files that may be evicted are claimed first, by `downloaded`.
             first = min(stages.index(wanted[0]), len(common) if self.recipe.keep_raw else common.index("downloaded"))
             chain = list(dict.fromkeys([*common[first:], *wanted]))
             errors = [failure.error for failure in self.materialize(chain, key)]
+            now = plan_shard(Job.load(self.home, self.recipe), shards[key], check_files=False)
+            if not errors and (more := [stage for stage in now.pending if stage not in chain]):
+                errors = [failure.error for failure in self.materialize(more, key)]  # Its verdicts were corrected.
+            if not rejected.kept and key not in known:
+                rejected.merge(rejections_of(job, now))
             self.progress.end_shard(key, succeeded=not errors)
             has_succeeded |= not errors
             if not has_succeeded and any(isinstance(error, UsageError) for error in errors):
@@ -124,13 +134,14 @@ class _Run:
     def fan_ins(self, job: Job) -> None:
         agenda.release_what_is_done(job)
         mirrored = {export.name for export in self.recipe.exports if export.to}
-        steps, _ = agenda.fan_in_steps(job)
+        steps, planned = agenda.fan_in_steps(job)
         due = [
             name
             for name, step in steps.items()
             if not step.is_done()
             or self.report.work
             or name in mirrored
+            or (name == "catalog" and why_nothing_is_kept(job, planned))  # Its check says so, every time.
             or not self.instance.get_latest_materialization_event(self.key(name))
         ]
         if due:

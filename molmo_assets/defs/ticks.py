@@ -17,6 +17,7 @@ from molmo_assets.recipe.settings import Recipe
 from molmo_assets.stages import agenda
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import ShardPlan, plan, plan_shard, selection_step
+from molmo_assets.stages.rejections import rejections_so_far
 from molmo_assets.stages.running import recent_fatal_error
 
 MOST_RUNS_WAITING = 16
@@ -46,6 +47,8 @@ class Tick:
     given_up: int = 0
     is_busy: bool = False
     """Whether runs of the recipe's shards or selection are still going."""
+    stopped_by: str | None = None
+    """Why the shards that are left are not worth fetching."""
 
     @property
     def paused_by(self) -> str | None:
@@ -67,6 +70,9 @@ class Tick:
                 return [request], first_to_check
         register_partitions(self.instance, job)
         planned = plan(job, check_files=False)
+        if (rejected := rejections_so_far(job, planned)).calls_for_a_stop(job):
+            self.stopped_by = rejected.explain(job, is_finished=False)
+            return [], first_to_check
         checked = _look_for_files(job, planned, first_to_check, look_for_s)
         taken = {run.tags.get("dagster/partition") for run in busy}
         due = (each for each in agenda.in_working_order(job, planned) if each.pending and each.shard.key not in taken)
@@ -165,5 +171,5 @@ def _look_for_files(job: Job, planned: list[ShardPlan], first: int, seconds: flo
         if not planned[place].pending:
             planned[place] = found = plan_shard(job, planned[place].shard)
             for step in (found.steps[stage] for stage in found.pending):  # So that later ticks know it too.
-                step.file("receipt.json").unlink(missing_ok=True)
+                step.forget()
     return 0

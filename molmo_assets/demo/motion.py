@@ -12,6 +12,8 @@ from molmo_assets.episode import Floats
 
 Fault = Literal["short_video", "cut_row", "damaged_video", "missing_video"]
 
+Task = Literal["pick_and_place", "open", "door_open"]
+"""The last two are RBY1's, and are logged in ways of their own."""
 LANDMARK = Ball(np.array([0.5, 0.0, 0.025]), 0.025, (0, 255, 0))
 """The one green thing, at the same place in every episode."""
 
@@ -22,7 +24,12 @@ class Rig:
     size: tuple[int, int]
     """Width and height, as released."""
     joints: dict[str, int]
-    commanded: dict[str, int]
+    commanded: tuple[str, ...]
+    """The move groups that `joint_pos` has."""
+    fingers: tuple[tuple[float, float], tuple[float, float]]
+    """A gripper's two joints, open and closed."""
+    grips: tuple[float, float]
+    """The commands to open and to close."""
     fixed_cameras: tuple[str, ...]
     wrist_cameras: tuple[str, ...]
 
@@ -36,7 +43,9 @@ RIGS = {
         "franka_droid",
         (624, 352),
         {"arm": 7, "base": 0, "gripper": 2},
-        {"arm": 7, "gripper": 1},
+        ("arm", "gripper"),
+        ((0.0, 0.0), (0.824033, 0.824033)),
+        (0.0, 255.0),
         (
             "droid_shoulder_light_randomization",
             "randomized_zed2_analogue_1",
@@ -57,7 +66,9 @@ RIGS = {
             "right_gripper": 2,
             "torso": 6,
         },
-        {"base": 3, "left_arm": 7, "left_gripper": 1, "right_arm": 7, "right_gripper": 1},
+        ("base", "left_arm", "left_gripper", "right_arm", "right_gripper", "torso"),
+        ((-0.05, 0.05), (-0.01, 0.01)),
+        (-100.0, 100.0),
         ("head_camera",),
         ("wrist_camera_l", "wrist_camera_r"),
     ),
@@ -76,10 +87,16 @@ class Motion:
     fault: Fault | None = None
     scale: float = 1.0
     """The pictures' size, as a share of the released size."""
+    task: Task = "pick_and_place"
 
     @property
     def rig(self) -> Rig:
         return RIGS[self.robot]
+
+    @property
+    def idle_side(self) -> str:
+        """What the groups of RBY1's resting arm start with. Either arm may do the work."""
+        return "left" if self.serial % 2 and self.task == "pick_and_place" else "right"
 
     def lens(self, camera: str) -> Lens:
         width, height = (2 * round(side * self.scale / 2) for side in self.rig.size)
@@ -108,6 +125,16 @@ class Motion:
         )
         times, progress = [0, 0.35, 0.62, 0.9, 1], np.linspace(0, 1, self.steps)
         return np.column_stack([np.interp(progress, times, axis) for axis in path.T])
+
+    def hand_pose(self, group: str) -> Floats:
+        """(T, 7) of an arm or its gripper. It points down, and the working one turns as it goes."""
+        if group.startswith(self.idle_side):
+            return np.tile([0.24, 0.22 if self.idle_side == "left" else -0.22, 0.3, 0, 1, 0, 0], (self.steps, 1))
+        half_turn = np.radians(np.linspace(-60, -120, self.steps)) / 2
+        x, y = np.cos(half_turn), np.sin(half_turn)
+        # The simulator makes the largest component positive, so the sign jumps on the way.
+        sign, zero = np.where(x >= -y, 1, -1), np.zeros(self.steps)
+        return np.column_stack([self.hand, zero, sign * x, sign * y, zero])
 
     @cached_property
     def thing_path(self) -> Floats:
@@ -150,12 +177,22 @@ class Motion:
         for group, width in self.rig.joints.items():
             joints[group] = np.sin(self.hand @ random.normal(0, 3, (3, width)) + random.uniform(-1, 1, width))
             if group.endswith("gripper"):
-                joints[group] = np.repeat(self.is_holding[:, None] * 0.824033, width, axis=1)
+                joints[group] = np.array(self.rig.fingers)[self._is_closed(group)]
+            elif group.startswith((self.idle_side, "head")):
+                joints[group] = joints[group][0] + 5e-4 * joints[group]
         joints["arm" if "arm" in joints else "left_arm"][:, 0] = joint_mark(self.serial, self.steps)
         return {group: values.astype(np.float32).astype(np.float64) for group, values in joints.items()}
 
     @cached_property
     def targets(self) -> dict[str, Floats]:
         """Row t is the command that led to state t, as the simulator logs it."""
-        grip = np.where(self.is_holding[:, None], 255.0, 0.0)
-        return {group: grip if group.endswith("gripper") else self.qpos[group] for group in self.rig.commanded}
+        grips = np.array(self.rig.grips)[:, None]
+        targets = {
+            group: grips[self._is_closed(group)] if group.endswith("gripper") else self.qpos[group]
+            for group in self.rig.commanded
+        }
+        height = np.linspace(0, 0.4, self.steps, dtype=np.float32).astype(np.float64)[:, None]
+        return targets | ({"torso": height} if self.task == "open" else {})
+
+    def _is_closed(self, gripper: str) -> np.typing.NDArray[np.int64]:
+        return (self.is_holding & (not gripper.startswith(self.idle_side))).astype(np.int64)

@@ -18,6 +18,14 @@ from molmo_assets.source.layout import BatchFile
 
 _ROW_BYTES = 2000
 _STORED_PICTURE_PX = 480
+_OBJECT_NAMES = ("{category}_{asset}_1_0_6", "obja{category}_{asset}_1_0_4", "obja_{asset}_2_0_0", "pickup/0_0/{asset}")
+_RECEPTACLE_NAMES = ("place_receptacle/0_0/Bowl_25", "place_receptacle/1_0/{asset}")
+_PHASES = {
+    "franka": "unknown gripper-open pregrasp grasp gripper-close lift preplace place retreat go_home",
+    "pick_and_place": "pregrasp grasp lift place postplace done",
+    "open": "height_selection pregrasp grasp articulate place done",
+    "door_open": "NAVIGATE_TO_DOOR REACH_PRE_GRASP REACH_GRASP GRASP_HANDLE OPEN_DOOR RELEASE_HANDLE COMPLETE",
+}
 
 
 class SimulatorConfig:
@@ -59,37 +67,62 @@ def _pose(positions: Floats) -> Floats:
 
 
 def _joints(motion: Motion) -> dict[str, Any]:
-    def change(values: Floats) -> Floats:
-        return np.diff(values, axis=0, prepend=values[:1])
-
-    targets = _rows(motion.targets)
-    arms = [group for group in motion.targets if group.endswith("arm")]
-    relative = _rows({group: change(values) for group, values in motion.targets.items() if "gripper" not in group})
+    qpos, targets = motion.qpos, motion.targets
+    # Only a command of the state's own width has a relative form.
+    relative = {name: _change(values) for name, values in targets.items() if values.shape == qpos[name].shape}
     standing = {group: [0.0] * width for group, width in motion.rig.joints.items()}
-    twist = np.hstack([change(motion.hand), np.zeros((motion.steps, 3))])
+    poses = {group: _target_pose(motion, group) for group in qpos}
+    twists = {group: np.hstack([_change(poses[group][:, :3]), np.zeros((motion.steps, 3))]) for group in targets}
     columns = {
-        "obs/agent/qpos": _rows(motion.qpos),
-        "obs/agent/qvel": _rows({group: change(q) * 1000 / motion.step_ms for group, q in motion.qpos.items()}),
-        "actions/commanded_action": [{}, *targets[1:-1], {"done": [1.0]}],
-        "actions/joint_pos": [*targets[:-1], {}],
-        "actions/joint_pos_rel": [standing, *relative[1:-1], {}],
-        "actions/ee_pose": [*_rows(dict.fromkeys(arms, _pose(motion.hand)))[:-1], {}],
-        "actions/ee_twist": [*_rows(dict.fromkeys(arms, twist))[:-1], {}],
+        "obs/agent/qpos": _rows(qpos),
+        "obs/agent/qvel": _rows({group: _change(q) * 1000 / motion.step_ms for group, q in qpos.items()}),
+        "actions/commanded_action": _commands(motion),
+        "actions/joint_pos": [*_rows(targets)[:-1], {}],
+        "actions/joint_pos_rel": [standing, *_rows(relative)[1:-1], {}],
+        "actions/ee_pose": [*_rows(poses)[:-1], {}],
+        "actions/ee_twist": [*_rows(twists)[:-1], {}],
     }
     return {path: json_rows(rows) for path, rows in columns.items()}
+
+
+def _change(values: Floats) -> Floats:
+    return np.diff(values, axis=0, prepend=values[:1])
+
+
+def _target_pose(motion: Motion, group: str) -> Floats:
+    """Every move group has one, and a gripper's repeats its arm's."""
+    if not group.endswith(("arm", "gripper")):
+        return np.tile([0, 0, {"torso": 1.0, "head": 1.4}.get(group, 0.0), 1, 0, 0, 0], (motion.steps, 1))
+    # From a torso command of one number, the simulator works out a wrong torso, and so wrong hands.
+    return np.add(motion.hand_pose(group), [0.6 * (motion.task == "open"), 0, 0, 0, 0, 0, 0])
+
+
+def _commands(motion: Motion) -> list[Row]:
+    """The policy also names the groups that `joint_pos` lacks: Franka's empty base, and RBY1's head."""
+    rows = _rows(motion.qpos | motion.targets)
+    if motion.task == "door_open":  # This policy names only what it moves, and rests while it grasps.
+        rows = [
+            {group: row[group] for group in ("head", "left_gripper", *(() if holds else ("base", "left_arm")))}
+            for row, holds in zip(rows, motion.is_holding, strict=True)
+        ]
+    return [{}, *rows[1:-1], rows[-1] if motion.robot == "franka" else {}]
 
 
 def _world(motion: Motion) -> dict[str, Any]:
     steps = motion.steps
     is_last = np.arange(steps) == steps - 1
     success = (np.arange(steps) >= 0.9 * (steps - 1)) & motion.success
-    places = {"obj_start": motion.thing_path[0], "obj_end": motion.bowl, "grasp_pose": motion.thing_path[0]}
+    if motion.task == "door_open":
+        poses = {f"{side}_tcp_pose": motion.hand_pose(side) for side in ("left", "right")}
+    else:
+        places = {"obj_start": motion.thing_path[0], "obj_end": motion.bowl, "grasp_pose": motion.thing_path[0]}
+        poses = {name: _pose(np.tile(place, (steps, 1))) for name, place in places.items()}
+        poses["tcp_pose"] = motion.hand_pose("arm" if motion.robot == "franka" else "left_arm")
     return {
-        **{f"obs/extra/{name}": _pose(np.tile(place, (steps, 1))).astype("f4") for name, place in places.items()},
-        "obs/extra/tcp_pose": _pose(motion.hand).astype("f4"),
+        **{f"obs/extra/{name}": pose.astype("f4") for name, pose in poses.items()},
         "obs/extra/robot_base_pose": np.tile(np.array([0, 0, 0, 1, 0, 0, 0], "f4"), (steps, 1)),
         "obs/extra/task_info": json_rows([{"success": flag} for flag in success.tolist()]),
-        "obs/extra/policy_phase": motion.is_holding.astype(np.int64),
+        "obs/extra/policy_phase": np.linspace(motion.robot == "franka", len(_phases(motion)) - 1, steps, dtype=int),
         "success": success,
         "fail": ~success,
         "terminated": is_last,
@@ -129,17 +162,43 @@ def _cameras(motion: Motion) -> dict[str, Any]:
     return datasets
 
 
+def _phases(motion: Motion) -> list[str]:
+    return _PHASES["franka" if motion.robot == "franka" else motion.task].split()
+
+
 def _scene(motion: Motion) -> dict[str, Any]:
-    thing, bowl = (f"{name}_{(fingerprint(name) * 2)[:32]}_1_0_6" for name in (motion.thing, "bowl"))
-    robot = SimulatorConfig(name=motion.rig.name, model=PurePosixPath("robots/model.xml"), home=np.zeros(7))
+    lens = motion.lens(motion.rig.cameras[0])
+    config = SimulatorConfig(
+        camera_config=SimulatorConfig(img_resolution=(lens.width, lens.height)),
+        robot_config=SimulatorConfig(name=motion.rig.name, model=PurePosixPath("robots/model.xml"), home=np.zeros(7)),
+    )
+    return _task(motion) | {
+        "task_type": motion.task,
+        "policy_dt_ms": float(motion.step_ms),
+        "policy_phases": {name: number for number, name in enumerate(_phases(motion))},
+        "frozen_config": base64.b64encode(pickle.dumps(config, 4)).decode(),
+    }
+
+
+def _task(motion: Motion) -> dict[str, Any]:
+    if motion.task == "door_open":
+        return {"task_description": "Pull the door open", "referral_expressions": {}}
+    thing, bowl = (
+        forms[(motion.serial - 1) % len(forms)].format(category=category, asset=(fingerprint(category) * 2)[:32])
+        for category, forms in ((motion.thing, _OBJECT_NAMES), ("bowl", _RECEPTACLE_NAMES))
+    )
+    phrases = [[f"red {motion.thing}", 0.9], [motion.thing, 0.07], [f"small {motion.thing} on the floor", 0.03]]
+    if motion.task == "open":
+        return {
+            "task_description": f"Open the {motion.thing}",
+            "object_name": thing,
+            "referral_expressions": {"pickup_obj_name": phrases},
+            "text": f"open {thing}",
+        }
     return {
-        "task_type": "pick_and_place",
         "task_description": f"Pick up the {motion.thing} and put it in the bowl",
         "object_name": thing,
         "place_receptacle_name": bowl,
-        "policy_dt_ms": float(motion.step_ms),
-        "policy_phases": {"reach": 0, "carry": 1},
-        "referral_expressions": {"pickup_name": [[motion.thing, 1.0]], "place_name": [["bowl", 1.0]]},
+        "referral_expressions": {"pickup_name": phrases, "place_name": [["blue bowl", 0.8], ["bowl", 0.2]]},
         "text": f"pick_and_place {thing} {bowl}",
-        "frozen_config": base64.b64encode(pickle.dumps(SimulatorConfig(robot_config=robot), 4)).decode(),
     }

@@ -1,4 +1,4 @@
-"""The demo's sample: both robots, two parts, depth, and a few episodes that must be rejected."""
+"""The demo's sample: each robot and way of logging actions, two parts, depth, and episodes that must be rejected."""
 
 import shutil
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from molmo_assets.source.layout import BatchFile, split_folder
 
 FRANKA = "FrankaPickAndPlaceOmniCamConfig"
 RBY1 = "RBY1PickAndPlaceDataGenConfig"
+RBY1_OPEN = "RBY1OpenDataGenConfig"
+DOOR = "DoorOpeningDataGenConfig"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ SAMPLE = (
         (False, True),
     ),
     SampleBatch(RBY1, "train", 1, 2, "1_of_1", (Motion(11, "rby1"), Motion(12, "rby1", fault="damaged_video"))),
+    SampleBatch(RBY1_OPEN, "train", 0, 3, "1_of_1", (Motion(13, "rby1", 24, 100, "drawer", task="open"),)),
+    SampleBatch(DOOR, "train", 0, 4, "1_of_1", (Motion(14, "rby1", 24, 100, task="door_open"),)),
 )
 DEMO_SCALE = 0.4
 

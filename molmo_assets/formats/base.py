@@ -67,7 +67,7 @@ class Group:
     split: str
     kind: Mapping[str, Any]
     """`robot`, `cameras`, `action_names`, `state_names` and `fps` (a list)."""
-    attribution: Mapping[str, str]
+    attribution: Mapping[str, str | None]
     stats: Summaries
     packs: Callable[[], Iterator[Packed]]
     checksum_of: Callable[[str], Checksum]
@@ -142,15 +142,15 @@ class Format(ABC):
             loses_flow = self.settings.frame_stride > 1 and any(view.camera.flow for view in views)
             losses = {"Flow is left out, since it is not known across the frames that frame_stride skips."}
             return Take(episode, views, nothing, nothing, losses=losses if loses_flow else set())
-        return Take(
-            episode, views, action_vectors(episode, self.settings.action), state_vectors(episode, self.settings.state)
-        )
+        action, state = action_vectors(episode, self.settings.action), state_vectors(episode, self.settings.state)
+        return Take(episode, views, action, state, losses={*action.warnings, *state.warnings})
 
     def view(self, episode: Episode, camera: Camera, footage: Footage, resize: tuple[int, int] | None) -> View:
         settings = self.settings
         multiple = 8 if settings.latents else 2
-        framing = Framing.of(probe(Clip(camera.video)), settings.crop, resize, multiple)
-        return View(camera, framing, range(0, episode.steps, settings.frame_stride), footage)
+        video = probe(Clip(camera.video))
+        framing = Framing.of(video, settings.crop, resize, multiple)
+        return View(camera, framing, range(0, episode.steps, settings.frame_stride), footage, video.is_trimmed)
 
     @abstractmethod
     def convert(self, take: Take, scratch: Scratch) -> list[Sample]:

@@ -1,5 +1,6 @@
 """An episode as one export sees it: its chosen cameras, cropped, resized and thinned, and its flat vectors."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,9 +15,10 @@ from molmo_assets.episode import Camera, Episode, Floats
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.vectors import Vectors
+from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip, load_decoder
-from molmo_assets.video.depth import decode_depth
+from molmo_assets.video.depth import check_depth_video, decode_depth
 from molmo_assets.video.encode import h264, write_video
 from molmo_assets.video.framing import Framer, Framing
 from molmo_assets.video.pyav import PyAVDecoder, as_picture
@@ -66,10 +68,15 @@ class View:
     times: range
     """The episode's own numbers of the frames that are exported."""
     footage: Footage
+    is_trimmed: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
         return self.framing.size
+
+    @property
+    def keeps_every_pixel(self) -> bool:
+        return self.framing.changes_nothing and self.times.step == 1
 
     def intrinsics(self) -> Floats:
         """(N, 4): fx, fy, cx, cy."""
@@ -96,7 +103,9 @@ class View:
         self.require_depth()
         if self.camera.depths:
             return map(self.framing.nearest, map(self.camera.depths, self.times))
-        frames = self._frames(self.camera.videos[-1])
+        check_depth_video(video := Clip(self.camera.videos[-1]))
+        check_bitstream(video)
+        frames = self._frames(video.path)
         return (self.framing.nearest(decode_depth(as_picture(frame))) for frame in frames)
 
     def mask(self, time: int) -> NDArray[np.uint8] | None:
@@ -115,7 +124,7 @@ class View:
 
     def video(self, spare_path: Path, fps: float, *, transcode: bool, keyframe_every: int = 32) -> Path:
         """The source's own file, if it will do."""
-        if not transcode and self.framing.changes_nothing and self.times.step == 1:
+        if not (transcode or self.is_trimmed) and self.keeps_every_pixel:
             return self.camera.video
         write_video(spare_path, self.pictures("yuv420p"), self.size, fps, h264(keyframe_every))
         return spare_path
@@ -151,7 +160,11 @@ class Take:
 
     @property
     def fps(self) -> float:
-        return (self.episode.scene.fps or probe(Clip(self.views[0].camera.video)).fps) / self.stride
+        if (fps := self.episode.scene.fps) is None:
+            # A video states 66 ms as 15.15 fps. Taken as it is, that would not match the other episodes' rate.
+            step_ms = 1000 / probe(Clip(self.views[0].camera.video)).fps
+            fps = 1000 / (round(step_ms) if math.isclose(step_ms, round(step_ms), rel_tol=1e-3) else step_ms)
+        return fps / self.stride
 
     @property
     def instruction(self) -> str:

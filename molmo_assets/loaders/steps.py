@@ -18,8 +18,8 @@ from molmo_assets.errors import MISFITS, BadEpisode, Reason, UsageError, suggest
 from molmo_assets.keys import ActionKey
 from molmo_assets.loaders.houses import FolderHouse, House, HubHouse
 from molmo_assets.quality import checks
+from molmo_assets.quality.self_test import require_working_readers
 from molmo_assets.recipe.values import REPO_ID
-from molmo_assets.source.frozen_config import load_frozen_config
 from molmo_assets.source.h5 import Trajectory, open_batch
 from molmo_assets.source.hub import Hub
 from molmo_assets.source.layout import DEPTH_SUFFIX, RELEASE, BatchFile, find_batch_files
@@ -27,6 +27,7 @@ from molmo_assets.source.manifest import Release, choose_splits, in_parts, packa
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.choice import choose_decoder
 from molmo_assets.video.decoder import Clip, Decoder, load_decoder
+from molmo_assets.video.depth import check_depth_video
 
 Step = dict[str, Any]
 _T = TypeVar("_T")
@@ -62,6 +63,7 @@ def stream_steps(
             raise UsageError(f"{name}: '{given}' is not a choice. {suggest(str(given), choices)}")
     if cameras != [] or decoder != "auto":
         _log.info("%s", choose_decoder(decoder).why)
+    require_working_readers()
     choice = _Choice(_listed(config), split, _listed(parts), _listed(cameras), seed if shuffle else None)
     if (folder := Path(source).expanduser()).is_dir():
         houses = _houses_in_folder(folder, choice)
@@ -120,6 +122,7 @@ class _Streamer:
         self.decoder_name = decoder_name
         self.has_yielded = False
         self.misfits: list[str] = []
+        self.cameras_seen: set[str] = set()
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -156,6 +159,8 @@ class _Streamer:
     def doubt_the_arguments(self, after: int) -> None:
         """A misspelt camera must not stream terabytes to yield nothing."""
         if not self.has_yielded and len(self.misfits) >= after:
+            for name in (name for name in self.cameras or () if self.cameras_seen and name not in self.cameras_seen):
+                raise UsageError(f"cameras: no episode so far has '{name}'. {suggest(name, self.cameras_seen)}")
             raise UsageError(f"No episode so far fits. {self.misfits[0]} Check `cameras`, `action` and `config`.")
 
     def of_episode(self, house: House, trajectory: Trajectory) -> Iterator[Step]:
@@ -165,7 +170,7 @@ class _Streamer:
         clips = self.clips(house, episode)
         fields, key = trajectory.scene_fields, episode.key
         info = {name: value for name, value in fields.items() if name != "frozen_config"} | {
-            "config": load_frozen_config(fields.get("frozen_config")),
+            "config": trajectory.frozen_config,
             "scene_id": f"part{key.part}_{key.house}",
             "traj_id": f"{key.batch}_ep{key.traj}",
             "episode_id": key.id,
@@ -184,13 +189,16 @@ class _Streamer:
         for camera in episode.cameras.values():
             offered |= dict(zip((camera.name, camera.name + DEPTH_SUFFIX), camera.videos, strict=False))
         names = list(offered) if self.cameras is None else self.cameras
+        self.cameras_seen.update(offered)
         require_cameras(names, offered)
         for name in names:
             if not house.has(offered[name]):
                 raise BadEpisode(Reason.VIDEO_MISSING, f"{Clip(offered[name]).label} does not exist.")
         paths = [offered[name] for name in names]
         clips = dict(zip(names, map(Clip, paths, house.contents(paths)), strict=True))
-        for clip in clips.values():
+        for name, clip in clips.items():
             checks.check_frame_count(clip, episode)
+            if name.endswith(DEPTH_SUFFIX):
+                check_depth_video(clip)
             check_bitstream(clip)
         return clips

@@ -15,10 +15,11 @@ from molmo_assets.errors import BadEpisode, Reason, suggest
 from molmo_assets.keys import VideoCheck
 from molmo_assets.recipe.settings import TrustedMasks
 from molmo_assets.recipe.values import Cameras, cameras_for
-from molmo_assets.vectors import by_group
+from molmo_assets.vectors import by_group, joint_positions
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip, load_decoder
+from molmo_assets.video.depth import check_depth_video
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Rules:
     decoder: str = "auto"
     ignore_shipped_mask: bool = False
     trusted_masks: TrustedMasks = "shipped"
+    requires_depth: bool = True
+    """If not, a fault of an episode's depth is noted, and only what reads depth leaves the episode out."""
 
     @property
     def decoded_cameras(self) -> str:
@@ -58,7 +61,7 @@ def check_length(episode: Episode, min_steps: int) -> None:
 
 
 def check_numbers(episode: Episode) -> None:
-    by_group(episode.qpos, "obs/agent/qpos")
+    joint_positions(episode)
     by_group(episode.qvel, "obs/agent/qvel")
     for key in episode.stored_actions:
         by_group(episode.actions(key), f"actions/{key}")
@@ -95,7 +98,18 @@ def check_videos(episode: Episode, rules: Rules) -> None:
     cameras = episode.choose_cameras(cameras_for(rules.cameras, episode.robot))
     if not cameras:
         raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
-    videos = [Clip(video) for camera in cameras for video in camera.videos]
+    _check_clips([Clip(camera.video) for camera in cameras], episode, rules)
+
+
+def check_depth_videos(episode: Episode, rules: Rules) -> None:
+    cameras = episode.choose_cameras(cameras_for(rules.cameras, episode.robot))
+    videos = [Clip(camera.depth_video) for camera in cameras if camera.depth_video]
+    _check_clips(videos, episode, rules)
+    for video in videos:
+        check_depth_video(video)
+
+
+def _check_clips(videos: Sequence[Clip], episode: Episode, rules: Rules) -> None:
     for video in videos:
         check_frame_count(video, episode)
     if rules.video == "structure" and not rules.frames_to_check:

@@ -9,10 +9,11 @@ from molmo_assets.episode import Camera, Episode
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.quality import checks
 from molmo_assets.quality.checks import Rules
-from molmo_assets.quality.verdicts import Verdict
+from molmo_assets.quality.verdicts import Verdict, with_depth_checked
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.robots import UNKNOWN_ROBOT
-from molmo_assets.source.radym.episodes import read_clip, read_outline
+from molmo_assets.source.file_names import require_utf8
+from molmo_assets.source.radym.episodes import read_clip, read_outline, require_depth_of_every_frame
 from molmo_assets.source.radym.layout import RadymClip
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip
@@ -35,8 +36,7 @@ def outline_clip(clip: RadymClip) -> Verdict:
 
 
 def rejected_clip(clip: RadymClip, verdict: Verdict, why: BadEpisode) -> Verdict:
-    # A stored verdict must not depend on where the collection lies.
-    return replace(verdict, reason=why.reason, detail=clip.about(why.sentence.replace(f"{clip.root}/", "")))
+    return replace(verdict, reason=why.reason, detail=clip.about(_below_root(clip, why.sentence)))
 
 
 def judge_clip(clip: RadymClip, rules: Rules) -> Verdict:
@@ -44,6 +44,7 @@ def judge_clip(clip: RadymClip, rules: Rules) -> Verdict:
     verdict = replace(describe_clip(clip), lacks_image_points=bool(rules.visibility))
     chosen = cameras_for(rules.cameras, UNKNOWN_ROBOT)
     try:
+        require_utf8(clip.root / clip.name, "its files")
         steps, scene = read_outline(clip, chosen)
         verdict = replace(verdict, steps=steps, scene=scene)
         episode = read_clip(clip, chosen)
@@ -53,9 +54,23 @@ def judge_clip(clip: RadymClip, rules: Rules) -> Verdict:
             for camera in episode.cameras.values():
                 _check_video(episode, camera, rules)
                 _check_zipped_pictures(clip, camera, _frames_to_decode(episode.steps, rules))
+        verdict = with_depth_checked(verdict, lambda: _check_depth(clip, episode, rules), rules)
     except BadEpisode as why:
         return rejected_clip(clip, verdict, why)
-    return verdict
+    return replace(verdict, depth_fault=verdict.depth_fault and _below_root(clip, verdict.depth_fault))
+
+
+def _below_root(clip: RadymClip, sentence: str) -> str:
+    """A stored verdict must not depend on where the collection lies."""
+    return sentence.replace(f"{clip.root}/", "")
+
+
+def _check_depth(clip: RadymClip, episode: Episode, rules: Rules) -> None:
+    for camera in episode.cameras.values():
+        if camera.depths:
+            require_depth_of_every_frame(clip, camera.name, episode.steps)
+            for frame in _frames_to_decode(episode.steps, rules) if rules.video else ():
+                camera.depths(frame)
 
 
 def _check_video(episode: Episode, camera: Camera, rules: Rules) -> None:
@@ -74,12 +89,11 @@ def _frames_to_decode(steps: int, rules: Rules) -> list[int]:
 
 def _check_zipped_pictures(clip: RadymClip, camera: Camera, frames: list[int]) -> None:
     video = probe(Clip(camera.video))
-    for field, read in (("depth", camera.depths), ("mask", camera.masks), ("flow", camera.flow)):
+    for field, read in (("mask", camera.masks), ("flow", camera.flow)):
         if read is None:
             continue
         for frame in frames:
             height, width = read(frame).shape[:2]
-            # Masks and flow go into every export. Depth of another size fails only one that asks for depth.
-            if field != "depth" and (width, height) != (video.width, video.height):
+            if (width, height) != (video.width, video.height):
                 sizes = f"{height}x{width}, but the video is {video.height}x{video.width}"
                 raise BadEpisode(Reason.RESOLUTION, f"frame {frame} of {clip.path(camera.name, field)} is {sizes}.")

@@ -14,6 +14,7 @@ from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.files import replacing
 from molmo_assets.quality.stats import STATS_GROUP, TrajectoryStats
+from molmo_assets.source.file_names import require_utf8
 from molmo_assets.source.h5 import (
     DECODED_MARK,
     MASK,
@@ -37,6 +38,7 @@ def editing(file: BatchFile, target: Path | None = None, *, dry_run: bool = Fals
 
     HDF5 has no journal: a kill or a full disk during a write in place can lose the whole file.
     """
+    require_utf8(file.path, file.label)
     target = target or file.path.resolve()
     with explaining_os_errors(target):
         content = io.BytesIO(unsealed(before := file.path.read_bytes()))

@@ -7,7 +7,7 @@ import numpy as np
 
 from molmo_assets.episode import Episode
 from molmo_assets.robots import is_gripper
-from molmo_assets.vectors import by_group
+from molmo_assets.vectors import by_group, fits_float32
 
 STILL = 1e-3
 """Radians or metres in a step."""
@@ -29,7 +29,8 @@ def measure(episode: Episode) -> Measures:
         change = np.abs(np.diff(group.values, axis=0)).max(axis=1)
         np.maximum.at(moves, group.rows[1:], change)
         jumps += [] if is_gripper(name) else [float(change.max(initial=0))]
-    paths = [np.linalg.norm(np.diff(pose[:, :3], axis=0), axis=1).sum() for pose in episode.end_effectors.values()]
+    poses = episode.end_effectors.values() if all(map(fits_float32, episode.end_effectors.values())) else ()
+    paths = [np.linalg.norm(np.diff(pose[:, :3], axis=0), axis=1).sum() for pose in poses]
 
     key = "joint_pos" if "joint_pos" in episode.stored_actions else min(episode.stored_actions)
     digest = hashlib.sha256()
@@ -38,6 +39,6 @@ def measure(episode: Episode) -> Measures:
     return Measures(
         idle_share=float(np.mean(moves[1:] < STILL)) if joints else None,
         max_joint_jump=max(jumps) if joints else None,
-        path_length=float(sum(paths)) if paths and np.isfinite(paths).all() else None,
+        path_length=float(sum(paths)) if paths else None,
         content_hash=digest.hexdigest()[:32],
     )

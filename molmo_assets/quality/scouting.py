@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from molmo_assets.errors import BadEpisode
 from molmo_assets.quality.checks import Rules
 from molmo_assets.quality.clips import outline_clip
+from molmo_assets.quality.self_test import require_working_readers
 from molmo_assets.quality.verdicts import FileVerdicts, describe_file, judge_episode
 from molmo_assets.recipe.values import ANY_ROBOT
 from molmo_assets.source.h5 import open_batch
@@ -26,6 +27,7 @@ class ScoutedFile:
 
 
 def scout_file(file: BatchFile) -> ScoutedFile:
+    require_working_readers(of_radym=isinstance(file, ClipFile))
     if isinstance(file, ClipFile):
         return ScoutedFile(FileVerdicts(file, (outline_clip(file.clip),)), {0: None})
     described = describe_file(file, _FOR_ANY_RECIPE)

@@ -12,7 +12,7 @@ from molmo_assets.episode import taken_actions
 from molmo_assets.errors import BadEpisode, Reason, suggest
 from molmo_assets.quality.summary import Summaries, Summary
 from molmo_assets.source.h5 import Trajectory, bounded, reading
-from molmo_assets.vectors import by_group
+from molmo_assets.vectors import by_group, fits_float32
 
 STATS_GROUP = "stats"
 DEFAULT_KEYS = ("actions", "obs/agent/qpos")
@@ -78,6 +78,6 @@ def _of_rows(trajectory: Trajectory, path: str) -> dict[str, Summary]:
 def _of_array(dataset: h5py.Dataset, path: str) -> Summary:
     if dataset.ndim not in (1, 2) or dataset.dtype.kind not in "fiub" or not dataset.size:
         raise BadEpisode(Reason.ROW_UNREADABLE, f"{path} is neither JSON rows nor a table of numbers.")
-    if not np.isfinite(values := bounded(dataset)[()]).all():
+    if not fits_float32(values := bounded(dataset)[()]):
         raise BadEpisode(Reason.NOT_FINITE, f"{path} holds a value that is not finite.")
     return Summary.of(values.reshape(len(values), -1))

@@ -49,7 +49,9 @@ def prepare_for_trainer(task: Preparation) -> Prepared:
             if not in_place and cameras is not None:
                 editor.drop_video_names(traj, keep=cameras)
             if not in_place:
-                videos += [video for camera in trajectory.episode().choose_cameras(cameras) for video in camera.videos]
+                for camera in trajectory.episode().choose_cameras(cameras):
+                    # A valid episode may lack a depth video that it names.
+                    videos += [camera.video, *filter(Path.is_file, camera.videos[1:])]
         editor.set_stats(stats)
     total = Summaries()
     for each in stats.values():

@@ -30,6 +30,7 @@ class Verdict:
     lacks_image_points: bool = False
     reason: Reason | None = None
     detail: str | None = None
+    depth_fault: str | None = None
     measures: Measures = Measures()  # noqa: RUF009 (frozen)
 
     @property
@@ -120,8 +121,19 @@ def _judge(trajectory: Trajectory, verdict: Verdict, rules: Rules, measured: boo
                 checks.check_visibility(points, rules.visibility)
         if rules.video:
             checks.check_videos(episode, rules)
+            verdict = with_depth_checked(verdict, lambda: checks.check_depth_videos(episode, rules), rules)
     except BadEpisode as why:
         return verdict.rejected(trajectory.file, why)
+    return verdict
+
+
+def with_depth_checked(verdict: Verdict, check: Callable[[], None], rules: Rules) -> Verdict:
+    try:
+        check()
+    except BadEpisode as why:
+        if rules.requires_depth:
+            raise
+        return replace(verdict, depth_fault=why.sentence)
     return verdict
 
 

@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from molmo_assets.errors import UsageError, suggest
+from molmo_assets.errors import UsageError, require_utf8_folder, suggest
 from molmo_assets.recipe.settings import Export, Recipe
 from molmo_assets.recipe.values import ANY_ROBOT
 
@@ -76,6 +76,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 def read_recipe(path: Path) -> Recipe:
     """A relative `source.folder` or `to` is taken from the recipe file's own folder."""
+    require_utf8_folder(path)
     content = _read_content(path)
     try:
         given = yaml.load(content, _Loader)
@@ -94,7 +95,9 @@ def read_recipe(path: Path) -> Recipe:
 
 def _anchored(recipe: Recipe, base: Path) -> Recipe:
     def place(given: Path | str) -> Path:
-        return (base / os.path.expanduser(given)).resolve()  # noqa: PTH111 (Path raises for an unknown ~user)
+        found = (base / os.path.expanduser(given)).resolve()  # noqa: PTH111 (Path raises for an unknown ~user)
+        require_utf8_folder(found)
+        return found
 
     source = recipe.source
     changes: dict[str, Any] = {}

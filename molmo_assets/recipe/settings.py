@@ -5,11 +5,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
-    ByteSize,
     ConfigDict,
     Field,
     StrictBool,
-    StrictInt,
     StrictStr,
     model_validator,
 )
@@ -18,7 +16,9 @@ from molmo_assets.errors import suggest
 from molmo_assets.keys import ActionKey, DecoderName, VideoCheck
 from molmo_assets.recipe.values import (
     Borders,
+    Bytes,
     Cameras,
+    Choice,
     Count,
     LeRobotVersion,
     Many,
@@ -30,6 +30,7 @@ from molmo_assets.recipe.values import (
     Size,
     Some,
     Text,
+    Whole,
     cameras_for,
 )
 from molmo_assets.robots import MOVE_GROUPS
@@ -61,18 +62,21 @@ class Settings(BaseModel):
 class Source(Settings):
     repo: RepoId | None = None
     folder: Path | None = None
-    format: Literal["molmobot", "radym"] = "molmobot"
+    format: Choice[Literal["molmobot", "radym"]] = "molmobot"
     revision: Annotated[StrictStr, Field(min_length=1)] = "main"
     configs: Some[StrictStr] | None = None
     splits: Some[StrictStr] = ("train",)
-    parts: Some[Annotated[StrictInt, Field(ge=0)]] | None = None
+    parts: Some[Whole] | None = None
     max_shards: Count | None = None
     poll_seconds: Count = 30
-    settle_seconds: Annotated[StrictInt, Field(ge=0)] = 60
+    settle_seconds: Whole = 60
+    robot: Choice[Name] | None = None
+    licence: Text | None = None
+    credit: Text | None = None
 
     def identity(self) -> dict[str, Any]:
         """The keys that say which data it is."""
-        return self.changed(leave_out=("poll_seconds", "settle_seconds"))
+        return self.changed(leave_out=("poll_seconds", "settle_seconds", "robot", "licence", "credit"))
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -94,20 +98,20 @@ class Select(Settings):
 
 
 class Validation(Settings):
-    video: VideoCheck = "full"
+    video: Choice[VideoCheck] = "full"
     visibility: Pairs = ()
-    min_steps: Annotated[StrictInt, Field(ge=3)] = 3
+    min_steps: Annotated[Whole, Field(ge=3)] = 3
     max_invalid: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
 
 
 class Compute(Settings):
-    executor: Literal["local", "ray"] = "local"
+    executor: Choice[Literal["local", "ray"]] = "local"
     workers: Count | None = None
-    decoder: DecoderName = "auto"
+    decoder: Choice[DecoderName] = "auto"
     address: StrictStr | None = None
     cpus: Annotated[float, Field(strict=True, ge=0.01, allow_inf_nan=False)] = 1.0
     gpus: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
-    downloads: Count = 2
+    downloads: Annotated[Count, Field(le=1000)] = 2
 
 
 class Latents(Settings):
@@ -118,29 +122,29 @@ class Latents(Settings):
 
 
 class Export(Settings):
-    format: FormatName
+    format: Choice[FormatName]
     name: Name
     cameras: Cameras | None = None
-    action: ActionKey = "joint_pos"
-    state: Literal["joints", "end_effector"] = "joints"
+    action: Choice[ActionKey] = "joint_pos"
+    state: Choice[Literal["joints", "end_effector"]] = "joints"
     samples_per_file: Count = 100
-    group_by: Many[Literal["robot", "fps", "cameras"]] = ()
+    group_by: Many[Choice[Literal["robot", "fps", "cameras"]]] = ()
     frame_stride: Count = 1
     resize: Size | None = None
     crop: Borders | None = None
     depth: StrictBool = False
-    video: Literal["copy", "transcode"] = "copy"
+    video: Choice[Literal["copy", "transcode"]] = "copy"
     to: Annotated[StrictStr, Field(min_length=1)] | None = None
     latents: Annotated[Latents | None, OnOrOff] = None
-    buffer: Text = "-1"
+    buffer: Choice[Text] = "-1"
     horizon: Annotated[Count, Field(le=10_000)] = 16
     lowdim: StrictBool = False
     quality: Annotated[Count, Field(le=100)] = 90
     check_resolution: Size | None = None
     seed: Seed = 0
-    layout: Literal["shards", "folder"] = "shards"
+    layout: Choice[Literal["shards", "folder"]] = "shards"
     version: LeRobotVersion | None = None
-    preset: Literal["groot"] | None = None
+    preset: Choice[Literal["groot"]] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -148,8 +152,8 @@ class Export(Settings):
         if isinstance(given, str):
             given = {"format": given}
         if isinstance(given, dict) and given.get("name") is None:
-            known = given.get("format") in get_args(FormatName)
-            return given | {"name": given["format"] if known else "export"}
+            name = str(given.get("format")).lower()
+            return given | {"name": name if name in get_args(FormatName) else "export"}
         return given
 
     @property
@@ -164,7 +168,7 @@ class Recipe(Settings):
     cameras: Cameras | None = None
     validation: Validation = Field(default=Validation(), alias="validate")
     keep_raw: StrictBool = True
-    disk_budget: Annotated[ByteSize, Field(gt=0)] | None = None
+    disk_budget: Bytes | None = None
     schedule: StrictStr | None = None
     compute: Compute = Compute()
     exports: Many[Export] = ()
@@ -196,6 +200,10 @@ class Recipe(Settings):
                             f"{suggest(name, fetched)}"
                         )
         return self
+
+    @property
+    def exports_depth(self) -> bool:
+        return any(export.depth for export in self.exports)
 
     @property
     def shard_stages(self) -> tuple[str, ...]:

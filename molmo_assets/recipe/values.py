@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
     StrictInt,
     StrictStr,
@@ -64,7 +65,8 @@ def _on_or_off(value: Any) -> Any:
 
 
 def _version(value: Any) -> Any:
-    return str(value).removeprefix("v") + ".0" * (str(value).removeprefix("v") == "3")
+    number = str(value).lower().removeprefix("v")
+    return number + ".0" * (number == "3")
 
 
 def _pairs(value: Any) -> Any:
@@ -84,6 +86,19 @@ def _cameras_by_robot(value: Any) -> Any:
     return {robot.lower(): names for robot, names in value.items()}
 
 
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _plain_size(value: Any) -> Any:
+    """pydantic reads as far as it can, and would take `1,500 GB` for one byte."""
+    if isinstance(value, str) and "," in value:
+        raise ValueError(f"the comma in '{value[:40]}' can be read in two ways. Write 1500GB, or 1.5GB.")
+    if not re.fullmatch(r"\s*\d{0,18}\.?\d{1,18}\s*[a-zA-Z]*\s*", str(value)):
+        raise ValueError(f"'{str(value)[:40]}' is not a size. Write a number and a unit, as in 50GB.")
+    return value
+
+
 def _as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
@@ -92,7 +107,11 @@ ANY_ROBOT = "*"
 _T = TypeVar("_T")
 Some = Annotated[tuple[_T, ...], BeforeValidator(_as_list), AfterValidator(_some_and_distinct)]
 Name = Annotated[StrictStr, AfterValidator(_usable_name)]
-Count = Annotated[StrictInt, Field(ge=1)]
+Choice = Annotated[_T, BeforeValidator(_lower_case)]
+"""One of some fixed words, in any letter case."""
+Whole = Annotated[StrictInt, Field(ge=0, le=10**9)]
+Count = Annotated[Whole, Field(ge=1)]
+Bytes = Annotated[ByteSize, Field(gt=0, le=10**18), BeforeValidator(_plain_size)]
 Size = Annotated[tuple[int, int], BeforeValidator(_size)]
 """Height and width."""
 Borders = Annotated[tuple[int, int, int, int], BeforeValidator(_borders)]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from molmo_assets.episode import Camera, Episode, Row, Scene
 from molmo_assets.errors import BadEpisode
 from molmo_assets.report.finding import Record
-from molmo_assets.source.h5 import Trajectory, bounded, open_batch, reading
+from molmo_assets.source.h5 import Trajectory, bounded, open_batch, reading, with_rows
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
 from molmo_assets.source.radym.layout import ClipFile
 from molmo_assets.stages.job import Job
@@ -94,7 +94,7 @@ class _Salvage:
             return None
 
     def _rows(self, group: Any, path: str) -> list[Row]:
-        rows = self._attempt(path, lambda: [_parse(row.tobytes()) for row in bounded(group[path])[()]]) or []
+        rows = self._attempt(path, lambda: [_parse(row.tobytes()) for row in with_rows(bounded(group[path]))[()]]) or []
         if lost := [str(index) for index, row in enumerate(rows) if row is None]:
             listed = ", ".join(lost[:5]) + f" and {len(lost) - 5} more" * (len(lost) > 5)
             self.problems.append(f"{path} cannot be read in row {listed}. Its plot has a gap there.")

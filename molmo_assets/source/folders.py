@@ -3,12 +3,13 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
 from molmo_assets.digests import fingerprint
+from molmo_assets.source.file_names import escaped, is_escaped
 from molmo_assets.source.layout import Package, find_batch_files
 from molmo_assets.source.manifest import NotOffered
 from molmo_assets.source.radym.layout import find_clips
@@ -38,12 +39,13 @@ class Listing:
     """The paths that are left out, since they have only just changed."""
 
 
-def list_folder(folder: Path, layout: str, settle_s: float) -> Listing:
+def list_folder(folder: Path, layout: str, settle_s: float, outputs: Iterable[Path] = ()) -> Listing:
+    """`outputs` are folders that the recipe writes to, whose content must not come back as its source."""
     entries, sought = (_clips, _CLIPS) if layout == "radym" else (_houses, _HOUSES)
     if not folder.is_dir():
         raise NotOffered("folder", f"{folder} is not a folder. Give a folder that holds {sought}.")
     found = Listing()
-    for entry in entries(folder):
+    for entry in entries(folder, frozenset(map(Path.resolve, outputs)) - {folder.resolve()}):
         changed_at = max([entry.changed_at, *(each.st_mtime for each in entry.files.values())])
         if abs(time.time() - changed_at) < settle_s:
             found.unsettled.add(entry.path)
@@ -61,22 +63,25 @@ def list_folder(folder: Path, layout: str, settle_s: float) -> Listing:
     return found
 
 
-def _houses(folder: Path) -> Iterator[_Entry]:
+def _houses(folder: Path, passing_over: frozenset[Path]) -> Iterator[_Entry]:
     places: dict[tuple[str, str, int, str], Path] = {}
-    for house, batches in groupby(find_batch_files(folder), key=lambda file: file.path.parent):
+    for house, batches in groupby(find_batch_files(folder, passing_over), key=lambda file: file.path.parent):
         file = next(batches)
         other = places.setdefault((file.config, file.split, file.part, file.house), house)
         if other != house:
             raise NotOffered("folder", f"{other} and {house} are the same house. Choose a folder with one of them.")
+        path = house.relative_to(folder).as_posix()
+        if is_escaped(house):  # Validation names and counts it.
+            yield _Entry(file.config, file.split, file.part, path, {}, 0)
+            continue
         with os.scandir(house) as entries:
             data = (each for each in entries if each.name.endswith((".h5", ".mp4")) and each.name[0] != ".")
-            files = {each.name: each.stat() for each in data if each.is_file()}
-        path = house.relative_to(folder).as_posix()
+            files = {escaped(each.name): each.stat() for each in data if each.is_file()}
         yield _Entry(file.config, file.split, file.part, path, files, house.stat().st_mtime)
 
 
-def _clips(folder: Path) -> Iterator[_Entry]:
-    for clip in find_clips(folder):
+def _clips(folder: Path, passing_over: frozenset[Path]) -> Iterator[_Entry]:
+    for clip in find_clips(folder, passing_over):
         key, files = clip.episode_key, {str(path.relative_to(clip.root)): path.stat() for path in clip.files()}
         # Clips share their folders, so only a file's own change of status tells when it arrived.
         arrived = max((found.st_ctime for found in files.values()), default=0)

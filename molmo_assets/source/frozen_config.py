@@ -47,3 +47,16 @@ def load_frozen_config(encoded: object) -> Any:
         return _ConfigUnpickler.loads(base64.b64decode(encoded))
     except Exception:  # A damaged pickle can raise nearly anything.
         return None
+
+
+def stated_robot(config: Any) -> str | None:
+    name = getattr(getattr(config, "robot_config", None), "name", None)
+    return name if isinstance(name, str) else None
+
+
+def stated_render_size(config: Any) -> tuple[int, int] | None:
+    """Width and height."""
+    match getattr(getattr(config, "camera_config", None), "img_resolution", None):
+        case [int(width), int(height)]:
+            return width, height
+    return None

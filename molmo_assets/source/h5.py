@@ -1,7 +1,6 @@
 """Reads episodes from h5 files, and says precisely what was unexpected."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,10 +14,14 @@ from numpy.typing import NDArray
 
 from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.episode import Camera, Episode, Floats, ImagePoints, Row, Scene
-from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
+from molmo_assets.errors import BadEpisode, Reason, is_machine_fault, is_software_fault, reader_error
 from molmo_assets.robots import robot_with
+from molmo_assets.source.file_names import require_utf8
+from molmo_assets.source.frozen_config import load_frozen_config, stated_render_size, stated_robot
 from molmo_assets.source.json_rows import parse_rows, stored_text
 from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
+from molmo_assets.source.scenes import parse_scene_fields, scene_of
+from molmo_assets.vectors import fits_float32
 
 MASK = "valid_traj_mask"
 SHIPPED_MASK = "shipped_valid_traj_mask"
@@ -30,22 +33,25 @@ DECODED_MARK = "molmo_assets_decoded_cameras"
 MAX_DATASET_BYTES = 1 << 30
 _END_EFFECTORS = ("tcp_pose", "left_tcp_pose", "right_tcp_pose")
 _POINTS = "obs/extra/object_image_points"
-_NO_INSTRUCTION = "NOT-SAMPLED"
 
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """HDF5 reports damage, and objects of the wrong kind, through many exception types."""
+    """HDF5 reports damage through many exception types."""
     try:
         yield
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
         if is_machine_fault(error):
             raise
+        if is_software_fault(error):
+            raise reader_error(what, error) from None
         raise BadEpisode(Reason.H5_UNREADABLE, f"{what} cannot be read ({error}).") from None
 
 
 def bounded(dataset: h5py.Dataset) -> h5py.Dataset:
     """A small file can declare any size. To run out of memory over it would count as the machine's fault."""
+    if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+        raise ValueError(f"{dataset.name} holds no data")
     if dataset.nbytes > MAX_DATASET_BYTES:
         raise ValueError(f"{dataset.name} declares {dataset.nbytes:,} bytes, and the limit is {MAX_DATASET_BYTES:,}")
     return dataset
@@ -54,6 +60,8 @@ def bounded(dataset: h5py.Dataset) -> h5py.Dataset:
 @contextmanager
 def open_batch(file: BatchFile, content: IO[bytes] | None = None, mode: str = "r") -> Iterator["Batch"]:
     """Opens the file on disk to read it, or `content` in its place, in `mode`."""
+    if content is None:
+        require_utf8(file.path, file.label)
     with reading(file.label):
         # We replace h5 files and never change them in place, so readers need no lock.
         h5 = h5py.File(content, mode) if content else h5py.File(file.path, "r", locking=False)
@@ -100,7 +108,7 @@ class Batch:
 
     def trajectory(self, traj: int) -> "Trajectory":
         with reading(f"traj_{traj}"):
-            return Trajectory(self.file, traj, self.h5[f"traj_{traj}"])
+            return Trajectory(self.file, traj, _group(self.h5[f"traj_{traj}"]))
 
 
 class Trajectory:
@@ -137,7 +145,7 @@ class Trajectory:
     @cached_property
     def steps(self) -> int:
         with reading("actions"):
-            return len(self.group["actions"][self._action_keys[0]])
+            return len(with_rows(self.group["actions"][self._action_keys[0]]))
 
     @cached_property
     def _agent(self) -> dict[str, list[Row]]:
@@ -150,8 +158,14 @@ class Trajectory:
     @cached_property
     def robot(self) -> str:
         with reading("obs/agent/qpos"):
-            first = parse_rows(bounded(self.group["obs/agent/qpos"])[:1], "obs/agent/qpos")
-        return robot_with(first[0] if first and type(first[0]) is dict else ())
+            first = parse_rows(with_rows(bounded(self.group["obs/agent/qpos"]))[:1], "obs/agent/qpos")
+        joints = first[0] if first and type(first[0]) is dict else {}
+        widths = {group: len(values) for group, values in joints.items() if type(values) is list}
+        return robot_with(widths, stated_robot(self.frozen_config))
+
+    @cached_property
+    def frozen_config(self) -> Any:
+        return load_frozen_config(self.scene_fields.get("frozen_config"))
 
     @cached_property
     def success(self) -> bool | None:
@@ -164,29 +178,11 @@ class Trajectory:
         """`obs_scene` as stored; empty if it is absent or not JSON, as training needs none of it."""
         with reading("obs_scene"):
             stored = bounded(self.group["obs_scene"])[()] if "obs_scene" in self.group else b"{}"
-        try:
-            fields = json.loads(stored_text(stored))
-        except (ValueError, TypeError, RecursionError):
-            return {}
-        return fields if isinstance(fields, dict) else {}
+        return parse_scene_fields(stored)
 
     @cached_property
     def scene(self) -> Scene:
-        fields = self.scene_fields
-
-        def text(key: str) -> str | None:
-            value = fields.get(key)
-            usable = isinstance(value, str) and value not in ("", _NO_INSTRUCTION)
-            return str(value).encode(errors="replace").decode() if usable else None
-
-        step_ms = fields.get("policy_dt_ms")
-        return Scene(
-            task_type=text("task_type"),
-            instruction=text("task_description") or text("text"),
-            object_name=text("object_name"),
-            receptacle_name=text("place_receptacle_name"),
-            step_ms=float(step_ms) if isinstance(step_ms, int | float) and 0 < step_ms < math.inf else None,
-        )
+        return scene_of(self.scene_fields)
 
     @cached_property
     def stored_video_names(self) -> dict[str, str]:
@@ -250,9 +246,8 @@ class Trajectory:
 
     def rows(self, path: str, *, by_group: bool = True) -> list[Row]:
         with reading(path):
-            stored = bounded(self.group[path])[()]
-            self._require_a_row_per_step(path, stored)
-            rows = parse_rows(stored, path)
+            self._require_a_row_per_step(path, stored := bounded(self.group[path]))
+            rows = parse_rows(stored[()], path)
         if path.startswith("actions/") and rows:
             # The dummy and the end mark are no actions, so whatever JSON they hold will do.
             rows[0], rows[-1] = (row if type(row) is dict else {} for row in (rows[0], rows[-1]))
@@ -262,17 +257,16 @@ class Trajectory:
 
     def _names_in(self, path: str) -> list[str]:
         with reading(path):
-            return list(self.group[path].keys()) if path in self.group else []
+            return list(_group(self.group[path])) if path in self.group else []
 
     def _array(self, path: str) -> NDArray[Any] | None:
         if (dataset := self.group.get(path)) is None:
             return None
-        stored: NDArray[Any] = bounded(dataset)[()]
-        self._require_a_row_per_step(path, stored)
-        return stored
+        self._require_a_row_per_step(path, bounded(dataset))
+        return np.asarray(dataset[()])
 
-    def _require_a_row_per_step(self, path: str, stored: NDArray[Any]) -> None:
-        if len(stored) != self.steps:
+    def _require_a_row_per_step(self, path: str, stored: h5py.Dataset) -> None:
+        if len(with_rows(stored)) != self.steps:
             raise BadEpisode(
                 Reason.LENGTH_MISMATCH,
                 f"{path} has {len(stored)} rows, but actions/{self._action_keys[0]} has {self.steps}.",
@@ -282,9 +276,10 @@ class Trajectory:
         path = f"obs/sensor_param/{camera}/{name}"
         if (stored := self._array(path)) is None:
             return None
-        if stored.shape[1:] != shape:
-            raise BadEpisode(Reason.CAMERA_INVALID, f"{path} holds {stored.shape[1:]} matrices, not {shape}.")
-        if not np.isfinite(stored).all():
+        if stored.shape[1:] != shape or stored.dtype.kind not in "fiu":
+            found = f"{stored.shape[1:]} matrices of {stored.dtype}"
+            raise BadEpisode(Reason.CAMERA_INVALID, f"{path} holds {found}, not {shape} of numbers.")
+        if not fits_float32(stored):
             raise BadEpisode(Reason.NOT_FINITE, f"{path} holds a value that is not finite.")
         return stored.astype(np.float64)
 
@@ -299,6 +294,7 @@ class Trajectory:
             stored_intrinsics=self._matrices(name, "intrinsic_cv", (3, 3)),
             # Despite its name this has OpenCV axes, so nothing is flipped.
             world_from_camera=self._matrices(name, "cam2world_gl", (4, 4)),
+            render_size=stated_render_size(self.frozen_config),
         )
 
     def _end_effectors(self) -> dict[str, Floats]:
@@ -306,10 +302,23 @@ class Trajectory:
         poses = {
             name.removesuffix("_pose"): np.asarray(dataset[()], dtype=np.float64)
             for name, dataset in stored.items()
-            if dataset is not None and dataset.shape == (self.steps, 7)
+            if isinstance(dataset, h5py.Dataset) and dataset.shape == (self.steps, 7) and dataset.dtype.kind in "fiu"
         }
-        # Where each arm has its own pose, `tcp_pose` repeats the left one.
-        return {name: pose for name, pose in poses.items() if name != "tcp" or "left_tcp" not in poses}
+        if "tcp" in poses and (self.robot == "rby1" or "left_tcp" in poses):
+            poses = {"left_tcp": poses.pop("tcp")} | poses  # It is the left hand's, whichever arm does the work.
+        return poses
+
+
+def _group(found: h5py.Group) -> h5py.Group:
+    if not isinstance(found, h5py.Group):
+        raise ValueError(f"{found.name} is not a group")
+    return found
+
+
+def with_rows(found: h5py.Dataset) -> h5py.Dataset:
+    if not (isinstance(found, h5py.Dataset) and found.shape):
+        raise ValueError(f"{found.name} has no rows")
+    return found
 
 
 def _pairs(points: Any) -> list[list[float]]:

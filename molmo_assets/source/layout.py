@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from molmo_assets.errors import UsageError
+from molmo_assets.errors import UsageError, require_utf8_folder
 from molmo_assets.keys import EpisodeKey
+from molmo_assets.source.file_names import escaped
 
 RELEASE = "allenai/molmobot-data"
 INDEX_FILE = "valid_trajectory_index.json"
@@ -107,12 +108,16 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     return [(int(piece), "") if piece.isdecimal() else (-1, piece) for piece in re.split(r"(\d+)", name)]
 
 
-def find_batch_files(root: Path) -> Iterator[BatchFile]:
-    """Every h5 file below `root`, lazily and in a fixed order. Linked folders are followed."""
+def find_batch_files(root: Path, passing_over: frozenset[Path] = frozenset()) -> Iterator[BatchFile]:
+    """Every h5 file below `root`, lazily and in a fixed order. Linked folders are followed.
+
+    `passing_over` are resolved folders that are not entered.
+    """
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Give a folder that holds houses with h5 files.")
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a linked house keeps the place of its link)
-    return (placed(path, root) for path in _walk(root, frozenset()))
+    require_utf8_folder(root)
+    return (placed(Path(escaped(str(path))), root) for path in _walk(root, passing_over))
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:

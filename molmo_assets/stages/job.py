@@ -97,9 +97,13 @@ class Job:
     def selection_wanted(self) -> str:
         """The fingerprint of all that can change which episodes fill `select.episodes`."""
         shards = [(shard.key, shard.content, shard.rows) for shard in self.listed]
-        return fingerprint(
-            self.recipe.select.changed(), self.validation_settings, self.commercial, self.store.id, shards
-        )
+        settings = self.recipe.select.changed(), self.validation_settings, self.commercial, self.store.id
+        return fingerprint(*settings, shards, *self.robot_name, *["depth"] * self.recipe.exports_depth)
+
+    @property
+    def robot_name(self) -> list[str]:
+        """`source.robot` as an ingredient of fingerprints, to which it adds nothing while it is unset."""
+        return [self.recipe.source.robot] if self.recipe.source.robot else []
 
     @cached_property
     def picks(self) -> dict[str, dict[str, Any]] | None:
@@ -181,7 +185,10 @@ class Job:
         # The order of the recipe's cameras changes no verdict, but it numbers an export's views.
         return {
             each.name: fingerprint(
-                FORMAT_VERSIONS[each.format], each.changed(leave_out=("name", "to")), self.recipe.cameras
+                FORMAT_VERSIONS[each.format],
+                each.changed(leave_out=("name", "to")),
+                self.recipe.cameras,
+                *self.robot_name,
             )
             for each in self.recipe.exports
         }

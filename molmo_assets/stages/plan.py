@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from molmo_assets.digests import fingerprint
-from molmo_assets.documents import read_document
+from molmo_assets.documents import is_outdated, read_document
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import Export
 from molmo_assets.stages.job import Job, Shard
@@ -13,14 +13,17 @@ from molmo_assets.stages.receipts import Receipt, Step
 
 # Raise a version when the same input gives another result, and that stage and those after it are redone.
 STAGE_VERSIONS = {
-    "selection": 1,
+    "selection": 2,
     "manifest": 1,
     "scouted": 1,
     "downloaded": 1,
     "validation_mask": 1,
     "trajectory_index": 1,
-    "catalog": 1,
+    "catalog": 2,
 }
+
+
+NEVER_CORRECTED = ("manifest", "downloaded")
 
 
 def choice_fingerprints(packages: Iterable[str], episodes: Iterable[str]) -> list[str]:
@@ -48,9 +51,12 @@ def shard_steps(job: Job, shard: Shard, foreseen: list[str] | None = None) -> di
     # Verdicts belong to their settings, so every recipe with the same ones shares them.
     judged = fingerprint(STAGE_VERSIONS["validation_mask"], downloaded.fingerprint, job.validation_settings)
     steps["validation_mask"] = Step(judged, f"{job.store.state}/verdicts/{key}/{judged}", job.home.root)
-    step("trajectory_index", judged, episodes, job.prepares_trainer and [job.owns_raw])
+    # A later release can correct verdicts. Only where it did are the stages that built on them redone.
+    amended = (verdicts := steps["validation_mask"].receipt()) and verdicts.notes.get("amended")
+    basis = [judged, amended] if amended else judged
+    step("trajectory_index", basis, episodes, job.prepares_trainer and [job.owns_raw])
     for export in job.recipe.exports:
-        step(export.shards_asset, judged, episodes, job.export_settings[export.name])
+        step(export.shards_asset, basis, episodes, job.export_settings[export.name])
     return steps
 
 
@@ -68,7 +74,7 @@ def _choice_settings(job: Job, shard: Shard) -> object:
     select = job.recipe.select
     if select.episodes:
         return (job.picks or {}).get(shard.key)
-    return select.where, job.commercial, job.validation_settings, job.disorder_mark(shard).exists()
+    return select.where, job.commercial, job.validation_settings, job.disorder_mark(shard).exists(), *job.robot_name
 
 
 def upstream_of(job: Job, stage: str) -> tuple[str, ...]:
@@ -108,7 +114,14 @@ class ShardPlan:
         }
 
     @property
+    def is_outdated(self) -> bool:
+        """Whether an earlier release did some of its work, which has not been checked against later corrections."""
+        return any(is_outdated(done.notes) for stage, done in self.done.items() if stage not in NEVER_CORRECTED)
+
+    @property
     def pending(self) -> list[str]:
+        if self.is_outdated:
+            return list(self.steps)  # Any of them may turn out to need redoing.
         return [
             stage for stage in self.steps if stage not in self.done or (self.blocked and stage == "validation_mask")
         ]
@@ -139,7 +152,9 @@ def plan(job: Job, *, check_files: bool = True) -> list[ShardPlan]:
 def publish_step(job: Job, export: Export, shards: Iterable[States]) -> Step:
     ready = [each[export.shards_asset] for each in shards]
     # Some formats state their own absolute path, so a home that has moved is published again.
-    wanted = fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to)
+    source = job.recipe.source
+    terms = [source.licence, source.credit] if source.folder or source.licence or source.credit else []
+    wanted = fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to, *terms)
     return Step(wanted, job.state / export.name, job.home.root)
 
 
@@ -185,7 +200,7 @@ def catalog_shares(planned: PlannedHome) -> dict[str, str]:
 def catalog_share(job: Job, shards: Iterable[States]) -> str:
     """The fingerprint of what one recipe adds to the catalog."""
     stages = job.recipe.shard_stages[1:]
-    return fingerprint([[shard[stage] for stage in stages] for shard in shards], job.picks)
+    return fingerprint([[shard[stage] for stage in stages] for shard in shards], job.picks, *job.robot_name)
 
 
 def is_in_catalog(job: Job, share: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from molmo_assets.digests import fingerprint
-from molmo_assets.documents import read_document, write_document
+from molmo_assets.documents import REVISION, is_outdated, read_document, write_document
 from molmo_assets.errors import explaining_os_errors
 from molmo_assets.source.seals import Digest, crc_of, has_digest
 
@@ -105,12 +105,24 @@ class Step:
     def is_done(self) -> bool:
         return self.receipt() is not None and self.is_intact()
 
+    def outdated_receipt(self) -> Receipt | None:
+        """The receipt, if an earlier release wrote it."""
+        return receipt if (receipt := self.receipt()) and is_outdated(receipt.notes) else None
+
+    def outputs(self) -> dict[Path, Stamp]:
+        listing = read_document(self.file("outputs.json")) or {"files": {}}
+        return {self.home / name: Stamp(*stamp) for name, stamp in listing["files"].items()}
+
+    def forget(self) -> None:
+        """Its work is then due again."""
+        self.file("receipt.json").unlink(missing_ok=True)
+
     def bring_up_to_date(self, work: Callable[[], Outcome]) -> Receipt:
         """The receipt goes first and comes back last, so a kill at any moment leaves the work undone."""
         with explaining_os_errors(self.home):
             if (receipt := self.receipt()) and self.is_intact():
                 return receipt
-            self.file("receipt.json").unlink(missing_ok=True)
+            self.forget()
             began = time.perf_counter()
             outcome = work()
             return self.record(outcome, time.perf_counter() - began)
@@ -120,7 +132,7 @@ class Step:
         files = {str(path).removeprefix(prefix): tuple(stamp) for path, stamp in outcome.outputs.items()}
         write_document(self.file("outputs.json"), {"files": files})
         result = fingerprint(files, outcome.notes)
-        facts = outcome.counts, outcome.notes, outcome.warnings
+        facts = outcome.counts, outcome.notes | REVISION, outcome.warnings
         receipt = Receipt(self.fingerprint, *facts, round(seconds, 3), result, reused=False)
         write_document(self.file("receipt.json"), {k: v for k, v in vars(receipt).items() if k != "reused"})
         return receipt

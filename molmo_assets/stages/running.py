@@ -8,8 +8,17 @@ from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.stages import holds
 from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.plan import ShardPlan, invalid_share, is_blocked, plan_shard, shard_steps, upstream_of
+from molmo_assets.stages.plan import (
+    NEVER_CORRECTED,
+    ShardPlan,
+    invalid_share,
+    is_blocked,
+    plan_shard,
+    shard_steps,
+    upstream_of,
+)
 from molmo_assets.stages.receipts import Outcome, Receipt, Step
+from molmo_assets.stages.rejections import Rejections
 
 
 def run_stage(
@@ -30,6 +39,8 @@ def run_stage(
             return work(steps[stage])
 
         try:
+            if stage not in NEVER_CORRECTED:
+                _refuse_outdated_work(job, shard, stage, steps)
             if "validation_mask" in upstream:
                 require_usable_verdicts(job, shard, steps["validation_mask"].receipt())
             receipt = steps[stage].bring_up_to_date(checked_work)
@@ -45,13 +56,25 @@ def run_stage(
         return receipt
 
 
+def _refuse_outdated_work(job: Job, shard: Shard, stage: str, steps: dict[str, Step]) -> None:
+    if stage == "scouted":
+        if steps[stage].outdated_receipt():
+            steps[stage].forget()  # Choosing again costs little.
+    elif steps[stage].outdated_receipt() or steps["validation_mask"].outdated_receipt():
+        raise MolmoAssetsError(
+            f"An earlier release worked on {shard.key}. Materialize {job.recipe.name}/downloaded first, which finds "
+            "what this release corrects, or use `molmo-assets run`."
+        )
+
+
 def require_usable_verdicts(job: Job, shard: Shard, verdicts: Receipt | None) -> None:
     if why := why_blocked(job, shard, verdicts):
         raise MolmoAssetsError(why)
     if verdicts and verdicts.notes["misfit"] and not fits_some_shard(job, "validation_mask", "valid"):
         raise UsageError(
             f"{job.recipe.label} fits no episode of {shard.key}. {verdicts.notes['misfit']} Check `cameras` and "
-            "`validate.visibility`; for several robots, write `cameras: {franka: [...], rby1: [...]}`."
+            "`validate.visibility`; for several robots, write `cameras: {franka: [...], rby1: [...]}`.\n"
+            f"{Rejections.noted_in(verdicts)}"
         )
 
 

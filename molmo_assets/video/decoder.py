@@ -1,6 +1,5 @@
 """What every decoder offers."""
 
-import logging
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,12 +53,6 @@ class Decoder(Protocol):
 
 
 def load_decoder(name: str) -> Decoder:
-    if name == "auto":
-        try:
-            return load_decoder(choose_decoder(name).name)
-        except UsageError as why:  # CUDA can work in a fresh process, yet not in this forked one.
-            logging.getLogger("molmo_assets").warning("Decoder: pyav. %s", why)
-            return load_decoder("pyav")
     if name in GPU_DECODERS:
         from molmo_assets.video.trial import proven_decoder
 

@@ -3,13 +3,26 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.video.decoder import Picture
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.video.container import open_video
+from molmo_assets.video.decoder import Clip, Picture
 
 NEAREST_M = 0.05
 FARTHEST_M = 0.55
 _LEVELS = 65534  # Level 0 means "no reading".
 
 _METRES_AT_LEVEL = np.append(0, np.linspace(NEAREST_M, FARTHEST_M, _LEVELS + 1)).astype(np.float32)
+
+
+def check_depth_video(clip: Clip) -> None:
+    """YUV mixes the two bytes of a reading, which then decodes to other metres without any error."""
+    with open_video(clip) as (_, stream):
+        stored = stream.codec_context.format
+    if stored and not stored.is_rgb:
+        raise BadEpisode(
+            Reason.DEPTH_INVALID,
+            f"{clip.label} is stored as {stored.name}, which garbles depth. Use the original, which is RGB.",
+        )
 
 
 def decode_depth(picture: Picture) -> NDArray[np.float32]:

@@ -120,7 +120,8 @@ def test_an_unreadable_source_file_is_named_in_the_export_and_an_empty_one_repla
     assert convert(folder, out, "cosmos")["unreadable_files"] == 1
     assert "trajectories_batch_1_of_2.h5" in json.loads((out / "export.json").read_text())["unreadable_files"][0]
     STORED[3].video(houses, WRIST).unlink()
-    assert "keeps its earlier content" in convert(folder, out, "cosmos", status=1)["error"]
+    error = convert(folder, out, "cosmos", status=1)["error"]
+    assert all(words in error for words in ("earlier export stays", "1 video_missing, such", "1 h5_unreadable, such"))
     assert truth.serials_in_cosmos(out) == {3}
 
 

@@ -6,7 +6,7 @@ import pytest
 import zstandard
 
 from molmo_assets.demo.packing import house_package, pack_repo, tar_bytes, write_split
-from molmo_assets.demo.sample import FRANKA, RBY1
+from molmo_assets.demo.sample import DOOR, FRANKA, RBY1, RBY1_OPEN
 from tests.support import truth
 from tests.support.commands import cli, start_cli
 from tests.support.disk import file_size_limit
@@ -34,17 +34,23 @@ def test_list_reads_the_repos_own_files(hub, sample_houses, tmp_path):
     (row,) = cli("list", "--revision", "next", "--json").json
     sizes = {"bytes": 41, "inflated_bytes": 41, "largest_package_bytes": 30, "commit": hub.branches["next"]}
     assert row == {"config": "NewConfig", "split": "test", "packages": 3, "parts": 2, "shards": 2} | sizes
-    lines = [line.split()[:5] for line in cli("list").out.splitlines()[2:5]]
-    assert lines == [[FRANKA, "train", "3", "2", "2"], [FRANKA, "val", "1", "1", "1"], [RBY1, "train", "2", "2", "1"]]
+    lines = [line.split()[:5] for line in cli("list").out.splitlines()[2:7]]
+    assert lines == [
+        [DOOR, "train", "1", "1", "1"],
+        [FRANKA, "train", "3", "2", "2"],
+        [FRANKA, "val", "1", "1", "1"],
+        [RBY1_OPEN, "train", "1", "1", "1"],
+        [RBY1, "train", "2", "2", "1"],
+    ]
     assert hub.traffic["shard_bytes"] == 0
 
 
 def test_download_gives_the_official_layout_and_a_second_run_fetches_nothing(hub, sample_houses, dest):
-    assert cli("download", dest, "--all", "-y", "--json").json["fetched"] == 6
+    assert cli("download", dest, "--all", "-y", "--json").json["fetched"] == 8
     assert files_in(dest) == files_in(sample_houses)
-    assert hub.traffic["shard_resolves"] == 4
+    assert hub.traffic["shard_resolves"] == 6
     hub.shard_bytes_since_last_asked()
-    assert "0 of 6 packages to fetch" in cli("download", dest, "--all").err
+    assert "0 of 8 packages to fetch" in cli("download", dest, "--all").err
     assert hub.shard_bytes_since_last_asked() == 0
 
 

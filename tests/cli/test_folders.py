@@ -40,7 +40,7 @@ def test_validate_names_every_rejection_and_writes_masks_and_index(houses, decod
     STORED[1].h5(houses).with_name("._trajectories_batch_1_of_2.h5").touch()
     STORED[3].h5(houses).write_bytes(b"broken")
     report = cli("validate", houses, "--json", "--decoder", decoder).json
-    assert [report[name] for name in ("files", "valid", "invalid", "unreadable_files")] == [7, 7, 4, 1]
+    assert [report[name] for name in ("files", "valid", "invalid", "unreadable_files")] == [9, 9, 4, 1]
 
     def place(serial):
         return STORED[serial].h5(houses).relative_to(houses).as_posix()
@@ -49,7 +49,9 @@ def test_validate_names_every_rejection_and_writes_masks_and_index(houses, decod
     assert {(each["file"], each["traj"]): each["reason"] for each in report["rejections"]} == expected | {
         (place(3), None): "h5_unreadable"
     }
-    assert indexed(houses) == {(place(serial), f"traj_{STORED[serial].traj}") for serial in (1, 2, 5, 6, 8, 10, 11)}
+    assert indexed(houses) == {
+        (place(serial), f"traj_{STORED[serial].traj}") for serial in (1, 2, 5, 6, 8, 10, 11, 13, 14)
+    }
     assert json.loads((houses / INDEX).read_text())["house_9"] == {place(8): {"traj_0": 52}}
     assert [stored(serial, houses) for serial in (1, 4, 6)] == [[True, True], [False, True], [True, False]]
     assert "molmo-assets repair" in report["warnings"][0]

@@ -23,7 +23,7 @@ def test_all_checks_pass_and_the_materializations_show_small_tables_and_pictures
         daemon = Daemon(project.recipe(**ONE_SHARD), project.home, instance)
         results = [*daemon.launch(daemon.tick("mugs_hub_sensor")[0]), *daemon.launch(daemon.tick("mugs_refresh")[0])]
         events = instance.get_latest_materialization_events(instance.all_asset_keys())
-    names = ("package_count", "invalid_share", "index_matches_masks", "train_val_overlap", "verify")
+    names = ("package_count", "invalid_share", "index_matches_masks", "train_val_overlap", "keeps_episodes", "verify")
     assert outcomes(results) == dict.fromkeys(names, True)
     done = {key.path[1]: event.asset_materialization for key, event in events.items()}
     assert len(done) == 8

@@ -147,7 +147,7 @@ def test_frame_rates_are_refused_together_and_separated_by_group_by(sample_house
     for folder, fps, serial in (("10fps", 10, 10), ("15_152fps", 15, 11)):
         reader = Reader(tmp_path / folder)
         state, action = (reader.info["features"][name]["names"] for name in ("observation.state", "action"))
-        assert (reader.info["fps"], len(state), len(action)) == (fps, 29, 19)
+        assert (reader.info["fps"], len(state), len(action)) == (fps, 29, 27)
         for row in reader.rows:
             assert truth.read_mark(reader.picture(row, "head_camera")) == (serial, 0, row["frame_index"])
             assert truth.read_joint_mark(row["observation.state"][state.index("left_arm_0")]) == (
@@ -179,9 +179,12 @@ def test_the_groot_preset_is_the_droid_embodiment(house, tmp_path):
     }
     assert modality["state"] == modality["action"] == slices
     assert modality["video"]["wrist_left"] == {"original_key": "observation.images.wrist_left"}
-    hand = STORED[5].motion.hand
+    hand, turns = STORED[5].motion.hand, np.radians(np.linspace(-60, -120, 58))
     for name, ahead in (("observation.state", 0), ("action", 1)):
-        np.testing.assert_allclose(reader.rows[30][name][:10], [*hand[30 + ahead], 1, 0, 0, 0, -1, 0, 1], atol=1e-6)
+        cos, sin = np.cos(turns[30 + ahead]), np.sin(turns[30 + ahead])
+        np.testing.assert_allclose(
+            reader.rows[30][name][:10], [*hand[30 + ahead], cos, sin, 0, sin, -cos, 0, 1], atol=1e-6
+        )
 
 
 @pytest.mark.parametrize("version", ["3.0", "2.1"])

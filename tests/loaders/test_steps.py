@@ -60,17 +60,17 @@ def test_it_is_lazy_and_writes_nothing(hub, sample_houses, tmp_path, monkeypatch
     steps = stream_steps()
     assert hub.requests == []
     assert len(list(islice(steps, 5))) == 5
-    assert hub.traffic["shard_bytes"] == len(house_package(STORED[1].h5(sample_houses).parent))
+    assert hub.traffic["shard_bytes"] == len(house_package(STORED[14].h5(sample_houses).parent))
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_seed_fixes_the_order_of_packages_and_each_shard_is_resolved_once(hub):
     in_order = serials(stream_steps(cameras=[]))
-    assert in_order == [1, 2, 3, 4, 5, 6, 10, 11, 12]  # Without cameras, a broken video does not matter.
-    assert hub.traffic["shard_resolves"] == 3
+    assert in_order == [14, 1, 2, 3, 4, 5, 6, 13, 10, 11, 12]  # Without cameras, a broken video does not matter.
+    assert hub.traffic["shard_resolves"] == 5
     first, again, other = (serials(stream_steps(cameras=[], shuffle=True, seed=seed)) for seed in (0, 0, 1))
     assert in_order != first == again != other
-    assert sorted(first) == sorted(other) == in_order
+    assert sorted(first) == sorted(other) == sorted(in_order)
 
 
 def test_a_large_package_in_another_member_order_gives_the_same_steps(hub, sample_houses, tmp_path, monkeypatch):

@@ -103,6 +103,15 @@ OURS_ALONE = {
         "camera_invalid",
     ),
     "a short camera column": (shorten(f"obs/sensor_param/{WRIST}/intrinsic_cv"), "length_mismatch"),
+    "an empty state": (lambda group: set_row(group, "obs/agent/qpos", 20, {}), "state_missing"),
+    "a state without its gripper": (
+        lambda group: set_row(group, "obs/agent/qpos", 0, {"arm": [0] * 7}),
+        "state_missing",
+    ),
+    "a camera beyond float32": (
+        lambda group: replace(group, f"obs/sensor_param/{WRIST}/intrinsic_cv", np.full((52, 3, 3), 1e300)),
+        "not_finite",
+    ),
     "an empty action": (lambda group: set_row(group, "actions/joint_pos", 20, {}), "empty_action"),
     "an empty command": (lambda group: set_row(group, "actions/commanded_action", 50, {}), "empty_action"),
     "a shipped rejection": (

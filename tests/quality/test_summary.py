@@ -1,11 +1,13 @@
 import json
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from molmo_assets.quality.summary import QUANTILES, RELATIVE_ERROR, ZERO_BELOW, Summaries, Summary
+from molmo_assets.quality.quantiles import RELATIVE_ERROR, ZERO_BELOW
+from molmo_assets.quality.summary import QUANTILES, Summaries, Summary
 
 PIECES = st.lists(
     arrays(np.float64, st.tuples(st.integers(1, 30), st.just(2)), elements=st.floats(-1e6, 1e6)), min_size=1
@@ -51,3 +53,25 @@ def test_a_name_with_two_widths_is_set_aside_for_good():
         summaries.add(name, Summary.of(np.ones((2, width))))
     restored = Summaries.from_stored(summaries.stored())
     assert (list(restored.report()), restored.ragged) == (["arm"], {"base"})
+
+
+@pytest.mark.parametrize("centre", [-2.3, 0.0, 255.0])
+@pytest.mark.parametrize("shape", ["even", "bell", "drifting", "with rare large moves"])
+def test_a_joint_that_barely_moves_has_quantiles_within_two_percent_of_its_spread(centre, shape):
+    random, rows = np.random.default_rng(0), 200_000
+    noise = random.uniform(-1, 1, rows) if shape == "even" else random.normal(0, 0.4, rows)
+    noise = np.sort(noise) if shape == "drifting" else noise
+    values = centre + noise * (abs(centre) * 2e-4 or 1e-7)
+    if shape == "with rare large moves":
+        values[::200] += random.uniform(-1, 1, rows // 200)
+    whole = np.column_stack([values, random.normal(0, 1, rows)])
+    report = merged(np.split(whole, 400))
+    spread = np.quantile(whole, 0.99, axis=0) - np.quantile(whole, 0.01, axis=0)
+    for name, share in QUANTILES.items():
+        assert (np.abs(report[name] - np.quantile(whole, share, axis=0)) <= 0.02 * spread).all(), name
+
+
+def test_what_is_kept_for_quantiles_does_not_grow_with_the_rows():
+    random = np.random.default_rng(0)
+    sizes = [len(Summary.of(random.normal(2.3, 1e-3, (rows, 1))).stored()["sketch"]) for rows in (10**4, 10**6)]
+    assert sizes[1] < 1.5 * sizes[0] < 4000

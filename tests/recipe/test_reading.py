@@ -72,6 +72,15 @@ def test_sizes_may_be_spelt_in_any_usual_way(read, text, size):
     assert read(f"{HEAD}disk_budget: {text}").disk_budget == size
 
 
+def test_a_choice_may_be_in_any_letter_case(read):
+    text = (
+        "name: a\nsource: {{folder: b, format: {}}}\nvalidate: {{video: {}}}\ncompute: {{decoder: {}, executor: {}}}\n"
+        "exports: [{}, {{format: {}, action: {}, state: {}, group_by: [{}], video: {}, version: {}, preset: {}}}]"
+    )
+    words = "MolmoBot Sampled PyAV Local Cosmos LeRobot EE_Pose End_Effector FPS Transcode V2.1 GROOT"
+    assert read(text.format(*words.split())) == read(text.format(*words.lower().split()))
+
+
 def test_a_leading_zero_is_not_octal_and_a_tilde_is_the_users_home(read, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "me"))
     source = read("name: a\nsource: {folder: ~/data, max_shards: 010}").source
@@ -95,6 +104,12 @@ def test_cameras_may_be_given_for_each_robot(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (HEAD + "disk_budget: 1,500 GB", "line 3: disk_budget: the comma in '1,500 GB' can be read in two ways."),
+        (HEAD + "disk_budget: 1 500 GB", "disk_budget: '1 500 GB' is not a size."),
+        (HEAD + "disk_budget: 2 TB and a half", "disk_budget: '2 TB and a half' is not a size."),
+        (HEAD + f"disk_budget: {'9' * 18} EB", "but should be less than or equal to"),
+        (HEAD + f"select: {{episodes: {'9' * 30}}}", f"select.episodes: it is {'9' * 30}, but should be less than"),
+        (HEAD + f"validate: {{min_steps: {'9' * 30}}}", "validate.min_steps: it is 999"),
         (HEAD + "camras: [a]", "line 3: camras: unknown key. Did you mean 'cameras'?"),
         (HEAD + "Validate: {}", "line 3: Validate: unknown key. Did you mean 'validate'?"),
         (
@@ -149,7 +164,7 @@ def test_cameras_may_be_given_for_each_robot(read):
         (HEAD + "keep_raw: !!bool maybe", "this is not readable YAML"),
         (f"```yaml\n{HEAD}```", "Remove the ``` lines"),
         (HEAD.replace(": mugs", ":\xa0mugs"), "no-break spaces"),
-        (HEAD + "validate: {video: FULL}", "Did you mean 'full'?"),
+        (HEAD + "validate: {video: FUL}", "Did you mean 'full'?"),
     ],
     ids=lambda value: value[-30:],
 )

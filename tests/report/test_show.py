@@ -158,7 +158,7 @@ def test_two_sources_with_one_id_are_kept_apart(finished, house, tmp_path):
     project = copy_of(finished, tmp_path)
     folder = shutil.copytree(house, tmp_path / "folder")
     STORED[5].video(folder, WRIST).unlink()
-    project.run("local", source={"folder": str(folder)}, exports=[])
+    project.run("local", source={"folder": str(folder)}, exports=[], status=1)  # It keeps nothing.
     local, hub = (show(project, 5, tmp_path, "--recipe", name) for name in ("local", "mugs"))
     assert (local["reason"], local["lineage"]["source"]) == ("video_missing", str(folder))
     assert (local["lineage"]["shard"], local["lineage"]["exports"]) == (None, [])

@@ -57,7 +57,7 @@ def test_each_frame_sits_beside_the_action_taken_from_it(samples, sample_houses)
         assert action.dtype == np.float32
         assert len(sample["frames"]) == len(action) + 2 == stored.motion.steps
         np.testing.assert_array_equal(action, stored.actions(sample_houses).astype(np.float32))
-        marked = action[:, 0 if stored.batch.config == FRANKA else 3]
+        marked = action[:, 0 if stored.batch.config == FRANKA else 9]
         for t, joint in enumerate(marked):
             serial, _, step = truth.read_mark(sample["frames"][t])
             # The action taken from frame t commands the joint to where it is at t + 1.
@@ -129,13 +129,18 @@ def test_episodes_parquet_says_which_episode_is_in_which_file(done, samples):
 
 def test_the_catalog_has_a_row_for_every_episode_valid_or_not(done):
     rows = {truth.serial_of(row): row for row in done.catalog()}
-    assert len(done.catalog()) == len({row["episode_id"] for row in rows.values()}) == len(STORED)
+    assert len(done.catalog()) == len({row["episode_id"] for row in rows.values()}) == 12
     assert {serial: row["reason"] for serial, row in rows.items() if not row["valid"]} == truth.REJECTED
     assert rows[4]["detail"].endswith(
         f"house_7/episode_00000000_{truth.SHOULDER}_batch_1_of_1.mp4 has 51 frames, but traj_0 has 52 steps."
     )
     described = ("robot", "task_type", "object", "receptacle", "success", "steps", "shard_id", "downloaded")
     assert [rows[2][name] for name in described] == ["franka", "pick_and_place", "tomato", "bowl", False, 52, 0, True]
+    # The sample's names take each of the simulator's forms in turn.
+    named = [[rows[serial][name] for name in ("object", "receptacle", "frames")] for serial in (1, 2, 3, 4)]
+    assert named == [["mug", "bowl", 122], ["tomato", "bowl", 50], ["apple", "bowl", 53], ["mug", "bowl", 50]]
+    assert rows[1]["object_id"] == rows[4]["object_id"] != rows[2]["object_id"]
+    assert (rows[1]["receptacle_id"], rows[4]["object_phrases"][:2]) == ("Bowl_25", ["red mug", "mug"])
     assert (rows[9]["robot"], rows[9]["fps"], rows[9]["cameras"]) == (
         "rby1",
         10,
@@ -197,4 +202,8 @@ def test_status_reports_without_the_hub(done):
 def test_every_stored_table_and_document_of_ours_states_its_version(done):
     ours = [path for top in ("state", "catalog", "exports") for path in (done.home / top).rglob("*")]
     assert {json.loads(path.read_text())["format_version"] for path in ours if path.suffix == ".json"} == {1}
-    assert {pq.read_schema(path).metadata[b"format_version"] for path in ours if path.suffix == ".parquet"} == {b"1"}
+    schemas = [pq.read_schema(path) for path in ours if path.suffix == ".parquet"]
+    assert {("object_id" in each.names, each.metadata[b"format_version"]) for each in schemas} == {
+        (False, b"1"),
+        (True, b"2"),
+    }

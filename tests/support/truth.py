@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from webdataset.tariterators import tar_file_iterator
 
-from molmo_assets.demo.sample import FRANKA, RBY1, SAMPLE
+from molmo_assets.demo.sample import DOOR, FRANKA, RBY1, RBY1_OPEN, SAMPLE
 
 FRANKA_TRAIN = {1, 2, 3, 5, 6}
 """Serial numbers of the valid episodes."""
@@ -21,7 +21,9 @@ LANDMARK = np.array([0.5, 0.0, 0.025, 1.0])
 WRIST, SHOULDER = "wrist_camera_zed_mini", "droid_shoulder_light_randomization"
 WRIST_PLACE, SHOULDER_PLACE = 4, 0
 """What their frames are marked with."""
-ACTION_GROUPS = {FRANKA: ["arm", "gripper"], RBY1: ["base", "left_arm", "right_arm", "left_gripper", "right_gripper"]}
+ACTION_GROUPS = {
+    FRANKA: ["arm", "gripper"],
+} | dict.fromkeys((RBY1, RBY1_OPEN, DOOR), ("base", "torso", "left_arm", "right_arm", "left_gripper", "right_gripper"))
 
 
 @dataclass
@@ -137,7 +139,7 @@ def read_cosmos(export, keys=("video", "metas", "camera", "action"), name="wdinf
 
 def serials_in_cosmos(export):
     actions = (np.load(io.BytesIO(sample["action"])) for sample in read_cosmos(export))
-    return {read_joint_mark(action[0, 0 if action.shape[1] == 8 else 3])[0] for action in actions}
+    return {read_joint_mark(action[0, 0 if action.shape[1] == 8 else -16])[0] for action in actions}
 
 
 def checksums(folder, leave_out=("export.json", "wdinfo.json", "wdinfo_depth.json")):

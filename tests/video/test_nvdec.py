@@ -62,9 +62,9 @@ def test_clips_of_two_sizes_can_be_open_at_once(nvdec, clip, sample_houses):
 def test_validation_gives_the_cpus_verdicts(nvdec, houses):
     ours, usual = (
         cli("validate", houses, "--json", "--dry-run", "--decoder", name, "--num-workers", 1)
-        for name in ("auto", "pyav")
+        for name in ("nvdec", "pyav")
     )
-    assert "Decoder: nvdec, since a trial of nvdec gave the CPU's pictures" in ours.err
+    assert "Decoder: nvdec, as asked" in ours.err
     assert ours.json == usual.json
     assert ours.json["reasons"]["video_damaged"]
 
@@ -133,11 +133,8 @@ def test_the_trial_refuses_a_decoder_that_errs(stand_in, fault, cause):
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("stale picture", "frame 6 differs"), ("crash", "crashed")])
-def test_auto_says_why_it_keeps_to_the_cpu_but_nvdec_stops_before_any_work(stand_in, house, tmp_path, fault, cause):
+def test_an_nvdec_that_fails_its_trial_stops_before_any_work(stand_in, house, tmp_path, fault, cause):
     stand_in.fail(fault)
-    chosen = choose_decoder("auto")
-    assert (chosen.name, type(load_decoder("auto"))) == ("pyav", PyAVDecoder)
-    assert cause in chosen.why
     assert cause in cli("validate", house, "--decoder", "nvdec", "--dry-run", status=2).err
     assert cause in convert(house, tmp_path / "out", "cosmos", "--decoder", "nvdec", status=2)["error"]
     assert not (tmp_path / "out").exists()
@@ -145,11 +142,9 @@ def test_auto_says_why_it_keeps_to_the_cpu_but_nvdec_stops_before_any_work(stand
         stream_steps(house, decoder="nvdec")
 
 
-def test_auto_keeps_to_the_cpu_in_a_process_where_cuda_fails(stand_in, caplog):
-    assert choose_decoder("auto").name == "nvdec"
-    stand_in.fail("no memory")
-    assert type(load_decoder("auto")) is PyAVDecoder
-    assert "OUT_OF_MEMORY" in caplog.text
+def test_auto_is_pyav_even_where_nvdec_works(stand_in):
+    assert choose_decoder("nvdec").name == "nvdec"
+    assert (choose_decoder("auto").name, type(load_decoder("auto"))) == ("pyav", PyAVDecoder)
 
 
 @pytest.mark.parametrize("fault", ["frame missing", "frame repeated", "last frame missing", "no memory"])
@@ -227,7 +222,7 @@ def test_without_the_library_choosing_loads_nothing_and_starts_nothing():
         "print(choose_decoder('auto').why, {'av', 'numpy'} & set(sys.modules))"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert printed == "Decoder: pyav, since PyNvVideoCodec is not installed. set()\n"
+    assert printed == "Decoder: pyav, which is what auto means. set()\n"
     for use in (choose_decoder, load_decoder):
         with pytest.raises(UsageError, match=r"pip install '\.\[gpu\]'"):
             use("nvdec")

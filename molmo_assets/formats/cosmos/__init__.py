@@ -17,7 +17,7 @@ from molmo_assets.formats.cosmos import checking
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.formats.take import Take, View
-from molmo_assets.geometry import quaternions_xyzw
+from molmo_assets.geometry import quaternions_xyzw, without_sign_jumps
 
 _ASPECT_RATIOS = ((16, 9), (4, 3), (1, 1), (3, 4), (9, 16))
 _STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS, _STOCK_FPS = 121, 4, (10, 60)
@@ -150,6 +150,6 @@ def _metas(take: Take, view: View) -> bytes:
 
 def _camera_lines(view: View) -> bytes:
     pose = view.camera_from_world()
-    numbers = np.hstack([view.intrinsics(), quaternions_xyzw(pose[:, :3, :3]), pose[:, :3, 3]])
+    numbers = np.hstack([view.intrinsics(), without_sign_jumps(quaternions_xyzw(pose[:, :3, :3])), pose[:, :3, 3]])
     line = " ".join(["%.9g"] * numbers.shape[1]) + "\n"
     return (line * len(numbers) % tuple(numbers.ravel().tolist())).encode()

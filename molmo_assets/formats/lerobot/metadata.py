@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 import pyarrow as pa
+import yaml
 
 from molmo_assets.catalog.tables import write_tables
 from molmo_assets.documents import write_json
@@ -16,8 +17,7 @@ from molmo_assets.formats.lerobot import groot, schema
 
 _CARD = """\
 ---
-license: odc-by
-task_categories: [robotics]
+{licence_field}task_categories: [robotics]
 tags: [LeRobot, MolmoBot]
 configs:
 - config_name: default
@@ -69,13 +69,23 @@ def write(group: Group, version: str, videos: Mapping[str, Any], totals: Totals,
         **schema.PATHS[version],
         "features": schema.features(kind, videos),
     }
-    facts = {"robot": kind["robot"], "version": version, "step_ms": 1000 / true_fps, "fps": fps, **group.attribution}
+    facts = {"robot": kind["robot"], "version": version, "step_ms": 1000 / true_fps, "fps": fps}
+    facts |= _card_terms(group.attribution)
     card = _CARD.format(title=group.title, split=group.split, episodes=totals.episodes, rows=totals.rows, **facts)
     write_bytes(group.folder / "README.md", card.encode())
     tasks = _write_tasks(group, version, totals.tasks)
     for name, document in documents.items():
         write_json(group.folder / name, document)
     return ["README.md", tasks, *documents]
+
+
+def _card_terms(attribution: Mapping[str, str | None]) -> dict[str, str]:
+    licence, credit = attribution["licence"], attribution["credit"]
+    hub_name = licence and ("odc-by" if licence.upper().startswith("ODC-BY") else licence.lower())
+    return {
+        "licence_field": yaml.safe_dump({"license": hub_name}) if hub_name else "",
+        "credit": credit or licence or "The source states neither.",
+    }
 
 
 def _write_tasks(group: Group, version: str, tasks: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from molmo_assets.robots import UNKNOWN_ROBOT
 from molmo_assets.source.radym.layout import RadymClip
 from molmo_assets.source.radym.reader import INTRINSICS, POSE, Reader
 from molmo_assets.source.radym.storage import Storage, reading
+from molmo_assets.vectors import fits_float32
 from molmo_assets.video.container import probe
 from molmo_assets.video.decoder import Clip
 
@@ -42,6 +43,11 @@ def read_outline(clip: RadymClip, cameras: Sequence[str] | None = None) -> tuple
     return steps, Scene(instruction=next(filter(None, captions), None), step_ms=1000 / fps)
 
 
+def require_depth_of_every_frame(clip: RadymClip, view: str, steps: int) -> None:
+    path = str(clip.path(view, "depth"))
+    _require_every_frame(path, Reader(_STORAGE, 0).zipped_frames(path, _ZIPPED["depth"]), steps, Reason.FRAME_COUNT)
+
+
 def _caption(clip: RadymClip, view: str) -> str | None:
     path = str(clip.path(view, "caption"))
     return Reader(_STORAGE, 0).caption(path).strip() if _STORAGE.exists(path) else None
@@ -67,9 +73,9 @@ def _camera(clip: RadymClip, name: str, steps: int) -> Camera:
         raise BadEpisode(Reason.CAMERA_INVALID, f"{clip.path(name, 'pose')} has a pose that is not rigid.")
     matrices = intrinsic_matrices(_every_row(reader, clip.path(name, "intrinsics"), INTRINSICS, steps))
     zips = {field: path for field in _ZIPPED if _STORAGE.exists(path := str(clip.path(name, field)))}
-    for field, path in zips.items():
-        found = reader.zipped_frames(path, _ZIPPED[field]) | ({0} if field == "flow" else set())
-        _require_every_frame(path, found, steps, Reason.FRAME_COUNT)
+    for field in (field for field in zips if field != "depth"):  # Unlike depth, these go into every export.
+        found = reader.zipped_frames(zips[field], _ZIPPED[field]) | ({0} if field == "flow" else set())
+        _require_every_frame(zips[field], found, steps, Reason.FRAME_COUNT)
     return Camera(
         name=name,
         video=clip.path(name, "rgb"),
@@ -87,7 +93,7 @@ def _camera(clip: RadymClip, name: str, steps: int) -> Camera:
 def _every_row(reader: Reader, path: Path, row_shape: tuple[int, ...], steps: int) -> Floats:
     table = reader.table(str(path), row_shape)
     _require_every_frame(str(path), set(table.frames.tolist()), steps, Reason.LENGTH_MISMATCH)
-    if not np.isfinite(table.rows).all():
+    if not fits_float32(table.rows):
         raise BadEpisode(Reason.NOT_FINITE, f"{path} holds a value that is not finite.")
     return table.rows.astype(np.float64)
 

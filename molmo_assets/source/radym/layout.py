@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from molmo_assets.errors import UsageError
+from molmo_assets.errors import UsageError, require_utf8_folder
 from molmo_assets.keys import EpisodeKey
+from molmo_assets.source.file_names import escaped
 from molmo_assets.source.layout import SPLITS, BatchFile, natural_order
 from molmo_assets.source.radym.storage import Storage, is_url, location_of
 
@@ -51,7 +52,9 @@ def below(root: str, relative: PurePosixPath) -> str:
     return "/".join((root, *relative.parts))
 
 
-def find_trees(storage: Storage, root: str, *, join_views: bool = True) -> Iterator[tuple[Tree, list[str]]]:
+def find_trees(
+    storage: Storage, root: str, *, join_views: bool = True, passing_over: frozenset[str] = frozenset()
+) -> Iterator[tuple[Tree, list[str]]]:
     """Each tree with its keys, in a fixed order. A key that any view has a video for is a key of the tree."""
 
     def walk(folder: PurePosixPath, above: frozenset[str]) -> Iterator[tuple[Tree, list[str]]]:
@@ -67,7 +70,7 @@ def find_trees(storage: Storage, root: str, *, join_views: bool = True) -> Itera
         for name in _in_order({name for name, is_folder in entries.items() if is_folder} - done):
             yield from walk(folder / name, above | {real})
 
-    return walk(PurePosixPath(), frozenset())
+    return walk(PurePosixPath(), passing_over)
 
 
 def _single_view(root: str, folder: PurePosixPath) -> Tree:
@@ -125,12 +128,17 @@ class RadymClip:
         return [path for camera in self.views for field in EXTENSIONS if (path := self.path(camera, field)).exists()]
 
 
-def find_clips(root: Path) -> Iterator[RadymClip]:
+def find_clips(root: Path, passing_over: frozenset[Path] = frozenset()) -> Iterator[RadymClip]:
     """Every clip below `root`, a tree at a time and in a fixed order. Linked folders are followed."""
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Give a folder that holds Radym clips, as in views/0/rgb/<key>.mp4.")
     root = Path(location_of(root))
-    return (RadymClip(root, tree, key) for tree, keys in find_trees(Storage(), str(root)) for key in keys)
+    require_utf8_folder(root)
+    return (
+        RadymClip(root, replace(tree, folder=PurePosixPath(escaped(str(tree.folder)))), escaped(key))
+        for tree, keys in find_trees(Storage(), str(root), passing_over=frozenset(map(str, passing_over)))
+        for key in keys
+    )
 
 
 def clip_at(root: Path, name: str) -> RadymClip:

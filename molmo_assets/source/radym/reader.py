@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from molmo_assets.errors import BadEpisode, Reason
-from molmo_assets.source.radym.contents import Table, parse_exr, parse_latent, parse_png, parse_table
+from molmo_assets.source.radym.contents import Table, parse_exr, parse_latent, parse_png, parse_table, read_member
 from molmo_assets.source.radym.storage import Storage, reading
 
 _T = TypeVar("_T")
@@ -85,11 +85,11 @@ class Reader:
     def _member(self, location: str, name: str, parse: Callable[[bytes], _T]) -> _T:
         archive = self.kept(_open_zip, location)
         try:
-            entry = archive.getinfo(name)
+            archive.getinfo(name)
         except KeyError:
             raise BadEpisode(Reason.FRAME_COUNT, f"{location} has no {name}.") from None
         with reading(f"{name} in {location}", Reason.VIDEO_DAMAGED):
-            return parse(archive.read(entry))
+            return parse(read_member(archive, name))
 
 
 def _opened(storage: Storage, opener: Callable[[Storage, str], _T], location: str) -> _T:

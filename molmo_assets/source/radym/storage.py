@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from molmo_assets.errors import BadEpisode, MolmoAssetsError, Reason, UsageError, is_machine_fault
+from molmo_assets.errors import (
+    BadEpisode,
+    MolmoAssetsError,
+    Reason,
+    UsageError,
+    is_machine_fault,
+    is_software_fault,
+    reader_error,
+)
 from molmo_assets.storage import Location
 
 _BLOCK_BYTES = 1 << 20
@@ -34,6 +42,8 @@ def reading(location: str, reason: Reason) -> Iterator[None]:
         raise BadEpisode(reason, f"{location} does not exist.") from None
     except Exception as error:  # Parsers and network clients each raise kinds of their own.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        if is_software_fault(error):
+            raise reader_error(location, error) from error
         if is_url(location):
             advice = "Check the object, and the endpoint and credentials in storage_options."
             raise MolmoAssetsError(f"{location} cannot be read ({cause}). {advice}") from error

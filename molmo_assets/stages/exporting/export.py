@@ -22,8 +22,9 @@ from molmo_assets.stages.exporting.tasks import Conversion, Converted, Packing, 
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import shard_steps, upstream_of
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
+from molmo_assets.stages.rejections import Rejections
 from molmo_assets.stages.running import fits_some_shard, run_stage
-from molmo_assets.stages.validating.judging import lost_episode
+from molmo_assets.stages.validating.judging import lost_episode, require_a_sound_worker
 from molmo_assets.stages.validating.validate import batch_file_of, judged_episodes
 
 CONVERSION_TIMEOUT_S = 1800.0
@@ -68,6 +69,11 @@ def _sharing_a_decode(job: Job, shard: Shard, export: Export, company: Company) 
     ]
 
 
+def conversion_of(job: Job, row: dict[str, Any], targets: Sequence[tuple[Export, Path]]) -> Conversion:
+    shared = job.recipe.cameras, job.home.state / "cache", job.recipe.compute.decoder, job.recipe.source.robot
+    return Conversion(batch_file_of(job, row), row["traj"], targets, *shared)
+
+
 def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Progress) -> None:
     """An error of the first export ends the pass. The others keep theirs, for their own turn."""
     first = exports[0]
@@ -76,10 +82,11 @@ def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Pr
         each.clean_up()
         each.scratch.mkdir(parents=True)
     rows = [row for row in judged_episodes(job, first.shard) if row["used"]]
-    shared = job.recipe.cameras, job.home.state / "cache", job.recipe.compute.decoder
-    tasks = [Conversion(batch_file_of(job, row), row["traj"], targets, *shared) for row in rows]
+    tasks = [conversion_of(job, row, targets) for row in rows]
     progress.begin(f"convert {', '.join(each.export.name for each in exports)}", len(tasks), "episodes")
     for row, results in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
+        if isinstance(results, Lost):
+            require_a_sound_worker(executor)
         for index, each in enumerate(exports):
             try:
                 each.add(row, lost_episode(results) if isinstance(results, Lost) else results[index])
@@ -117,6 +124,8 @@ class _ShardExport:
 
     def add(self, row: dict[str, Any], result: Converted | MolmoAssetsError) -> None:
         episode_id = row["episode_id"]
+        if self.export.depth and row["depth_fault"]:
+            result = BadEpisode(Reason.DEPTH_INVALID, row["depth_fault"])
         if isinstance(result, BadEpisode):
             detail = batch_file_of(self.job, row).about(row["traj"], result.sentence)
             if result.reason == Reason.WORKER_KILLED:
@@ -135,7 +144,11 @@ class _ShardExport:
         self.losses |= result.losses
         for sample in result.samples:
             group.buckets[sample.bucket].append((episode_id, sample))
-        self.episodes[episode_id] = row | {"fps": result.kind.fps, "filled_rows": result.filled_rows}
+        self.episodes[episode_id] = row | {
+            "robot": result.kind.robot,
+            "fps": result.kind.fps,
+            "filled_rows": result.filled_rows,
+        }
 
     def pack(self, executor: Executor, progress: Progress) -> Outcome:
         self._raise_any_error()
@@ -172,7 +185,7 @@ class _ShardExport:
         if self.skipped and not self.episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
             raise UsageError(
                 f"{self.job.recipe.label}: export '{self.export.name}' fits no episode of {self.shard.key}. "
-                f"{self.skipped[0]['detail']} Check its keys."
+                f"Check its keys.\n{Rejections.among(self.skipped)}"
             )
 
     def _place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:

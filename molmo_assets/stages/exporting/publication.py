@@ -17,12 +17,12 @@ from molmo_assets.formats.description import (
     EPISODES_FILE,
     EXPORT_FILE,
     EXPORTED_EPISODES,
-    attribution,
 )
 from molmo_assets.formats.grouping import Kind, refuse_mixture
 from molmo_assets.formats.registry import FORMAT_VERSIONS, load_format
 from molmo_assets.quality.summary import Summaries
 from molmo_assets.recipe.settings import Export
+from molmo_assets.stages.exporting.attribution import attribution
 from molmo_assets.stages.exporting.placed import note_placed
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import ShardPlan
@@ -33,7 +33,7 @@ class Publication:
 
     def __init__(self, job: Job, export: Export, split: str, shards: list[ShardPlan]) -> None:
         self.job, self.export, self.split = job, export, split
-        self.format = load_format(export)
+        self.format, self.attribution = load_format(export), attribution(job)
         self.folder = job.export_folder(export, split)
         self.ready = [each for each in shards if export.shards_asset in each.done]
         self.missing = [each.shard.key for each in shards if export.shards_asset not in each.done]
@@ -116,7 +116,7 @@ class Publication:
             "settings": self.export.model_dump(mode="json"),
             "select": self.job.recipe.select.changed(),
             "validation": self.job.recipe.validation.model_dump(mode="json"),
-            **attribution(self.job.store.origin),
+            **self.attribution,
             "conventions": CONVENTIONS | dict(self.format.conventions),
             "counts": dict(counts),
             "generation": sum(group.get("generation", 0) for group in groups),
@@ -148,7 +148,7 @@ class Publication:
                 title=self.job.recipe.name if self.export.name == self.export.format else self.export.name,
                 split=self.split,
                 kind=kind,
-                attribution=attribution(self.job.store.origin),
+                attribution=self.attribution,
                 stats=stats,
                 packs=lambda: self.packs(name),
                 checksum_of=lambda path: self.packed[within(path)],

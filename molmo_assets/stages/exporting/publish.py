@@ -34,7 +34,7 @@ def publish_export(job: Job, export: Export, progress: Progress, grace_s: float 
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
         step = publish_step(job, export, states_of(shards))
         if export.to and _needs_uploading_again(job, export, step):
-            step.file("receipt.json").unlink()
+            step.forget()
         receipt = step.bring_up_to_date(lambda: _publish(job, export, shards, progress))
         for split in placed_splits(job, export):
             if split not in receipt.notes["splits"]:

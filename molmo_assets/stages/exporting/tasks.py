@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import orjson
@@ -16,11 +16,14 @@ from molmo_assets.formats.grouping import Kind, group_folder
 from molmo_assets.formats.registry import load_format
 from molmo_assets.formats.scratch import Scratch
 from molmo_assets.formats.take import Footage, Take
+from molmo_assets.quality.self_test import require_working_readers
 from molmo_assets.quality.summary import Summaries, Summary
 from molmo_assets.recipe.settings import Export
 from molmo_assets.recipe.values import Cameras, cameras_for
+from molmo_assets.robots import UNKNOWN_ROBOT
 from molmo_assets.source.episodes import read_episode
 from molmo_assets.source.layout import BatchFile
+from molmo_assets.source.radym.layout import ClipFile
 
 _UNNAMED = "@content@"
 
@@ -35,6 +38,8 @@ class Conversion:
     """The recipe's own, for an export that names none."""
     cache: Path
     decoder: str = "auto"
+    robot: str | None = None
+    """The name for a robot that is not recognised."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Converted:
 
 def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
     """A result for each export. One export's error is not another's."""
+    require_working_readers(of_radym=isinstance(task.file, ClipFile))
     try:
         with explaining_os_errors(task.file.path):
             with_points = any(load_format(export).needs_image_points for export, _ in task.exports)
@@ -59,8 +65,12 @@ def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
     return [_convert(episode, export, folder, task, footage) for export, folder in task.exports]
 
 
-def take_for(episode: Episode, export: Export, fetched: Cameras | None, footage: Footage) -> Take:
+def take_for(
+    episode: Episode, export: Export, fetched: Cameras | None, footage: Footage, robot: str | None = None
+) -> Take:
     cameras = cameras_for(export.cameras, episode.robot) or cameras_for(fetched, episode.robot)
+    if robot and episode.robot == UNKNOWN_ROBOT:
+        episode = replace(episode, robot=robot)
     return load_format(export).take(episode, cameras, footage)
 
 
@@ -69,10 +79,14 @@ def _convert(
 ) -> Converted | MolmoAssetsError:
     try:
         with explaining_os_errors(folder), closing(Scratch(folder / episode.key.id, task.cache)) as scratch:
-            take = take_for(episode, export, task.cameras, footage)
+            take = take_for(episode, export, task.cameras, footage, task.robot)
             samples = load_format(export).convert(take, scratch)
     except MolmoAssetsError as error:
         return error
+    return converted(take, export, samples)
+
+
+def converted(take: Take, export: Export, samples: list[Sample]) -> Converted:
     actions = take.action.values[:: take.stride if load_format(export).strides_actions else 1]
     vectors = {"action": actions, "state": take.state.values[:: take.stride]} if take.has_actions else {}
     stats = Summaries({name: Summary.of(values) for name, values in vectors.items()} | take.more_stats.by_name)

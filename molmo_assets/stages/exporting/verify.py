@@ -11,7 +11,7 @@ from molmo_assets.catalog.tables import read_table
 from molmo_assets.compute.executor import Executor, Lost
 from molmo_assets.digests import Checksum, fingerprint, sha256_of
 from molmo_assets.documents import read_document, write_document
-from molmo_assets.errors import MolmoAssetsError, UsageError
+from molmo_assets.errors import MolmoAssetsError, UsageError, is_software_fault, reader_error
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE
 from molmo_assets.formats.registry import FORMAT_VERSIONS, load_format
@@ -107,6 +107,8 @@ def _read_as_a_trainer(
             c for c in _checks(folder, document, report) if skip.isdisjoint(c.files) and not settled.issuperset(c.files)
         ]
     except Exception as error:  # Damaged metadata can trip a reader in any way.
+        if isinstance(error, ImportError | NameError):  # These no metadata can cause.
+            raise MolmoAssetsError(str(reader_error(str(folder), error))) from None
         if not skip:  # Otherwise the file at fault has been named already.
             report.note(folder, "mispaired", _explain(error))
         return
@@ -159,6 +161,8 @@ def _run(check: Check) -> str | None:
     try:
         check.run()
     except Exception as error:  # As above.
+        if is_software_fault(error):
+            raise MolmoAssetsError(f"Its checksum is right, but {reader_error(str(check.files[0]), error)}") from None
         return _explain(error)
     return None
 

@@ -14,6 +14,7 @@ from molmo_assets.compute.executor import Executor
 from molmo_assets.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.progress import Progress
 from molmo_assets.source.download import Room, ShardDownload, download, require_free_disk
+from molmo_assets.source.file_names import escaped, is_escaped
 from molmo_assets.source.hub import Hub, HubFile
 from molmo_assets.source.layout import BatchFile, Package, is_batch_file, is_episode_data, natural_order, shard_path
 from molmo_assets.source.ledger import is_wanted
@@ -169,9 +170,11 @@ def batch_files(job: Job, shard: Shard, package: Package) -> list[BatchFile]:
     if job.recipe.source.format == "radym":
         return [ClipFile.at(job.store.raw, package.path)]
     if job.is_folder:
-        paths = sorted((job.store.raw / package.path).iterdir(), key=lambda path: natural_order(path.name))
-        held = (path for path in paths if is_batch_file(path.name))
-        return [BatchFile(path, shard.config, shard.split, package.part, path.parent.name) for path in held]
+        house = job.store.raw / package.path
+        # A house whose name had to be escaped cannot be listed, and counts as one unreadable file.
+        found = ["trajectories*.h5"] if is_escaped(house) else [escaped(path.name) for path in house.iterdir()]
+        held = sorted(filter(is_batch_file, found), key=natural_order)
+        return [BatchFile(house / name, shard.config, shard.split, package.part, house.name) for name in held]
     names = job.ledger(shard).contents(package) or ()
     return [
         unpacked_file(job.store.raw / package.folder, package, n) for n in names if is_batch_file(PurePosixPath(n).name)

@@ -115,7 +115,10 @@ def _is_stored(home: Home, name: str) -> bool:
 
 def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, settle_s: float) -> Job:
     folder = recipe.source.folder or Path()
-    found = list_folder(folder, recipe.source.format, settle_s)
+    mirrors = (Path(each.to.removeprefix("file://")) for each in recipe.exports if each.to)
+    # The home may be the folder itself, so its parts are named too.
+    outputs = [home.root, home.state, home.root / "exports", home.root / "trainer", *mirrors]
+    found = list_folder(folder, recipe.source.format, settle_s, outputs)
     # A published house that is being added to must not leave the exports. Its bucket stays as it was.
     known = every_package(earlier) if earlier and found.unsettled else ()
     waiting = {shard: own for shard, own in known if any(package.path in found.unsettled for package in own)}

@@ -23,6 +23,7 @@ from molmo_assets.stages.indexing.pruning import note_dropped
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import shard_steps
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content, by_size_and_time
+from molmo_assets.stages.rejections import Rejections
 from molmo_assets.stages.running import require_usable_verdicts, run_stage
 from molmo_assets.stages.validating.validate import batch_file_of, judged_episodes, rules_of
 
@@ -35,6 +36,9 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
             require_usable_verdicts(job, shard, verdicts)
             job.store.claim(job.validation_settings)
     job = Job.load(job.home, job.recipe)  # Another recipe may just have claimed `raw`.
+
+    def rejections() -> dict[str, Any]:
+        return Rejections.among(row for row in judged_episodes(job, shard) if row["chosen"]).note()
 
     def work(step: Step) -> Outcome:
         if not job.is_folder:  # `downloaded` has not run again, if only `keep_raw` has changed.
@@ -65,12 +69,18 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         write_document(step.file("shares.json"), {"folders": shares})
         note_dropped(job, step, outputs)
         counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
-        return Outcome(counts, outputs | by_content(step.file("shares.json")), {"folders": sorted(shares)})
+        return Outcome(
+            counts, outputs | by_content(step.file("shares.json")), {"folders": sorted(shares), **rejections()}
+        )
 
     def count(step: Step) -> Outcome:
         note_dropped(job, step, ())
         lengths = [row["steps"] for row in judged_episodes(job, shard) if row["used"]]
-        return Outcome({"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0}, {}, {"folders": []})
+        return Outcome(
+            {"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0},
+            {},
+            {"folders": [], **rejections()},
+        )
 
     if not job.prepares_trainer:
         return run_stage(job, shard, "trajectory_index", count, needs=("validation_mask",))

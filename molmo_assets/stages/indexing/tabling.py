@@ -17,8 +17,9 @@ from molmo_assets.catalog.tables import (
     SCOUTED,
     TableWriter,
     catalog_files,
-    read_table,
+    read_episodes,
     table_writer,
+    with_robot_named,
 )
 from molmo_assets.errors import MolmoAssetsError
 from molmo_assets.source.layout import Package
@@ -76,11 +77,12 @@ class _Split:
         source, shard_id = listings[0].job.store.origin, listings[0].shard.id
         packages = {package.name: package for listing in listings for package in listing.packages}
         states: dict[str, dict[str, Any]] = {}
-        for found in sorted((f for each in listings for f in _findings(each)), key=lambda f: -_STATES.index(f.state)):
+        findings = ((found, each.job.recipe.source.robot) for each in listings for found in _findings(each))
+        for found, robot in sorted(findings, key=lambda each: -_STATES.index(each[0].state)):
             for name, unreadable in found.unreadable.items():
                 states.setdefault(name, {"state": found.state, "unreadable_files": unreadable})
             if found.episodes:
-                self._add_episodes(found.episodes, shard_id)
+                self._add_episodes(with_robot_named(found.episodes, robot), shard_id)
         rows = [
             {column: getattr(package, column, None) for column in PACKAGES.names}
             | {"source": source, **states.get(name, {"state": "pending", "unreadable_files": []})}
@@ -109,7 +111,7 @@ def _findings(listing: _Listing) -> Iterator[_Found]:
         fetched = chosen_packages(job, shard) if job.recipe.select.is_used else listing.packages
         if verdicts := plan.done.get("validation_mask"):
             unreadable = {each.name: verdicts.notes["unreadable_files"].get(each.name, []) for each in fetched}
-            yield _Found("validated", unreadable, read_table(plan.steps["validation_mask"].file("parquet")))
+            yield _Found("validated", unreadable, read_episodes(plan.steps["validation_mask"].file("parquet")))
         yield _Found("downloaded", {package.name: [] for package in fetched})
     if job.recipe.select.is_used:
         names = {package.name for package in listing.packages}

@@ -10,6 +10,7 @@ from molmo_assets.catalog.sql import answering
 from molmo_assets.catalog.tables import catalog_files, read_table
 from molmo_assets.documents import read_document
 from molmo_assets.errors import BadEpisode
+from molmo_assets.source.file_names import is_escaped
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import Package
 from molmo_assets.source.manifest import in_parts, packages_of
@@ -40,6 +41,8 @@ def packages_against_manifest(job: Job, shard: Shard) -> list[str]:
 
 
 def _is_in_folder(job: Job, package: Package) -> bool:
+    if is_escaped(job.store.raw / package.path):
+        return True  # Under its true name.
     if job.recipe.source.format == "radym":
         return bool(clip_at(job.store.raw, package.path).files())
     return (job.store.raw / package.path).exists()

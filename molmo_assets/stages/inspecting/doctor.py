@@ -15,7 +15,7 @@ from molmo_assets.compute.cluster import check_cluster, request_for
 from molmo_assets.compute.executor import Lost
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.compute.ray import decoder_on_cluster
-from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.errors import FatalError, MolmoAssetsError
 from molmo_assets.files import is_writable_folder, nearest_existing
 from molmo_assets.home import Home
 from molmo_assets.recipe.registry import registered_recipes
@@ -23,7 +23,7 @@ from molmo_assets.recipe.settings import Recipe
 from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token
 from molmo_assets.source.layout import RELEASE
 from molmo_assets.source.retries import Patience
-from molmo_assets.video.choice import GPU_DECODERS, available_decoders
+from molmo_assets.video.choice import GPU_DECODERS, Availability, available_decoders
 
 State = Literal["ok", "warning", "broken"]
 """`warning` is for what does not work, but is not needed either."""
@@ -51,11 +51,10 @@ def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Diagnosis
     for problem in registered.problems:
         yield Diagnosis("recipe", "", "broken", problem, "Correct the file, or remove it.")
     needed = {"pyav", *(recipe.compute.decoder for recipe in local)}
-    for each in available_decoders():
-        state = "ok" if each.usable else _lacking(each.name in needed)
-        yield Diagnosis("decoder", each.name, state, each.detail, each.remedy or None)
-    yield _gpu(is_needed=not needed.isdisjoint(GPU_DECODERS))
-    yield _local_executor()
+    with LocalExecutor() as executor:
+        yield from (_decoder(each, executor, is_needed=each.name in needed) for each in available_decoders())
+        yield _gpu(is_needed=not needed.isdisjoint(GPU_DECODERS))
+        yield _local_executor(executor)
     yield from _clusters(home, [recipe for recipe in registered.recipes if recipe not in local])
     yield from _token_and_hub(repos)
     yield _disk(home.root)
@@ -83,9 +82,32 @@ def _gpu(*, is_needed: bool) -> Diagnosis:
     return Diagnosis("gpu", "", _lacking(is_needed), "nvidia-smi is missing, or lists no GPU.", remedy)
 
 
-def _local_executor() -> Diagnosis:
-    with LocalExecutor() as executor:
-        (result,) = executor.map(abs, [-1], timeout_s=60)
+def _decoder(found: Availability, executor: LocalExecutor, *, is_needed: bool) -> Diagnosis:
+    if not found.usable:
+        return Diagnosis("decoder", found.name, _lacking(is_needed), found.detail, found.remedy)
+    if found.name in GPU_DECODERS:  # Their trial has decoded already.
+        return Diagnosis("decoder", found.name, "ok", found.detail)
+    try:
+        (result,) = executor.map(_decode_a_clip, [found.name], timeout_s=60)
+    except MolmoAssetsError as error:
+        return _from_error("decoder", found.name, _lacking(is_needed), error)
+    if isinstance(result, Lost):
+        detail = f"It crashes on a clip that is known to be sound ({result.cause})."
+        return Diagnosis("decoder", found.name, _lacking(is_needed), detail, "Install molmo-assets again.")
+    return Diagnosis("decoder", found.name, "ok", f"{found.detail} It decodes a clip to the right pictures.")
+
+
+def _decode_a_clip(decoder: str) -> None:
+    """In a worker, since a library that is broken may not even be imported safely."""
+    try:
+        from molmo_assets.quality.self_test import require_working_decoder
+    except ImportError as error:
+        raise FatalError(f"A library cannot be loaded ({error}). Install molmo-assets again.") from None
+    require_working_decoder(decoder)
+
+
+def _local_executor(executor: LocalExecutor) -> Diagnosis:
+    (result,) = executor.map(abs, [-1], timeout_s=60)
     if isinstance(result, Lost):
         detail = f"A worker cannot start ({result.cause})."
         return Diagnosis(

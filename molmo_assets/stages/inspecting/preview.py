@@ -20,7 +20,6 @@ from molmo_assets.stages.plan import ShardPlan, choice_fingerprints, plan_shard,
 from molmo_assets.stages.running import last_failure
 from molmo_assets.stages.selecting.choosing import Chooser
 from molmo_assets.stages.selecting.drawing import Draw
-from molmo_assets.stages.selecting.scouting import unscouted
 
 
 @dataclass
@@ -42,7 +41,7 @@ def preview(job: Job) -> dict[str, Any]:
     shards, sizes, totals = [], [], Counter[str]()
     for shard, outlook in outlooks.items():
         planned = plan_shard(job, shard, foreseen=outlook.choice)
-        needs_raw = "downloaded" in planned.pending and not job.is_folder
+        needs_raw = "downloaded" not in planned.done and not job.is_folder
         missing = job.ledger(shard).missing(outlook.wanted, job.fetched_cameras) if needs_raw else []
         remote = [] if job.is_folder else job.ledger(shard).missing(outlook.unknown, cameras=())
         entry = {
@@ -95,7 +94,7 @@ def _of_filter(job: Job, packages: dict[Shard, list[Package]]) -> dict[Shard, _O
         if job.recipe.select.is_used:
             scouted, listed = Findings(job.scouted_file(shard), SCOUTED), chooser.worth_scouting(shard, listed)
             found = chooser.candidates(shard, scouted, listed)
-            outlook.unknown, outlook.left_out = unscouted(job, shard, scouted, listed), found.left_out
+            outlook.unknown, outlook.left_out = chooser.unscouted(shard, scouted, listed), found.left_out.counts
             outlook.wanted = [each for each in listed if each.name in found.by_package and each not in outlook.unknown]
             rows = [row for each in found.by_package.values() for row in each]
             if not outlook.unknown:
@@ -126,6 +125,8 @@ def _why(job: Job, planned: ShardPlan) -> str:
         return "it is up to date"
     if error := next(filter(None, (last_failure(job, planned, stage) for stage in planned.pending)), None):
         return f"it failed last time: {error}"
+    if planned.is_outdated:
+        return "an earlier release made it; only what a correction changes is redone"
     first, *later = planned.pending
     step = planned.steps[first]
     if first == "downloaded" and step.receipt():

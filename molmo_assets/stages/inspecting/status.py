@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from molmo_assets.documents import read_document
 from molmo_assets.home import Home
 from molmo_assets.recipe.settings import Export, Recipe
 from molmo_assets.stages.inspecting.survey import COUNTED, surveys_of
 from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import States, catalog_share, is_in_catalog, publish_step, selection_step
+from molmo_assets.stages.plan import States, catalog_share, is_in_catalog, plan, publish_step, selection_step
+from molmo_assets.stages.rejections import why_nothing_is_kept
 
 
 def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
@@ -20,13 +22,19 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
     counts = sum((Counter(survey.counts) for survey in surveys), Counter[str]())
     reasons = sum((Counter(survey.reasons) for survey in surveys), Counter[str]())
     failures = [failure for survey in surveys for failure in survey.failures]
+    if not shards and (failure := read_document(selection_step(job).file("failure.json"))):
+        is_current = failure["fingerprint"] == selection_step(job).fingerprint
+        failures += [{"shard": "every shard", "stage": "selection", "error": failure["error"]}] * is_current
+    is_judged = any(states["validation_mask"][1] for states in shards)
+    if is_judged and not counts["kept"] and (why := why_nothing_is_kept(job, plan(job, check_files=False))):
+        failures.append({"shard": "every shard", "stage": "validation_mask", "error": why})
     folders = sorted({name for survey in surveys for name in survey.trainer_folders})
     exports = [_export(job, export, shards) for export in recipe.exports]
     is_merged = is_in_catalog(job, catalog_share(job, shards))
     is_done = is_merged and all(survey.is_done for survey in surveys) and all(each["complete"] for each in exports)
     is_done &= not recipe.select.episodes or selection_step(job).is_done()
     return head | {
-        "state": "up to date" if is_done else "failed" if failures else "incomplete",
+        "state": "failed" if failures else "up to date" if is_done else "incomplete",
         "commit": job.commit,
         "shards": len(shards),
         "stages": _shards_done_by_stage(shards),

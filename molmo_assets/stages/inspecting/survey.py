@@ -78,6 +78,7 @@ def _survey(job: Job, shards: Sequence[Shard]) -> Survey:
             reasons.update(verdicts.notes["reasons"])
         if index := each.done.get("trajectory_index"):
             folders.update(index.notes["folders"])
+            counts["kept"] += index.counts["episodes"]
     failures = [
         {"shard": each.shard.key, "stage": stage, "error": error}
         for each in planned

@@ -1,7 +1,7 @@
 """Which scouted episodes a recipe would take, if their videos prove sound."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import orjson
@@ -9,19 +9,22 @@ import orjson
 from molmo_assets.catalog.commercial import Clearance
 from molmo_assets.catalog.findings import Findings, Row, package_of
 from molmo_assets.catalog.sql import Filter
+from molmo_assets.catalog.tables import with_robot_named
 from molmo_assets.episode import require_cameras
 from molmo_assets.errors import MISFITS, BadEpisode, Reason, UsageError
 from molmo_assets.quality.checks import check_visibility
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.source.layout import Package
 from molmo_assets.stages.job import Job, Shard, manifest_file
+from molmo_assets.stages.rejections import Rejections
+
+_UNKNOWN_TO_VERSION_1 = {"object", "receptacle", "object_id", "receptacle_id", "object_phrases"}
 
 
 @dataclass
 class Candidates:
     by_package: dict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
-    left_out: Counter[str] = field(default_factory=Counter)
-    """How many episodes, by cause."""
+    left_out: Rejections = field(default_factory=Rejections)
     misfits: list[str] = field(default_factory=list)
     """About episodes that lack what the recipe names, which may be misspelt."""
 
@@ -38,31 +41,50 @@ class Chooser:
 
     def candidates(self, shard: Shard, scouted: Findings, packages: Iterable[Package] | None = None) -> Candidates:
         found, clearance = Candidates(), self._clearance(shard)
+        table = with_robot_named(scouted.table, self.job.recipe.source.robot)
         try:
-            matches = self._filter.matches(scouted.table) if self._filter and len(scouted.table) else None
+            matches = self._filter.matches(table) if self._filter and len(table) else None
         except UsageError as error:
             raise UsageError(f"{self.job.recipe.label}: {error}") from None
         for row in scouted.table.to_pylist() if packages is None else scouted.rows(packages):
+            label = f"{row['h5']} traj_{row['traj']}"
             try:
                 if matches is not None and row["episode_id"] not in matches:
-                    found.left_out["select.where"] += 1
+                    found.left_out.add("select.where", f"{label}, with {self._filtered_values(row)}.")
                 elif row["valid"] is False:
-                    found.left_out[row["reason"]] += 1
+                    found.left_out.add(row["reason"], row["detail"])
                 elif clearance and not clearance.allows(package_of(row), row["ordinal"]):
-                    found.left_out["select.commercial_only"] += 1
+                    found.left_out.add("select.commercial_only", f"{label}.")
                 else:
                     self._check(row)
                     found.by_package[package_of(row)].append(row)
             except BadEpisode as why:
-                found.left_out[why.reason.value] += 1
+                found.left_out.add(why.reason, f"{label}: {why}")
                 if why.reason in MISFITS:
-                    found.misfits.append(f"{row['h5']} traj_{row['traj']}: {why}")
+                    found.misfits.append(f"{label}: {why}")
+        found.left_out.kept = sum(map(len, found.by_package.values()))
         return found
 
-    def misfit(self, sentence: str) -> UsageError:
+    def unscouted(self, shard: Shard, scouted: Findings, packages: Sequence[Package]) -> list[Package]:
+        """Also those that an earlier release scouted, if the filter asks for what that did not record."""
+        asked = _UNKNOWN_TO_VERSION_1 & self._filter.columns if self._filter else set()
+        earlier = scouted.rows(scouted.outdated(packages)) if asked else []
+        lacking = {package_of(row) for row in earlier if any(row[column] is None for column in asked)}
+        is_trusted = not self.job.disorder_mark(shard).exists()
+        return [
+            each
+            for each in packages
+            if each.name in lacking or not ((note := scouted.notes.get(each.name)) and (is_trusted or note["whole"]))
+        ]
+
+    def _filtered_values(self, row: Row) -> str:
+        columns = sorted(row.keys() & self._filter.columns) if self._filter else []
+        return ", ".join(f"{column} = {row[column]!r}" for column in columns) or "any values"
+
+    def misfit(self, sentence: str, rejections: Rejections) -> UsageError:
         return UsageError(
             f"{self.job.recipe.label} fits none of the episodes that it selects. {sentence} "
-            "Check `cameras` and `validate.visibility`."
+            f"Check `cameras` and `validate.visibility`.\n{rejections}"
         )
 
     def _check(self, row: Row) -> None:

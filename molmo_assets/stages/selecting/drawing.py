@@ -5,16 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from molmo_assets.catalog.findings import Findings
+from molmo_assets.catalog.findings import Findings, Row
 from molmo_assets.catalog.quota import Quota
 from molmo_assets.catalog.tables import EPISODES, SCOUTED
 from molmo_assets.digests import fingerprint
+from molmo_assets.errors import Reason
 from molmo_assets.source.layout import Package
 from molmo_assets.stages.fetching.listing import every_package
 from molmo_assets.stages.job import Job, Shard
 from molmo_assets.stages.plan import verdicts_file
+from molmo_assets.stages.rejections import Rejections
 from molmo_assets.stages.selecting.choosing import Chooser
-from molmo_assets.stages.selecting.scouting import unscouted
+from molmo_assets.stages.upgrading.verdicts import settled_packages
 
 Parcel = tuple[Shard, Package]
 _MOST_SCOUTED_AHEAD = 256
@@ -38,6 +40,7 @@ class Draw:
         self.packages = {shard: self.chooser.worth_scouting(shard, packages) for shard, packages in every_package(job)}
         self.misfits: dict[Shard, list[str]] = {}
         self.has_fitted = False
+        self._rejections: dict[Shard, tuple[Rejections, Rejections]] = {}
         self.reached: list[Parcel] = []
         """The packages that the last call of `picks` looked at."""
         self._known: dict[Shard, dict[Package, list[Pick]]] = {}
@@ -80,26 +83,47 @@ class Draw:
     def require_a_fit(self) -> None:
         """Episodes that lack what the recipe names are a mistake of the recipe only if no split has any other."""
         if self.misfits and not self.has_fitted:
-            raise self.chooser.misfit(next(iter(self.misfits.values()))[0])
+            raise self.chooser.misfit(next(iter(self.misfits.values()))[0], self.rejections()[0])
+
+    def rejections(self) -> tuple[Rejections, Rejections]:
+        """Of all that is known: by scouting, and by the validation of what that let through."""
+        totals = Rejections(), Rejections()
+        for shard in list(self._rejections):
+            self._of(shard)
+            for total, own in zip(totals, self._rejections[shard], strict=True):
+                total.merge(own)
+        return totals
 
     def _of(self, shard: Shard) -> dict[Package, list[Pick]]:
         """For each scouted package, the episodes that may be taken, in their seeded order."""
         if shard in self._known:
             return self._known[shard]
         scouted = Findings(self.job.scouted_file(shard), SCOUTED)
-        unknown = set(unscouted(self.job, shard, scouted, self.packages[shard]))
+        unknown = set(self.chooser.unscouted(shard, scouted, self.packages[shard]))
         packages = [package for package in self.packages[shard] if package not in unknown]
         found = self.chooser.candidates(shard, scouted, packages)
         judged = Findings(verdicts_file(self.job, shard), EPISODES)
-        valid = {row["episode_id"] for row in judged.table.select(["episode_id", "valid"]).to_pylist() if row["valid"]}
+        settled = settled_packages(self.job, shard, judged, packages)
+        verdicts = {row["episode_id"]: self._as_needed(row) for row in judged.rows(settled)}
         self._known[shard] = {}
         for package in packages:
-            is_judged, rows = package.name in judged.notes, found.by_package.get(package.name, [])
+            is_judged, rows = package in settled, found.by_package.get(package.name, [])
             self._known[shard][package] = [
                 Pick(shard, package, row["episode_id"], row["house"], row["success"], is_judged)
                 for row in sorted(rows, key=lambda row: fingerprint(self.select.seed, row["episode_id"]))
-                if not is_judged or row["episode_id"] in valid
+                if not is_judged or (row["episode_id"] in verdicts and not verdicts[row["episode_id"]]["reason"])
             ]
+        found.left_out.merge(
+            Rejections.among((), (s for each in packages for s in scouted.notes[each.name]["unreadable"]))
+        )
+        candidates = (row["episode_id"] for rows in found.by_package.values() for row in rows)
+        self._rejections[shard] = found.left_out, Rejections.among(filter(None, map(verdicts.get, candidates)))
         if found.misfits:
             self.misfits[shard] = found.misfits
         return self._known[shard]
+
+    def _as_needed(self, verdict: Row) -> Row:
+        """An export with depth must get its full count too."""
+        if verdict["depth_fault"] and self.job.recipe.exports_depth:
+            return verdict | {"reason": Reason.DEPTH_INVALID, "detail": verdict["depth_fault"]}
+        return verdict

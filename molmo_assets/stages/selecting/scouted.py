@@ -11,9 +11,11 @@ from molmo_assets.stages.fetching.listing import chosen_packages, listed_package
 from molmo_assets.stages.job import Shard
 from molmo_assets.stages.plan import choice_fingerprints
 from molmo_assets.stages.receipts import Outcome, Receipt, Stamp, Step, by_content
+from molmo_assets.stages.rejections import Rejections
 from molmo_assets.stages.running import fits_some_shard, run_stage
 from molmo_assets.stages.selecting.choosing import Chooser
 from molmo_assets.stages.selecting.scouting import finds_more_on_disk, scout_packages
+from molmo_assets.stages.upgrading.shards import upgrade_shard
 
 
 def scout_shard(supply: Supply, shard: Shard) -> Receipt:
@@ -29,7 +31,10 @@ def scout_shard(supply: Supply, shard: Shard) -> Receipt:
 
 def download_chosen(supply: Supply, shard: Shard) -> Receipt:
     """`downloaded`, which also puts the choice right if the packages hold more than scouting saw."""
+    upgrade_shard(supply, shard)  # First, since it may find that files which were removed are needed again.
     job, receipt = supply.job, download_shard(supply, shard)
+    if not receipt.reused:
+        upgrade_shard(supply, shard)
     # Any recipe's download may show it, and the others then choose again.
     has_more = job.scouted_file(shard).exists() and finds_more_on_disk(job, shard, chosen_packages(job, shard))
     if has_more and job.recipe.select.is_used and not job.picks:
@@ -48,17 +53,20 @@ def _by_filter(supply: Supply, shard: Shard, step: Step) -> Outcome:
     found = chooser.candidates(shard, findings, packages)
     episodes = [row["episode_id"] for rows in found.by_package.values() for row in rows]
     if found.misfits and not episodes and not fits_some_shard(job, "scouted", "chosen"):
-        raise chooser.misfit(found.misfits[0])
+        raise chooser.misfit(found.misfits[0], found.left_out)
     outcome = _choice(step, list(found.by_package), episodes)
     outcome.counts |= {
         "packages": len(packages),
-        "episodes": len(episodes) + found.left_out.total(),
+        "episodes": len(episodes) + found.left_out.counts.total(),
         "bytes": sum(package.size for package in packages if package.name in found.by_package),
         "bytes_fetched": supply.bytes_read - before,
     }
-    outcome.notes["left_out"] = dict(found.left_out.most_common())
+    unreadable = [why for each in packages for why in findings.notes[each.name]["unreadable"]]
+    outcome.notes["left_out"] = dict(found.left_out.counts.most_common())
+    found.left_out.merge(Rejections.among((), unreadable))
+    outcome.notes |= found.left_out.note()
     outcome.outputs |= {findings.path: Stamp()} if packages else {}
-    outcome.warnings += [f"{shard.key}: {why}" for each in packages for why in findings.notes[each.name]["unreadable"]]
+    outcome.warnings += [f"{shard.key}: {why}" for why in unreadable]
     return outcome
 
 

@@ -27,20 +27,13 @@ from molmo_assets.stages.fetching.fetch import Supply, batch_files, download_slo
 from molmo_assets.stages.fetching.listing import in_batches
 from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.selecting.choosing import Chooser
-from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S, lost_file
+from molmo_assets.stages.validating.judging import EPISODE_TIMEOUT_S, lost_file, require_a_sound_worker
 
 PACKAGES_AT_ONCE = 32
 _SCRATCH_BYTES = 4 << 30
 _MOST_DAMAGED_READS = 3
 _DOUBTS_FOLLOWED = 2
 """In each shard, so many packages that look unusual are read to their end, to learn its order."""
-
-
-def unscouted(job: Job, shard: Shard, findings: Findings, packages: Iterable[Package]) -> list[Package]:
-    is_trusted = not job.disorder_mark(shard).exists()
-    return [
-        each for each in packages if not ((note := findings.notes.get(each.name)) and (is_trusted or note["whole"]))
-    ]
 
 
 def finds_more_on_disk(job: Job, shard: Shard, packages: Iterable[Package]) -> bool:
@@ -89,7 +82,7 @@ class _Scout:
         notes, packages = self.findings[shard].notes, [each for each in packages if each not in self.errors[shard]]
         followed = sum(note["followed"] for note in notes.values())
         doubted = (each for each in packages if notes[each.name]["doubtful"])
-        due = unscouted(self.job, shard, self.findings[shard], packages)
+        due = self.chooser.unscouted(shard, self.findings[shard], packages)
         return due or list(islice(doubted, max(0, _DOUBTS_FOLLOWED - followed)))
 
     def visit(self, parcels: Sequence[tuple[Shard, Package]]) -> None:
@@ -115,7 +108,10 @@ class _Scout:
                 shutil.rmtree(self._scratch(shard), ignore_errors=True)
 
     def _scouted(self, files: Sequence[BatchFile]) -> Iterator[ScoutedFile | Lost]:
-        return self.supply.executor.map(scout_file, files, timeout_s=10 * EPISODE_TIMEOUT_S)
+        for result in self.supply.executor.map(scout_file, files, timeout_s=10 * EPISODE_TIMEOUT_S):
+            if isinstance(result, Lost):
+                require_a_sound_worker(self.supply.executor)
+            yield result
 
     def _confirmed(self, visit: _Visit, results: list[ScoutedFile | Lost]) -> tuple[_Visit, list[ScoutedFile]] | None:
         """A head ends before its frame's checksum, so damage is believed only once the same bytes have come twice."""
@@ -132,6 +128,10 @@ class _Scout:
                 return None
             visit, results = again, list(self._scouted(again.files))
         return visit, list(map(_survived, visit.files, results))
+
+    def _is_doubted(self, shard: Shard, package: Package) -> bool:
+        note = self.findings[shard].notes.get(package.name)
+        return bool(note and (note["doubtful"] or note["followed"]))
 
     def _scratch(self, shard: Shard) -> Path:
         return self.job.scouted_file(shard).with_name(".reading")
@@ -152,7 +152,7 @@ class _Scout:
                 return _Visit(shard, package, Head([file.label for file in files], is_whole=True), files)
             if shard in self.unreachable:
                 raise MolmoAssetsError(self.unreachable[shard])
-            is_doubted = package.name in self.findings[shard].notes or job.disorder_mark(shard).exists()
+            is_doubted = self._is_doubted(shard, package) or job.disorder_mark(shard).exists()
             keep_bytes = package.size if self.room_for_heads is None else max(0, self.room_for_heads)
             with explaining_os_errors(folder):
                 head = read_head(
@@ -184,7 +184,7 @@ class _Scout:
             "files": head.files,
             "whole": head.is_whole,
             "doubtful": head.is_doubtful,
-            "followed": package.name in self.findings[visit.shard].notes,
+            "followed": self._is_doubted(visit.shard, package),
             "unreadable": [each.verdicts.error for each in files if each.verdicts.error],
         }
         return Finding(rows, note)
@@ -204,8 +204,9 @@ class _Scout:
 
 
 def _looks_damaged(result: ScoutedFile | Lost) -> bool:
+    signs = Reason.H5_UNREADABLE, Reason.READER_ERROR
     return isinstance(result, ScoutedFile) and (
-        bool(result.verdicts.error) or any(each.reason == Reason.H5_UNREADABLE for each in result.verdicts.episodes)
+        bool(result.verdicts.error) or any(each.reason in signs for each in result.verdicts.episodes)
     )
 
 

@@ -3,7 +3,8 @@
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from molmo_assets.catalog.findings import Findings
@@ -16,6 +17,7 @@ from molmo_assets.stages.fetching.listing import in_batches
 from molmo_assets.stages.job import Shard, Wanted
 from molmo_assets.stages.plan import selection_step, verdicts_file
 from molmo_assets.stages.receipts import Outcome, Receipt, by_size_and_time
+from molmo_assets.stages.rejections import Rejections
 from molmo_assets.stages.selecting.drawing import Draw, Parcel, Pick
 from molmo_assets.stages.selecting.scouting import PACKAGES_AT_ONCE, finds_more_on_disk, scout_packages
 from molmo_assets.stages.validating.validate import judge_packages
@@ -25,8 +27,13 @@ def select_episodes(supply: Supply) -> Receipt:
     """If a shard fails, its places stay empty: the picks are stored for the others to go on, and this raises."""
     job = supply.job
     with explaining_os_errors(job.home.root), job.home.lock(f"recipes/{job.recipe.name}/selection"):
+        (step := selection_step(job)).file("failure.json").unlink(missing_ok=True)
         try:
-            return selection_step(job).bring_up_to_date(_Selection(supply).fill)
+            return step.bring_up_to_date(_Selection(supply).fill)
+        except MolmoAssetsError as error:
+            with suppress(OSError):  # As on a full disk. The first error is the one to show.
+                write_document(step.file("failure.json"), {"fingerprint": step.fingerprint, "error": str(error)})
+            raise
         finally:
             holds.stop_working()
 
@@ -35,6 +42,7 @@ class _Selection:
     def __init__(self, supply: Supply) -> None:
         self.supply, self.job = supply, supply.job
         self.errors: dict[Shard, str] = {}
+        self.has_kept = False
 
     def fill(self) -> Outcome:
         job, self.draw = self.job, Draw(self.job)
@@ -68,7 +76,8 @@ class _Selection:
             "bytes_fetched": self.supply.bytes_read,
         }
         reasons = {reason: count for reason, count in judged.most_common() if reason != "valid"}
-        return Outcome(counts, by_size_and_time(job.state / "picks.json"), {"reasons": reasons}, warnings)
+        notes = {"reasons": reasons, **(Rejections(len(picks)) if picks else self._rejections()).note()}
+        return Outcome(counts, by_size_and_time(job.state / "picks.json"), notes, warnings)
 
     def _picks_of(self, order: Sequence[Parcel]) -> list[Pick]:
         """Each round judges what the last draw took on trust; the next replaces what proved invalid."""
@@ -93,6 +102,22 @@ class _Selection:
                 self.errors |= {shard: str(failure_of(errors)) for shard, errors in work(batch).items() if errors}
             for shard in batch:
                 self.draw.forget(shard)
+            self._stop_if_all_fail_alike()
+
+    def _stop_if_all_fail_alike(self) -> None:
+        if self.has_kept:
+            return
+        scouted, judged = self.draw.rejections()
+        self.has_kept = judged.kept > 0
+        if any(each.calls_for_a_stop(self.job) for each in (scouted, judged)):
+            self.draw.require_a_fit()
+            (self.job.state / "picks.json").unlink(missing_ok=True)
+            raise MolmoAssetsError(self._rejections().explain(self.job, is_finished=False))
+
+    def _rejections(self) -> Rejections:
+        scouted, judged = self.draw.rejections()
+        judged.merge(replace(scouted, kept=0))
+        return judged
 
     def _scout(self, wanted: Wanted) -> Mapping[Shard, Sequence[str]]:
         return scout_packages(self.supply, wanted, self.draw.chooser)

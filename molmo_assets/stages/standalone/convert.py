@@ -13,7 +13,14 @@ from filelock import Timeout
 from molmo_assets.compute.executor import Executor
 from molmo_assets.documents import read_document
 from molmo_assets.episode import Episode
-from molmo_assets.errors import MISFITS, BadEpisode, UsageError, explaining_os_errors
+from molmo_assets.errors import (
+    MISFITS,
+    BadEpisode,
+    MolmoAssetsError,
+    UsageError,
+    explaining_os_errors,
+    require_utf8_folder,
+)
 from molmo_assets.formats.base import PRIVATE_FOLDER
 from molmo_assets.formats.description import EXPORT_FILE
 from molmo_assets.formats.grouping import Kind, group_folder, refuse_mixture
@@ -22,6 +29,7 @@ from molmo_assets.formats.take import Footage
 from molmo_assets.home import Home
 from molmo_assets.keys import VideoCheck
 from molmo_assets.progress import Progress
+from molmo_assets.quality.self_test import require_working_readers
 from molmo_assets.recipe.settings import Export, Recipe
 from molmo_assets.source.h5 import open_batch
 from molmo_assets.source.layout import BatchFile, find_batch_files
@@ -29,10 +37,13 @@ from molmo_assets.stages.exporting.export import export_shard
 from molmo_assets.stages.exporting.placed import note_placed
 from molmo_assets.stages.exporting.publish import publish_export
 from molmo_assets.stages.exporting.tasks import take_for
-from molmo_assets.stages.fetching.fetch import Supply, download_shard
+from molmo_assets.stages.fetching.fetch import Supply
 from molmo_assets.stages.fetching.listing import list_packages
 from molmo_assets.stages.fetching.snapshot import take_snapshot
 from molmo_assets.stages.job import Job
+from molmo_assets.stages.plan import plan_shard
+from molmo_assets.stages.rejections import Rejections, rejections_of
+from molmo_assets.stages.selecting.scouted import download_chosen
 from molmo_assets.stages.validating.validate import judged_episodes, validate_shard
 from molmo_assets.video.choice import choose_decoder
 
@@ -59,7 +70,9 @@ def convert_folder(
 ) -> ConvertReport:
     """Receipts live inside `out` until the work is done, so a killed conversion resumes."""
     load_format(export)
+    require_utf8_folder(out)
     choice = choose_decoder(decoder)
+    require_working_readers()
     earlier = _earlier_exports(source, out)
     by_place = _first_files(source)
     _refuse_misfits(source, export, by_place)
@@ -99,11 +112,15 @@ def _run(job: Job, export: Export, earlier: Sequence[Path], executor: Executor, 
     for folder in earlier:
         note_placed(job, export, folders[folder], (read_document(folder / EXPORT_FILE) or {}).get("files", ()))
     rejections, warnings, misfits = [], [], []
+    rejected = Rejections()
     progress.begin_shards(len(job.shards))
     for shard in job.shards:
+        if rejected.calls_for_a_stop(job):
+            break
         list_packages(job, shard)
-        download_shard(Supply(job, None, executor, progress), shard)
+        download_chosen(Supply(job, None, executor, progress), shard)
         warnings += validate_shard(job, shard, executor, progress).warnings
+        rejected.merge(rejections_of(job, plan_shard(job, shard, check_files=False)))
         rows = judged_episodes(job, shard)
         rejections += [
             {name: row[name] for name in ("episode_id", "reason", "detail")} for row in rows if not row["valid"]
@@ -116,6 +133,12 @@ def _run(job: Job, export: Export, earlier: Sequence[Path], executor: Executor, 
         else:
             misfits.append(shard)
         progress.end_shard(shard.key, succeeded=True)
+    if not rejected.kept:
+        kind = UsageError if rejected.counts.keys() & set(MISFITS) else MolmoAssetsError
+        extent = "" if len(misfits) == len(job.shards) else " so far, so it stopped early"
+        raise kind(
+            f"{job.recipe.label}: no episode is valid{extent}. Nothing was exported, and any earlier export stays.\n{rejected}"
+        )
     for shard in misfits:
         warnings += export_shard(job, shard, export, executor, progress).warnings
     published = publish_export(job, export, progress)

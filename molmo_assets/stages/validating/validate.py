@@ -1,11 +1,12 @@
 """`validation_mask`: a verdict on each episode of a shard, kept as rows of the catalog."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
 from molmo_assets.catalog.findings import Finding, Findings, Row
-from molmo_assets.catalog.tables import EPISODES, episode_rows, read_table, write_rows
+from molmo_assets.catalog.tables import EPISODES, episode_rows, read_episodes, write_rows
 from molmo_assets.compute.executor import Executor
 from molmo_assets.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.progress import Progress
@@ -19,6 +20,7 @@ from molmo_assets.stages.fetching.listing import chosen_episodes, chosen_package
 from molmo_assets.stages.job import Job, Shard, Wanted
 from molmo_assets.stages.plan import shard_steps, verdicts_file
 from molmo_assets.stages.receipts import Outcome, Receipt, Step, by_content
+from molmo_assets.stages.rejections import Rejections
 from molmo_assets.stages.running import run_stage
 from molmo_assets.stages.validating.judging import describe_files, judge_described
 
@@ -34,56 +36,77 @@ def rules_of(job: Job) -> Rules:
         wanted.video,
         decoder=recipe.compute.decoder,
         trusted_masks=job.trusted_masks,
+        requires_depth=False,
     )
 
 
 def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
     def work(step: Step) -> Outcome:
         packages = chosen_packages(job, shard)
-        findings = judge_packages(job, {shard: packages}, executor, progress)[shard]
-        rows, notes = findings.rows(packages), {package.name: findings.notes[package.name] for package in packages}
-        write_rows(step.file("parquet"), rows, EPISODES)
-        reasons = Counter(row["reason"] for row in rows if not row["valid"])
-        unreadable = {name: note["unreadable"] for name, note in notes.items() if note["unreadable"]}
-        counts = {
-            "files": sum(note["files"] for note in notes.values()),
-            "episodes": len(rows),
-            "valid": len(rows) - reasons.total(),
-            "invalid": reasons.total(),
-            "valid_steps": sum(row["steps"] for row in rows if row["valid"]),
-            "unreadable_files": sum(map(len, unreadable.values())),
-            "bytes": sum(package.size for package in packages),
-        }
-        unchecked = Tally(lacking_image_points=sum(note["unchecked"] for note in notes.values())).warnings()
-        warnings = [f"{shard.key}: {warning}" for warning in (*chain(*unreadable.values()), *unchecked)]
-        if reasons.total() > WARN_ABOVE_INVALID * len(rows) and not job.recipe.select.episodes:
-            warnings.append(f"{shard.key}: {reasons.total()} of {len(rows)} episodes are invalid.")
-        misfit = next((row["detail"] for row in rows if row["reason"] in MISFITS and not counts["valid"]), None)
-        found = {"reasons": dict(reasons.most_common()), "unreadable_files": unreadable, "misfit": misfit}
-        return Outcome(counts, by_content(step.file("parquet")), found, [*warnings, misfit] if misfit else warnings)
+        return write_verdicts(job, shard, step, judge_packages(job, {shard: packages}, executor, progress)[shard])
 
     return run_stage(job, shard, "validation_mask", work)
 
 
+def write_verdicts(job: Job, shard: Shard, step: Step, findings: Findings) -> Outcome:
+    packages = chosen_packages(job, shard)
+    rows, notes = findings.rows(packages), {package.name: findings.notes[package.name] for package in packages}
+    write_rows(step.file("parquet"), rows, EPISODES)
+    reasons = Counter(row["reason"] for row in rows if not row["valid"])
+    unreadable = {name: note["unreadable"] for name, note in notes.items() if note["unreadable"]}
+    counts = {
+        "files": sum(note["files"] for note in notes.values()),
+        "episodes": len(rows),
+        "valid": len(rows) - reasons.total(),
+        "invalid": reasons.total(),
+        "valid_steps": sum(row["steps"] for row in rows if row["valid"]),
+        "unreadable_files": sum(map(len, unreadable.values())),
+        "bytes": sum(package.size for package in packages),
+    }
+    unchecked = Tally(lacking_image_points=sum(note["unchecked"] for note in notes.values())).warnings()
+    warnings = [f"{shard.key}: {warning}" for warning in (*chain(*unreadable.values()), *unchecked)]
+    if reasons.total() > WARN_ABOVE_INVALID * len(rows) and not job.recipe.select.episodes:
+        warnings.append(f"{shard.key}: {reasons.total()} of {len(rows)} episodes are invalid.")
+    misfit = next((row["detail"] for row in rows if row["reason"] in MISFITS and not counts["valid"]), None)
+    found = {
+        "reasons": dict(reasons.most_common()),
+        "unreadable_files": unreadable,
+        "misfit": misfit,
+        "amended": sorted(name for name, note in notes.items() if note.get("amended")),
+        **Rejections.among(rows, chain(*unreadable.values())).note(),
+    }
+    return Outcome(counts, by_content(step.file("parquet")), found, [*warnings, misfit] if misfit else warnings)
+
+
 def judge_packages(job: Job, wanted: Wanted, executor: Executor, progress: Progress) -> dict[Shard, Findings]:
-    """Judges those that have no verdicts yet. They are on disk, and the caller has their shards' locks."""
+    """Judges those without verdicts of this release. They are on disk, and the caller has their shards' locks."""
     findings, rules = {shard: Findings(verdicts_file(job, shard), EPISODES) for shard in wanted}, rules_of(job)
     due = [
         (shard, package, sorted(batch_files(job, shard, package), key=lambda file: natural_order(str(file.path))))
         for shard, packages in wanted.items()
-        for package in findings[shard].lacking(packages)
+        for package in (*findings[shard].lacking(packages), *findings[shard].outdated(packages))
     ]
+    earlier = (row for shard, own in findings.items() for row in own.rows(own.outdated(wanted[shard])))
     described = describe_files((file for _, _, files in due for file in files), rules, executor)
     for denied in (each for each in described if each.is_machine_fault):
         raise MolmoAssetsError(f"{denied.file.path.parent.parent}: {denied.error}")
     progress.begin("validate", sum(len(each.episodes) for each in described), "episodes")
-    judged = judge_described(described, rules, executor, progress, measured=True)
+    decoded = {row["episode_id"] for row in earlier if row["valid"]}
+    judged = judge_described(described, rules, executor, progress, measured=True, decoded=decoded)
     found: dict[Shard, dict[str, Finding]] = defaultdict(dict)
     for shard, package, files in due:
-        found[shard][package.name] = _finding(job, shard, package, [next(judged) for _ in files])
+        found[shard][package.name] = finding = _finding(job, shard, package, [next(judged) for _ in files])
+        if note := findings[shard].notes.get(package.name):
+            before = findings[shard].rows([package])
+            finding.note["amended"] = note.get("amended") or _usable(before) != _usable(finding.rows)
     for shard, each in found.items():
         findings[shard].add(each)
     return findings
+
+
+def _usable(rows: Iterable[Row]) -> set[tuple[str, str]]:
+    """All of the verdicts that later stages build on."""
+    return {(row["episode_id"], row["robot"]) for row in rows if row["valid"]}
 
 
 def _finding(job: Job, shard: Shard, package: Package, files: list[FileVerdicts]) -> Finding:
@@ -100,10 +123,12 @@ def _finding(job: Job, shard: Shard, package: Package, files: list[FileVerdicts]
 
 def judged_episodes(job: Job, shard: Shard) -> list[Row]:
     """The catalog rows of the shard's chosen packages, once they are validated. `used` is valid and chosen."""
-    rows, chosen = read_table(shard_steps(job, shard)["validation_mask"].file("parquet")), chosen_episodes(job, shard)
-    return [
-        row | {"used": row["valid"] and (chosen is None or row["episode_id"] in chosen)} for row in rows.to_pylist()
-    ]
+    rows, chosen = (
+        read_episodes(shard_steps(job, shard)["validation_mask"].file("parquet")),
+        chosen_episodes(job, shard),
+    )
+    marked = (row | {"chosen": chosen is None or row["episode_id"] in chosen} for row in rows.to_pylist())
+    return [row | {"used": row["valid"] and row["chosen"]} for row in marked]
 
 
 def batch_file_of(job: Job, row: dict[str, Any]) -> BatchFile:

@@ -1,0 +1,119 @@
+"""Whether this release would write other files for a shard of an export than an earlier one did."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from molmo_assets.compute.executor import Lost
+from molmo_assets.documents import read_document, write_document
+from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.formats.grouping import Kind
+from molmo_assets.formats.take import Footage
+from molmo_assets.formats.tars import read_tar
+from molmo_assets.geometry import without_sign_jumps
+from molmo_assets.quality.summary import Summaries, Summary
+from molmo_assets.recipe.settings import Export
+from molmo_assets.source.episodes import read_episode
+from molmo_assets.stages.exporting.export import CONVERSION_TIMEOUT_S, conversion_of
+from molmo_assets.stages.exporting.tasks import Conversion, Converted, converted, take_for
+from molmo_assets.stages.fetching.fetch import Supply
+from molmo_assets.stages.job import Shard
+from molmo_assets.stages.receipts import Outcome, Step, by_content
+from molmo_assets.video.decoder import Clip
+from molmo_assets.video.depth import check_depth_video
+
+_Result = dict[str, Any]
+"""A shard's result.json."""
+_VECTORS = ("action", "state")
+
+
+def upgrade_export(supply: Supply, export: Export, shard: Shard, step: Step, downloaded: Step) -> None:
+    if (receipt := step.outdated_receipt()) is None:
+        return
+    result, outputs = read_document(step.file("result.json")), step.outputs()
+    if not (result and step.is_intact()) or _shows_a_fault(
+        export, result, supply.job.export_folder(export, shard.split)
+    ):
+        return step.forget()
+    has_coarse_quantiles = any(each.narrow_columns().any() for each in _summaries(result))
+    if has_coarse_quantiles and export.format == "lerobot":  # Its episodes' own stats are in its files.
+        return step.forget()
+    if not downloaded.is_done():
+        if has_coarse_quantiles or _may_have_other_numbers(export, result):
+            return step.forget()
+    elif (stats := _stats_if_unchanged(supply, export, result)) is None:
+        return step.forget()
+    elif has_coarse_quantiles:
+        for name, group in result["groups"].items():
+            group["stats"] |= stats[name].stored()
+        write_document(step.file("result.json"), result)
+        outputs |= by_content(step.file("result.json"))
+    step.record(Outcome(receipt.counts, outputs, receipt.notes, receipt.warnings), receipt.seconds)
+
+
+def _summaries(result: _Result) -> Iterator[Summary]:
+    for group in result["groups"].values():
+        by_name = Summaries.from_stored(group["stats"]).by_name
+        yield from (by_name[name] for name in _VECTORS if name in by_name)
+
+
+def _shows_a_fault(export: Export, result: _Result, folder: Path) -> bool:
+    """By the export itself: a trimmed video that was left out, or a camera whose quaternion jumps."""
+    if any(each["reason"] == Reason.VIDEO_UNREADABLE for each in result["skipped"]):
+        return True
+    names = result["files"] if export.format == "cosmos" else ()
+    for path in (folder / name for name in names if PurePosixPath(name).parent.name == "camera"):
+        for _, lines in read_tar(path) if path.suffix == ".tar" else [(path.name, path.read_bytes())]:
+            quaternions = np.loadtxt(io.BytesIO(lines), usecols=range(4, 8), ndmin=2)
+            if not np.array_equal(quaternions, without_sign_jumps(quaternions)):
+                return True
+    return False
+
+
+def _may_have_other_numbers(export: Export, result: _Result) -> bool:
+    """Without the raw files, the settings must tell."""
+    is_franka = all(row["robot"] == "franka" and not row["filled_rows"] for row in result["episodes"].values())
+    is_same_action = export.action == "joint_pos" or (
+        export.action in ("joint_pos_rel", "commanded_action") and is_franka
+    )
+    return bool(result["episodes"]) and not (is_same_action and export.state == "joints")
+
+
+def _stats_if_unchanged(supply: Supply, export: Export, result: _Result) -> dict[str, Summaries] | None:
+    """Works out the actions and states again. Equal names, sums and ranges show that they are the same."""
+    tasks = [conversion_of(supply.job, row, [(export, Path())]) for row in result["episodes"].values()]
+    supply.progress.begin(f"compare {export.name} with the earlier release", len(tasks), "episodes")
+    stats: dict[str, Summaries] = defaultdict(Summaries)
+    for now in supply.executor.map(_without_pictures, tasks, timeout_s=CONVERSION_TIMEOUT_S):
+        if now is None or isinstance(now, Lost):
+            return None
+        if now.kind not in map(Kind.from_stored, result["groups"].get(now.group, {}).get("kinds", ())):
+            return None
+        stats[now.group].merge(now.stats)
+        supply.progress.advance()
+    for name, group in result["groups"].items():
+        for vector, summary in stats[name].stored().items():
+            if not np.allclose(summary["columns"], group["stats"][vector]["columns"], rtol=1e-9, atol=1e-12):
+                return None
+    return stats
+
+
+def _without_pictures(task: Conversion) -> Converted | None:
+    """None if the episode is now left out, or gets other videos or intrinsics."""
+    ((export, _),) = task.exports
+    try:
+        take = take_for(read_episode(task.file, task.traj, task.cameras), export, task.cameras, Footage(), task.robot)
+        for view in take.views:
+            if export.depth and view.camera.depth_video:
+                check_depth_video(Clip(view.camera.depth_video))
+            was_copied = export.format != "webdataset" and export.video == "copy" and view.keeps_every_pixel
+            is_stretched = export.format != "lerobot" and view.camera.stretch(*view.framing.source) != 1
+            if is_stretched or (was_copied and view.is_trimmed):
+                return None
+    except BadEpisode:
+        return None
+    return converted(take, export, [])
