@@ -16,6 +16,8 @@ _END = bytes(_BLOCK)
 _READ_AHEAD = 4 << 20
 _LARGE_MEMBER = 1 << 19
 _LONGEST_HEADER = 1 << 20
+_RECORDS = (20 * _BLOCK, 126 * _BLOCK, *(_BLOCK << power for power in range(16)))
+"""The sizes to a multiple of which writers pad a tar."""
 
 
 class Damage(MolmoAssetsError):
@@ -33,6 +35,8 @@ class LocalTar:
 
     def __init__(self, location: Location) -> None:
         self.location, self.size = location, 0
+        self.room_under_zeros = 0
+        """After a walk: how many members the zeros at which it ended could hide. 0 for a writer's padding."""
         self._descriptor: int | None = None
         self._stamp: tuple[int, int, int] | None = None
 
@@ -70,6 +74,7 @@ class LocalTar:
 class RemoteTar:
     def __init__(self, location: Location) -> None:
         self.location, self.size = location, 0
+        self.room_under_zeros = 0
         self._file: Any = None
         self._start, self._held = 0, b""
 
@@ -130,6 +135,49 @@ def members(tar: Tar) -> Iterator[Member]:
         if kind not in b"xLK":
             extended = {}
         offset = start + size + -size % _BLOCK
+    _check_end(tar, offset)
+
+
+def data_members(tar: Tar) -> Iterator[Member]:
+    return (member for member in members(tar) if not is_litter(member.name))
+
+
+def is_litter(name: str) -> bool:
+    """Whether macOS added it, on packing or copying a folder."""
+    *folders, last = name.split("/")
+    return last.startswith("._") or last in (".DS_Store", "__MACOSX") or "__MACOSX" in folders
+
+
+def _check_end(tar: Tar, offset: int) -> None:
+    """Zeros end a tar unless a header or a second end follows. Other bytes may, such as a signature."""
+    left = tar.size - offset
+    has_content, goes_on, zero_blocks = False, False, 0
+    for block in _blocks(tar, offset):
+        if block == _END:
+            zero_blocks += 1
+        elif any(block):
+            if goes_on := _is_header(block) or (zero_blocks < 2 and not has_content):
+                break
+            has_content, zero_blocks = True, 0
+    if goes_on or (has_content and zero_blocks >= 2):
+        tar.room_under_zeros = left // _BLOCK
+        raise Damage(f"{tar.location} has zeros in place of a header at byte {offset}")
+    if not (has_content or any(tar.size % record == 0 and left - 2 * _BLOCK < record for record in _RECORDS)):
+        tar.room_under_zeros = left // _BLOCK
+
+
+def _blocks(tar: Tar, offset: int) -> Iterator[bytes]:
+    for start in range(offset, tar.size, _LARGE_MEMBER):
+        chunk = tar.read(start, min(_LARGE_MEMBER, tar.size - start))
+        yield from (chunk[at : at + _BLOCK] for at in range(0, len(chunk), _BLOCK))
+
+
+def _is_header(block: bytes) -> bool:
+    try:
+        _size(block, {})
+    except ValueError:
+        return False
+    return True
 
 
 def _size(header: bytes, extended: dict[bytes, bytes]) -> int:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -15,7 +15,7 @@ from molmo_assets.documents import FORMAT_VERSION
 from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, suggest
 from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE, PER_PIXEL_KEYS
 from molmo_assets.formats.registry import FORMAT_VERSIONS
-from molmo_assets.formats.tars import Damage, members, open_tar
+from molmo_assets.formats.tars import Damage, data_members, is_litter, open_tar
 from molmo_assets.storage import Location
 
 Root = str | os.PathLike[str] | Mapping[str, Any]
@@ -38,6 +38,12 @@ class Shard:
         return (
             [self.folder / key / self.name for key in self.keys or ()] if self.is_paired else [self.folder / self.name]
         )
+
+
+class _Count(NamedTuple):
+    samples: int
+    room: int = 0
+    """How many more may lie under zeros."""
 
 
 def find_shards(root: Root, keys: Sequence[str] | None) -> list[Shard]:
@@ -149,24 +155,45 @@ def _counts_above(folder: Location) -> dict[str, int]:
 def _of_wdinfo(
     file: Location, wdinfo: dict[str, Any], keys: tuple[str, ...] | None, known: Mapping[str, int]
 ) -> list[Shard]:
-    names: list[str] = wdinfo["data_list"]
+    names: list[str] = [name for name in wdinfo["data_list"] if not is_litter(name)]
     if not names:
         return []
     if len(set(names)) < len(names):
         raise MolmoAssetsError(f"{file} lists {Counter(names).most_common(1)[0][0]} twice. Remove one.")
     folder, sizes = _trees(file, wdinfo["root"], names, keys)
     for key in set(keys or ()) - sizes.keys():
-        others = [name for name in folder.children() if name != file.name]
+        others = [name for name in folder.children() if name != file.name and not is_litter(name)]
         raise UsageError(f"{folder} has no tars for the key '{key}'. {suggest(key, others)}")
     keys, cheapest_first = keys or tuple(sizes), sorted(sizes, key=sizes.__getitem__)
 
-    def count(name: str) -> int:
-        return known.get((folder / "video" / name).url) or _count([folder / key / name for key in cheapest_first])
+    def count(name: str) -> _Count:
+        listed = known.get((folder / "video" / name).url)
+        return _Count(listed) if listed else _count([folder / key / name for key in cheapest_first])
 
     # chunk_size is only a hint, and ranks can share an epoch exactly only if they all know every count.
     with ThreadPoolExecutor(1 if folder.is_local else 16) as pool:
-        counts = list(pool.map(count, names))
+        counts = _with_lost_samples(file, wdinfo, list(pool.map(count, names)))
     return [Shard(folder, name, samples, keys, is_paired=True) for name, samples in zip(names, counts, strict=True)]
+
+
+def _with_lost_samples(file: Location, wdinfo: dict[str, Any], counts: list[_Count]) -> list[int]:
+    """A total may be a guess, so what it has too many counts as lost only where zeros could hide it."""
+    total, chunk_size = (wdinfo.get(name) for name in ("total_key_count", "chunk_size"))
+    found = [count.samples for count in counts]
+    if not isinstance(total, int) or (lacking := total - sum(found)) <= 0:
+        return found
+    fullest = max(chunk_size, *found) if isinstance(chunk_size, int) else total
+    for number, (samples, room) in enumerate(counts):
+        lost = min(lacking, room, fullest - samples)
+        found[number], lacking = samples + lost, lacking - lost
+    if lacking and divmod(total, len(counts)) != (chunk_size, 0):  # The usual estimate: every tar is full.
+        _log.warning(
+            "%s states %d samples, but its tars hold %d. Unless that is an estimate, copy the set again.",
+            file,
+            total,
+            sum(found),
+        )
+    return found
 
 
 def _trees(
@@ -188,18 +215,19 @@ def _trees(
     raise MolmoAssetsError(f"{file}: <key>/{names[0]} is neither beside it nor in {folders[-1]}. Correct its root.")
 
 
-def _count(tars: list[Location]) -> int:
+def _count(tars: list[Location]) -> _Count:
     """By the first tar that is whole. If none is, all that is lost counts as one damaged sample."""
-    most = 0
+    most = _Count(0)
     for location in tars:
         tar, count = open_tar(location), 0
         try:
-            for _ in members(tar):
+            for _ in data_members(tar):
                 count += 1
             if count:
-                return count
+                return _Count(count, tar.room_under_zeros)
+            most = max(most, _Count(0, tar.room_under_zeros))
         except Damage:
-            most = max(most, count + 1)
+            most = max(most, _Count(count + 1, tar.room_under_zeros))
         finally:
             tar.rest()
     return most

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from molmo_assets.formats.tars import Damage, Member, Tar, members, open_tar
+from molmo_assets.formats.tars import Damage, Member, Tar, data_members, open_tar
 from molmo_assets.loaders.shards import windows
 from molmo_assets.loaders.shards.roots import Shard
 
@@ -71,7 +71,7 @@ class Span:
 
 def _paired(shard: Shard, tars: list[Tar]) -> Iterator[_Found | str]:
     """For each position, the sample or what is wrong with it."""
-    streams, position = [members(tar) for tar in tars], 0
+    streams, position = [data_members(tar) for tar in tars], 0
     try:
         while any(row := [next(stream, None) for stream in streams]):
             stems = [member.name.rpartition(".")[0] or member.name if member else None for member in row]
@@ -98,7 +98,7 @@ def _windows(shard: Shard, tar: Tar) -> Iterator[_Found | str]:
     held: list[Member] = []
     key, position, fault = "", 0, None
     try:
-        for member in members(tar):
+        for member in data_members(tar):
             if (stem := member.name.partition(".")[0]) != key and held:
                 yield whole(key, held)
                 held, position = [], position + 1

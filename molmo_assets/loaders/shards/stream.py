@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from molmo_assets.digests import fingerprint
-from molmo_assets.errors import MolmoAssetsError, UsageError, is_machine_fault, suggest
+from molmo_assets.errors import MolmoAssetsError, UsageError, is_machine_fault, is_software_fault, suggest
 from molmo_assets.formats.tars import Damage
 from molmo_assets.loaders.shards.decoding import Decoder, decoder_for
 from molmo_assets.loaders.shards.order import Order, Seat, portion
@@ -103,6 +103,12 @@ class Stream:
             else:
                 values = decode_window(stored.contents, self.decoders)
         except Exception as error:  # Each library has its own for bad bytes.
+            if is_software_fault(error):
+                error.add_note(
+                    f"{where}: the decoder failed on {stored.key} by a fault of its own, not of the data. "
+                    "If it is not yours, upgrade molmo-assets or report this."
+                )
+                raise
             if is_machine_fault(error):
                 raise
             raise Damage(f"{where}: {stored.key} cannot be decoded ({type(error).__name__}: {error})") from error

@@ -52,17 +52,28 @@ def decode_window(contents: Mapping[str, tuple[str, bytes]], custom: Mapping[str
                     grids[name][at] = value
         elif decode is decoding.npz and label in _PER_WINDOW:
             for content in grid.values():
-                grids[label] |= decode(content)
+                grids[label] |= _as_grid(label, decode(content))
         else:
             grids[label] = {at: decode(content) for at, content in grid.items()}
     if isinstance(next(iter(grids.get("action", {}).values()), None), dict):
         chunks = grids["action"]
+        if not all(isinstance(chunk, dict) for chunk in chunks.values()):
+            raise ValueError("its actions are not all stored alike")
         grids["action"] = {at: chunk["action"] for at, chunk in chunks.items()}
         grids["action_is_pad"] = {at: chunk["is_pad"] for at, chunk in chunks.items()}
     if "optical_flow" in grids:
         # The first frame and padding have none, so its frames are not those of the pictures.
         grids["optical_flow_timestep"] = {at: np.array(at[0]) for at in grids["optical_flow"]}
     return sample | {name: _arranged(name, _by_camera(grid)) for name, grid in grids.items()}
+
+
+def _as_grid(label: str, value: Any) -> _Grid:
+    def is_place(at: Any) -> bool:
+        return isinstance(at, tuple) and len(at) == 2 and all(isinstance(n, int | np.integer) for n in at)
+
+    if not isinstance(value, dict) or not all(map(is_place, value)):
+        raise ValueError(f"its {label} is not stored by time and camera")
+    return value
 
 
 def _by_camera(grid: _Grid) -> list[list[Any]]:
