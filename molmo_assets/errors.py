@@ -136,6 +136,11 @@ def explain_os_error(error: OSError, where: object) -> MolmoAssetsError:
         return FatalError(
             f"{path}: the disk is full ({error.strerror}). Free some space and run again; finished work is kept."
         )
+    if error.errno == errno.ENOLCK:
+        return FatalError(
+            f"{path}: its file system cannot lock files, and locks keep runs apart. Use a folder on a local disk, or "
+            "have this one mounted with locks: NFS 4, NFS 3 with its lock service, or Lustre with the option flock."
+        )
     return MolmoAssetsError(f"{path}: {error.strerror or error}. Check the path and its permissions.")
 
 

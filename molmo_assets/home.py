@@ -4,9 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from molmo_assets.errors import UsageError
+from molmo_assets.locks import FileLock
 
 HOME_VARIABLE = "MOLMO_ASSETS_HOME"
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from molmo_assets.digests import fingerprint
@@ -19,6 +18,7 @@ from molmo_assets.errors import FatalError, UsageError
 from molmo_assets.files import write_bytes
 from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.scratch import Blob
+from molmo_assets.locks import FileLock
 from molmo_assets.recipe.settings import Latents
 from molmo_assets.video.depth import FARTHEST_M
 

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
-
 from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import FatalError, MolmoAssetsError
+from molmo_assets.locks import FileLock
 
 _T = TypeVar("_T")
 _log = logging.getLogger("molmo_assets")

@@ -9,9 +9,10 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import Timeout
 
-from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.errors import FatalError, MolmoAssetsError
+from molmo_assets.locks import FileLock
 from molmo_assets.video.decoder import Clip
 from molmo_assets.video.pyav import PyAVDecoder
 
@@ -61,12 +62,16 @@ def own_gpu() -> int:
 
 
 @cache
-def _seat(pid: int) -> tuple[int, BaseFileLock]:
+def _seat(pid: int) -> tuple[int, FileLock | None]:
     """The lowest number that no living process of this user holds. The lock ends with the process."""
     numbers = count()
     while True:
         number = next(numbers)
         lock = FileLock(Path(tempfile.gettempdir(), f"molmo-assets-gpu-{os.getuid()}-{number}"), thread_local=False)
-        with suppress(Timeout):
+        try:
             lock.acquire(blocking=False)
-            return number, lock
+        except Timeout:
+            continue
+        except FatalError:  # Without locks, process ids spread the work well enough.
+            return pid, None
+        return number, lock

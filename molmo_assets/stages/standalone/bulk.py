@@ -8,10 +8,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow.compute as pc
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from molmo_assets.documents import read_document, write_document
 from molmo_assets.errors import UsageError, explaining_os_errors, suggest
+from molmo_assets.locks import FileLock
 from molmo_assets.progress import Progress
 from molmo_assets.source.download import ShardDownload, download
 from molmo_assets.source.layout import Package, camera_of_video, shard_key, shard_path
