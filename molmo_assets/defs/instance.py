@@ -1,7 +1,10 @@
 """The home's Dagster instance. It records the work; losing it loses none."""
 
+import os
+import re
 import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -13,6 +16,7 @@ from molmo_assets.defs.naming import COMMAND_TAG
 from molmo_assets.errors import FatalError, explaining_os_errors
 from molmo_assets.files import write_bytes
 from molmo_assets.home import Home
+from molmo_assets.locks import require_record_locks
 
 _CONFIG = b"""\
 telemetry: {enabled: false}
@@ -23,6 +27,8 @@ concurrency: {runs: {max_concurrent_runs: 2}}
 compute_logs: {module: dagster._core.storage.noop_compute_log_manager, class: NoOpComputeLogManager}
 """
 _BUSY_S = 30
+_MISREAD = re.compile(r"[?%*\[]")
+_THIS_PROCESS = Path("/proc/self")
 _UNFINISHED = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED]
 
 
@@ -34,13 +40,39 @@ def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
                 _create(home)
             elif not (home.dagster / "dagster.yaml").exists():
                 write_bytes(home.dagster / "dagster.yaml", _CONFIG)
-        with dg.DagsterInstance.from_config(str(home.dagster)) as instance, _kept_open(home):
+        with _instance_in(home.dagster) as instance, _kept_open(home):
             yield instance
     except (DatabaseError, sqlite3.DatabaseError) as error:
+        require_record_locks(home.root)
         raise FatalError(
             f"{home.dagster}: Dagster cannot keep its records ({getattr(error, 'orig', error)}). If the disk is full, "
             "free some space and run again. If they are damaged, delete that folder, which loses only history."
         ) from None
+
+
+@contextmanager
+def plain_path(folder: Path) -> Iterator[str]:
+    """A path to the folder that Dagster cannot misread, good in our children too until the block ends.
+
+    Dagster pastes its folder unescaped into SQLite URLs and glob patterns. It stores no path, so any name will do.
+    """
+    if not _MISREAD.search(str(folder)):
+        yield str(folder)
+        return
+    with ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, descriptor)
+        alias = _THIS_PROCESS.resolve() / "fd" / str(descriptor)
+        if not alias.is_dir():  # Only Linux has these links, which not even a kill leaves behind.
+            alias = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="molmo-assets-")), "dagster")
+            alias.symlink_to(folder.absolute())
+        yield str(alias)
+
+
+@contextmanager
+def _instance_in(folder: Path) -> Iterator[dg.DagsterInstance]:
+    with plain_path(folder) as path, dg.DagsterInstance.from_config(path) as instance:
+        yield instance
 
 
 @contextmanager
@@ -57,7 +89,7 @@ def _create(home: Home) -> None:
     partial = home.root / ".dagster.partial"
     shutil.rmtree(partial, ignore_errors=True)
     write_bytes(partial / "dagster.yaml", _CONFIG)
-    with dg.DagsterInstance.from_config(str(partial)) as instance:
+    with _instance_in(partial) as instance:
         instance.get_runs_count()
         instance.all_asset_keys()
         instance.all_instigator_state()

@@ -12,7 +12,7 @@ from contextlib import suppress
 import requests
 from filelock import Timeout
 
-from molmo_assets.defs.instance import close_abandoned_runs, close_runs_of_a_dead_server, open_instance
+from molmo_assets.defs.instance import close_abandoned_runs, close_runs_of_a_dead_server, open_instance, plain_path
 from molmo_assets.defs.naming import register_partitions
 from molmo_assets.errors import MolmoAssetsError, UsageError
 from molmo_assets.home import HOME_VARIABLE, Home
@@ -29,12 +29,13 @@ def serve_ui(home: Home, port: int, module: str, on_ready: Callable[[str], None]
     try:
         with home.lock("ui").acquire(blocking=False):
             _tidy_instance(home)
-            _serve(home, port, module, on_ready)
+            with plain_path(home.dagster) as dagster_home:
+                _serve(home, dagster_home, port, module, on_ready)
     except Timeout:
         raise UsageError(f"A UI is already running for {home.root}. Use that one, or stop it first.") from None
 
 
-def _serve(home: Home, port: int, module: str, on_ready: Callable[[str], None]) -> None:
+def _serve(home: Home, dagster_home: str, port: int, module: str, on_ready: Callable[[str], None]) -> None:
     log = home.dagster / "ui.log"
     # Dagster ends when this pipe closes, so it cannot outlive us, even if we are killed.
     watched, held = os.pipe()
@@ -44,7 +45,7 @@ def _serve(home: Home, port: int, module: str, on_ready: Callable[[str], None]) 
             [*command, "--shutdown-pipe", str(watched)],
             pass_fds=[watched],
             cwd=home.dagster,
-            env=os.environ | {"DAGSTER_HOME": str(home.dagster), HOME_VARIABLE: str(home.root)},
+            env=os.environ | {"DAGSTER_HOME": dagster_home, HOME_VARIABLE: str(home.root)},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
