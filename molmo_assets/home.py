@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from molmo_assets.errors import UsageError
+from molmo_assets.errors import UsageError, require_utf8_folder
 from molmo_assets.locks import FileLock
 
 HOME_VARIABLE = "MOLMO_ASSETS_HOME"
@@ -17,6 +17,7 @@ class Home:
     @classmethod
     def locate(cls, given: str | os.PathLike[str] | None = None) -> "Home":
         root = Path(given or os.environ.get(HOME_VARIABLE) or "molmo-home").expanduser().resolve()
+        require_utf8_folder(root)
         if root.exists() and not root.is_dir():
             raise UsageError(f"{root} is a file, so it cannot be the home. Give --home a folder.")
         return cls(root)

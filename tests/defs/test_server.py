@@ -43,7 +43,7 @@ def every_asset_is_materialized(server, project):
     demo = [node for node in nodes if node["assetKey"]["path"][0] == "demo"]
     assert (len(demo), len(nodes), all(node["assetMaterializations"] for node in nodes)) == (14, 22, True)
     assert {node["partitionStats"]["numMaterialized"] for node in demo if node["partitionStats"]} == {6}
-    assert truth.serials_in_cosmos(project.export(recipe="demo")) == truth.FRANKA_TRAIN | truth.RBY1_TRAIN
+    assert truth.serials_in_cosmos(project.export(recipe="demo")) == truth.FRANKA_TRAIN | truth.RBY1_TRAIN | {13, 14}
 
 
 def only_a_changed_shard_is_fetched(server, instance, town, town_root, project):

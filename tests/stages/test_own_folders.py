@@ -78,8 +78,9 @@ def test_a_name_that_is_not_utf8_costs_only_what_bears_it(own, project, name):
     assert "is not UTF-8" in cli("repair", project.folder / "own", status=1).err
 
 
-def test_a_source_or_export_below_such_a_name_is_refused_with_the_remedy(own, project):
+def test_a_source_home_or_export_below_such_a_name_is_refused_with_the_remedy(own, project):
     folder = (project.folder / "own").rename(project.folder / LATIN_1)
+    assert "not UTF-8. Rename that folder" in cli("status", "--home", folder / "home", status=2).err
     assert "not UTF-8. Rename that folder" in cli("validate", folder, status=2).err
     assert "not UTF-8. Rename that folder" in convert(project.folder, folder / "out", "cosmos", status=2)["error"]
 
