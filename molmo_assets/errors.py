@@ -84,7 +84,8 @@ class BadEpisode(MolmoAssetsError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid spelling, or else lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    completions = [choice for choice in by_lower_case if choice.startswith(word.lower())]
+    nearest = difflib.get_close_matches(word.lower(), completions or by_lower_case, n=1)
     if nearest:
         return f"Did you mean '{by_lower_case[nearest[0]]}'?"
     return f"Choose from: {', '.join(by_lower_case.values()) or '(there are none)'}."

@@ -66,7 +66,8 @@ def test_a_video_that_is_flagged_as_turned_or_mirrored_is_refused_by_name(root, 
 
 def test_a_title_that_is_not_utf8_is_no_matter(root):
     video = STORED[2].video(root, WRIST)
-    assert b"VideoHandler" in (content := video.read_bytes())
+    content = video.read_bytes()
+    assert b"VideoHandler" in content
     video.write_bytes(content.replace(b"VideoHandler", b"Vid\xe9oHandler"))
     assert probe(Clip(video)).frames == 52
 

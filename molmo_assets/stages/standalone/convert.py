@@ -136,9 +136,7 @@ def _run(job: Job, export: Export, earlier: Sequence[Path], executor: Executor, 
     if not rejected.kept:
         kind = UsageError if rejected.counts.keys() & set(MISFITS) else MolmoAssetsError
         extent = "" if len(misfits) == len(job.shards) else " so far, so it stopped early"
-        raise kind(
-            f"{job.recipe.label}: no episode is valid{extent}. Nothing was exported, and any earlier export stays.\n{rejected}"
-        )
+        raise kind(f"{job.recipe.label}: no episode is valid{extent}. Any earlier export stays.\n{rejected}")
     for shard in misfits:
         warnings += export_shard(job, shard, export, executor, progress).warnings
     published = publish_export(job, export, progress)
