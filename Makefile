@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # Workers and commands start hundreds of times, and would compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-latents conformance bench stress
+.PHONY: demo test lint test-installs test-install-newest test-install-oldest test-latents conformance bench stress
 
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)
@@ -20,6 +20,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# constraints.txt would hide a false lower bound, and a new release that breaks us.
+test-installs: test-install-newest test-install-oldest
+
+test-install-newest test-install-oldest: test-install-%: | $(BIN)/python
+	$(BIN)/python .ci/installs.py $*
 
 # These are too heavy for CI.
 stress: $(VENV)/.installed-dev
@@ -48,7 +54,7 @@ $(LEROBOT_ENV)/.installed:
 	touch $@
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "Python 3.11 to 3.14 is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
