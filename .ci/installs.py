@@ -116,14 +116,14 @@ def ask(programs: Path, *arguments: str, cwd: Path) -> Any:
 def check(programs: Path, folder: Path) -> str:
     demo = ask(programs, "demo", "--no-ui", cwd=folder)
     exported = {each["name"]: each["episodes"] for each in demo["exports"] if each["complete"]}
-    expected = dict.fromkeys(("cosmos", "webdataset", "radym", "lerobot"), 8)
+    expected = dict.fromkeys(("cosmos", "webdataset", "radym", "lerobot"), 10)
     # Exact counts, because a library that fails on some videos would only make more episodes invalid.
-    if (demo["state"], demo["valid"], demo["invalid"], exported) != ("up to date", 8, 4, expected):
-        raise Failure(f"The demo should export 8 of its 12 episodes to each format:\n{json.dumps(demo, indent=2)}")
+    if (demo["state"], demo["valid"], demo["invalid"], exported) != ("up to date", 10, 4, expected):
+        raise Failure(f"The demo should export 10 of its 14 episodes to each format:\n{json.dumps(demo, indent=2)}")
     doctor = ask(programs, "doctor", cwd=folder)
     if not doctor["ok"]:
         raise Failure(f"The doctor finds fault:\n{json.dumps(doctor, indent=2)}")
-    return f"the demo is up to date, with 8 episodes in each of {', '.join(exported)}; the doctor finds no fault"
+    return f"the demo is up to date, with 10 episodes in each of {', '.join(exported)}; the doctor finds no fault"
 
 
 def main() -> None:

@@ -70,7 +70,7 @@ def _encoding(path: Path, motion: Motion, camera: str, *, is_depth: bool) -> Ite
     options["x264-params"] = "cpu-independent=1"
     with av.open(path, "w") as container:
         stream: Any = container.add_stream("libx264rgb" if is_depth else "libx264", rate, options)
-        stream.width, stream.height, stream.pix_fmt = (
+        stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = (
             lens.width,
             lens.height,
             "rgb24" if is_depth else "yuv420p",

@@ -68,7 +68,7 @@ def _spread_frames(clip: Clip) -> list[Picture]:
     with open_video(clip) as (container, stream):
         packets = [(each.pts, each) for each in container.demux(stream) if each.size and each.pts is not None]
         times = sorted(time for time, packet in packets if not packet.is_discard)
-        if not (times and stream.width and stream.height):
+        if not (times and stream.codec_context.width and stream.codec_context.height):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is empty.")
         wanted = {times[round(place)] for place in np.linspace(0, len(times) - 1, _FRAMES)}
         needed: set[int] = set()
@@ -78,8 +78,11 @@ def _spread_frames(clip: Clip) -> list[Picture]:
             if time in wanted:
                 needed.update(range(keyframe, index + 1))
 
-        scale = min(_FRAME_BOX[0] / stream.width, _FRAME_BOX[1] / stream.height)
-        width, height = max(1, round(stream.width * scale)), max(1, round(stream.height * scale))
+        scale = min(_FRAME_BOX[0] / stream.codec_context.width, _FRAME_BOX[1] / stream.codec_context.height)
+        width, height = (
+            max(1, round(stream.codec_context.width * scale)),
+            max(1, round(stream.codec_context.height * scale)),
+        )
         codec, pictures = stream.codec_context, []
         for each in (*(packets[index][1] for index in sorted(needed)), None):
             codec.skip_frame = "DEFAULT" if each is None or each.pts in wanted else "NONREF"

@@ -101,7 +101,7 @@ def _encode(frames: Iterable[Picture], size: tuple[int, int], steps: int) -> byt
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="webm", options={"fflags": "+bitexact"}) as container:
         stream: Any = container.add_stream("libvpx-vp9", RATE, options)
-        (stream.width, stream.height), stream.pix_fmt = size, "yuv420p"
+        (stream.codec_context.width, stream.codec_context.height), stream.codec_context.pix_fmt = size, "yuv420p"
         # Untagged, a browser would guess another matrix, and depth would not match its scale.
         stream.codec_context.colorspace, stream.codec_context.color_range = _BT601, _LIMITED_RANGE
         for step, picture in enumerate(frames):

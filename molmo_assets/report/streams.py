@@ -42,11 +42,15 @@ class Stream:
         clip = Clip(video)
         with open_video(clip, to_decode=False) as (_, stream):
             frames = sum(not entry.is_discard for entry in stream.index_entries)
-            if not (frames and stream.width and stream.height):
+            if not (frames and stream.codec_context.width and stream.codec_context.height):
                 raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is empty.")
-            scale = min(1, _LONGEST_SIDE / max(stream.width, stream.height))
+            scale = min(1, _LONGEST_SIDE / max(stream.codec_context.width, stream.codec_context.height))
             return cls(
-                clip, is_depth, frames, max(1, round(stream.width * scale)), max(1, round(stream.height * scale))
+                clip,
+                is_depth,
+                frames,
+                max(1, round(stream.codec_context.width * scale)),
+                max(1, round(stream.codec_context.height * scale)),
             )
 
     def pictures(self) -> Iterator[Picture | None]:

@@ -49,11 +49,13 @@ def probe(clip: Clip) -> VideoInfo:
             if entry.size <= 0 or entry.pos < 0 or entry.pos + entry.size > file_size:
                 raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")
             frames += not entry.is_discard
-        if not (stream.width and stream.height and stream.average_rate):
+        if not (stream.codec_context.width and stream.codec_context.height and stream.average_rate):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} states no picture size or frame rate.")
         _require_upright(clip, file_size)
         is_trimmed = frames < len(stream.index_entries)
-        return VideoInfo(frames, stream.width, stream.height, float(stream.average_rate), is_trimmed)
+        return VideoInfo(
+            frames, stream.codec_context.width, stream.codec_context.height, float(stream.average_rate), is_trimmed
+        )
 
 
 def _require_upright(clip: Clip, size: int) -> None:

@@ -33,7 +33,10 @@ def write_video(path: Path, frames: Iterable[av.VideoFrame], size: tuple[int, in
     rate = Fraction(fps).limit_denominator(1000)
     with av.open(str(path), "w", format="mp4") as container:
         stream: Any = container.add_stream(codec.name, rate, {**codec.options, "threads": "1"})
-        (stream.width, stream.height), stream.pix_fmt = size, codec.pixel_format
+        (stream.codec_context.width, stream.codec_context.height), stream.codec_context.pix_fmt = (
+            size,
+            codec.pixel_format,
+        )
         for index, frame in enumerate(frames):
             # A decoded frame remembers its type, which the encoder would take for an order.
             frame.pts, frame.time_base, frame.pict_type = index, 1 / rate, PictureType.NONE

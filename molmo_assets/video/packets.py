@@ -28,7 +28,7 @@ class Packets:
 def packets_for_gpu(clip: Clip) -> Packets | None:
     """None for a clip that stays on the CPU: depth, and whatever a GPU might refuse or get wrong."""
     with open_video(clip, to_decode=False) as (container, stream):
-        size, setup = (stream.width, stream.height), stream.codec_context.extradata or b""
+        size, setup = (stream.codec_context.width, stream.codec_context.height), stream.codec_context.extradata or b""
         is_h264 = stream.codec_context.name == "h264" and len(setup) > 4 and setup[0] == 1
         if not (is_h264 and setup[1] in _PROFILES and all(side in _SIDES for side in size)):
             return None

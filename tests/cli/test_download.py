@@ -206,6 +206,9 @@ def test_a_misspelt_camera_stops_after_one_shard(hub, dest):
 def test_a_long_wait_is_announced_and_ctrl_c_ends_it(hub, dest):
     hub.fail((429, {"RateLimit": '"resolvers";r=0;t=300'}), times=20)
     with start_cli("download", dest, "--all", "-y") as run:
-        assert any("Waiting 300 s: the hub's rate limit" in line for line in run.stderr)
-        run.send_signal(signal.SIGINT)
-        assert run.wait(timeout=100) == 130
+        try:
+            assert any("Waiting 300 s: the hub's rate limit" in line for line in run.stderr)
+            run.send_signal(signal.SIGINT)
+            assert run.wait(timeout=100) == 130
+        finally:
+            run.kill()

@@ -92,7 +92,7 @@ def _check_rows(path: Path, episodes: Sequence[_Row], info: _Row) -> None:
 
 def _check_video(path: Path, spans: Sequence[tuple[float, int]], fps: int, shape: list[int]) -> None:
     with open_video(Clip(path), to_decode=False) as (container, stream):
-        expect("the picture size", [stream.height, stream.width], shape[:2])
+        expect("the picture size", [stream.codec_context.height, stream.codec_context.width], shape[:2])
         packets = [(packet.pts or 0, packet.is_keyframe) for packet in container.demux(stream) if packet.size]
         tick = float(stream.time_base or 0)
     times, is_keyframe = (np.array(column) for column in zip(*sorted(packets), strict=True))

@@ -117,7 +117,7 @@ def _picture_summary(video: Path, is_depth: bool) -> Summary:
     """Of keyframes alone, which decode without the rest: copying stays cheap."""
     pixels = []
     with open_video(Clip(video), to_decode=False) as (container, stream):
-        step = max(1, int((stream.width * stream.height / _SAMPLED_PIXELS) ** 0.5))
+        step = max(1, int((stream.codec_context.width * stream.codec_context.height / _SAMPLED_PIXELS) ** 0.5))
         keyframes = [packet for packet in container.demux(stream) if packet.is_keyframe]
         for packet in (*keyframes, None):
             for frame in stream.codec_context.decode(packet):
