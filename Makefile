@@ -29,7 +29,7 @@ test-install-newest test-install-oldest: test-install-%: | $(BIN)/python
 
 # These are too heavy for CI.
 stress: $(VENV)/.installed-dev
-	STRESS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/stress tests/compute/test_ray.py tests/defs/test_server.py $(ARGS)
+	STRESS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/stress tests/compute/test_ray.py tests/defs/test_server.py tests/defs/test_odd_homes.py $(ARGS)
 
 test-latents: .venv-latents/.installed
 	TEST_TEXT_ENCODER="$$(HF_HUB_DISABLE_TELEMETRY=1 .venv-latents/bin/python -c '$(FETCH_T5)')" \

@@ -60,7 +60,7 @@ def metadata_of(receipt: Receipt) -> dict[str, Any]:
     for name, note in receipt.notes.items():
         if note and name in ("reasons", "left_out"):
             metadata[name] = dg.MetadataValue.md(table(["reason", "episodes"], note.items()))
-        elif note and name not in ("amended", "choice", "content", "rejections", "revision", "shares"):
+        elif note and name not in ("amended", "choice", "content", "rejections", "revision", "shares", "unchecked"):
             metadata[name] = note if isinstance(note, str) else dg.MetadataValue.json(note)
     if warnings := receipt.warnings[:_WARNINGS_KEPT]:
         metadata["warnings"] = dg.MetadataValue.json(warnings)

@@ -24,6 +24,7 @@ from molmo_assets.stages.exporting.publish import remove_replaced_files
 from molmo_assets.stages.job import Job
 from molmo_assets.stages.plan import plan, plan_shard
 from molmo_assets.stages.rejections import rejections_of, rejections_so_far, why_nothing_is_kept
+from molmo_assets.stages.upgrading.exports import unchecked_warnings
 
 _MISFITS_BEFORE_STOPPING = 3
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -102,7 +103,7 @@ class _Run:
         }
         due = {key: wanted for key, wanted in due.items() if wanted}
         self.progress.begin_shards(len(due))
-        has_succeeded, misfits = len(due) < len(planned), {}
+        has_succeeded, misfits, misfit_configs = len(due) < len(planned), {}, set[str]()
         rejected, shards = rejections_so_far(job, planned), {each.shard.key: each.shard for each in planned}
         known = {key for key, each in zip(shards, planned, strict=True) if rejections_of(job, each).counts}
         for key, wanted in due.items():
@@ -112,6 +113,9 @@ class _Run:
             # Files that may be evicted are claimed first, by `downloaded`.
             first = min(stages.index(wanted[0]), len(common) if self.recipe.keep_raw else common.index("downloaded"))
             chain = list(dict.fromkeys([*common[first:], *wanted]))
+            if not has_succeeded and shards[key].config in misfit_configs and len(misfits) >= _MISFITS_BEFORE_STOPPING:
+                misfits[key] = chain  # Left for later: the recipe may fit another config.
+                continue
             errors = [failure.error for failure in self.materialize(chain, key)]
             now = plan_shard(Job.load(self.home, self.recipe), shards[key], check_files=False)
             if not errors and (more := [stage for stage in now.pending if stage not in chain]):
@@ -122,7 +126,8 @@ class _Run:
             has_succeeded |= not errors
             if not has_succeeded and any(isinstance(error, UsageError) for error in errors):
                 misfits[key] = chain
-            if any(isinstance(error, FatalError) for error in errors) or len(misfits) == _MISFITS_BEFORE_STOPPING:
+                misfit_configs.add(shards[key].config)
+            if any(isinstance(error, FatalError) for error in errors):
                 return
         if not has_succeeded:
             return
@@ -135,6 +140,7 @@ class _Run:
         agenda.release_what_is_done(job)
         mirrored = {export.name for export in self.recipe.exports if export.to}
         steps, planned = agenda.fan_in_steps(job)
+        self.report.warnings += unchecked_warnings(job, planned)
         due = [
             name
             for name, step in steps.items()

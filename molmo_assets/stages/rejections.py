@@ -60,6 +60,8 @@ class Rejections:
     def calls_for_a_stop(self, job: Job) -> bool:
         """Whether all so far were rejected for one reason, which the rest would most likely share."""
         is_enough = sum(self.surprises.values()) >= _EPISODES_BEFORE_STOPPING or self.shards >= _SHARDS_BEFORE_STOPPING
+        if "select.where" in self.counts:  # A rare filter meets scattered damage long before its first match.
+            is_enough = sum(self.surprises.values()) - self.counts[Reason.H5_UNREADABLE] >= _EPISODES_BEFORE_STOPPING
         return not self.kept and len(self.surprises) == 1 and is_enough and job.recipe.validation.max_invalid != 1
 
     def explain(self, job: Job, *, is_finished: bool) -> str:

@@ -11,6 +11,7 @@ from molmo_assets.defs.instance import open_instance
 from molmo_assets.home import Home
 from tests.support.commands import Project, cli
 from tests.support.server import serving
+from tests.support.stress import scaled
 from tests.support.workers import eventually
 
 ODD = "why? my%20data #1 [x] *"
@@ -52,9 +53,14 @@ def test_commands_the_server_and_the_daemon_work_there(house, tmp_path):
     project.run(source={"folder": str(house)})
     assert "mugs" in cli("status", "--home", project.home).out
     assert project.query("SELECT count(*) AS n FROM episodes") == [{"n": 2}]
+    if scaled(False, True):
+        assert_the_server_and_the_daemon_work(project)
+    assert [path.name for path in (tmp_path / "above").iterdir()] == [ODD]
+    assert list(project.home.parent.iterdir()) == [project.home]
+
+
+def assert_the_server_and_the_daemon_work(project):
     with serving(project.home) as server, open_instance(Home(project.home)) as instance:
         runs = server.ask("{runsOrError {... on Runs {results {status}}}}")["results"]
         assert runs and runs == [{"status": "SUCCESS"}] * instance.get_runs_count()
         eventually(instance.get_daemon_heartbeats, 240)
-    assert [path.name for path in (tmp_path / "above").iterdir()] == [ODD]
-    assert list(project.home.parent.iterdir()) == [project.home]

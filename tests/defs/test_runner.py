@@ -72,7 +72,7 @@ def test_odd_packages_and_broken_files_are_named_and_sink_nothing(hub, project, 
     )
     assert [skipped["reason"] for skipped in project.document()["skipped"]] == ["camera_invalid"]
     assert truth.serials_in_cosmos(project.export()) == {1}
-    assert json.loads(truth.read_cosmos(project.export())[0]["metas"])["framerate"] == 15.15
+    assert json.loads(truth.read_cosmos(project.export())[0]["metas"])["framerate"] == 1000 / 66
     assert project.run()["work"] == {}
 
 

@@ -92,3 +92,9 @@ def test_convert_fails_likewise(town_root, tmp_path):
         in convert(house, tmp_path / "out", "cosmos", "--cameras", WRIST, status=1)["error"]
     )
     assert not (tmp_path / "out/export.json").exists()
+
+
+def test_a_rare_filter_gets_past_scattered_damage(spoiled, project):
+    spoiled(lambda house: int(house.name[6:]) % 2 or next(house.glob("*.h5")).write_bytes(b"not HDF5"), first=6)
+    report = project.run(source={"max_shards": 4}, cameras=[WRIST], select={"where": "object = 'kettle'"})
+    assert (report["state"], report["exports"][0]["episodes"]) == ("up to date", 1)

@@ -1,6 +1,7 @@
 """Homes in which 0.2 left wrong results. Those are redone, and nothing else."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -86,11 +87,20 @@ def test_raw_files_that_were_removed_are_fetched_again_only_for_a_wrong_export(s
     report = project.run("sound", **keys)
     assert (report["state"], converted(report), hub.shard_bytes_since_last_asked()) == ("up to date", {}, 0)
     assert truth.checksums(project.home / "exports") == before
+    assert "1 of 1 shards from release 0.2 that were not checked" in project.run("sound", **keys)["warnings"][0]
     known = "SELECT object, object_id IS NOT NULL AS has_id, frames FROM episodes ORDER BY traj"
     assert [list(row.values()) for row in project.query(known)] == [["mug", False, 6], [None, False, 6]]
     assert converted(project.run("sound", **keys | {"exports": ["cosmos", "radym"]})) == {"radym_shards": 1}
+    assert not any("0.2" in warning for warning in project.run("sound", **keys)["warnings"])
     assert [list(row.values()) for row in project.query(known)] == [["mug", True, 6]] * 2
 
     project = stored("lean-poses")
     assert converted(project.run("poses", **RECIPES["lean-poses"]["poses"])) == {"poses_shards": 1}
     assert project.document("poses", "poses")["groups"][0]["action_names"][-2:] == ["arm_qz", "gripper_0"]
+
+
+def test_an_export_is_compared_when_another_one_brings_its_raw_files_back(stored, executor):
+    project, keys = stored("kept"), RECIPES["kept"]["all"] | {"keep_raw": False}
+    shutil.rmtree(project.home / "raw")
+    assert converted(project.run("all", **keys)) == {"cosmos_shards": 3, "lerobot_shards": 2, "poses_shards": 4}
+    assert_as_in_a_new_home(project, executor, "all", keys, ["cosmos", "poses"])

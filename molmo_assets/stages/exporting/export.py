@@ -12,6 +12,7 @@ from molmo_assets.digests import Checksum, fingerprint
 from molmo_assets.documents import write_document
 from molmo_assets.errors import BadEpisode, MolmoAssetsError, Reason, UsageError
 from molmo_assets.formats.base import Sample
+from molmo_assets.formats.description import EXPORT_FILE
 from molmo_assets.formats.grouping import Kind, refuse_mixture
 from molmo_assets.formats.registry import load_format
 from molmo_assets.progress import Progress
@@ -183,9 +184,14 @@ class _ShardExport:
         if self.error:
             raise self.error
         if self.skipped and not self.episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
+            is_wrong = any(each["reason"] == Reason.ACTIONS_WRONG for each in self.skipped)
+            earlier = (
+                f"\nIf {self.folder} was exported with this `action`, it holds those wrong numbers: do not train on it."
+            )
             raise UsageError(
                 f"{self.job.recipe.label}: export '{self.export.name}' fits no episode of {self.shard.key}. "
                 f"Check its keys.\n{Rejections.among(self.skipped)}"
+                f"{earlier * (is_wrong and (self.folder / EXPORT_FILE).exists())}"
             )
 
     def _place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:

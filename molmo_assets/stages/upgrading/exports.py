@@ -2,14 +2,14 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from molmo_assets.compute.executor import Lost
-from molmo_assets.documents import read_document, write_document
+from molmo_assets.documents import is_outdated, read_document, write_document
 from molmo_assets.errors import BadEpisode, Reason
 from molmo_assets.formats.grouping import Kind
 from molmo_assets.formats.take import Footage
@@ -21,7 +21,8 @@ from molmo_assets.source.episodes import read_episode
 from molmo_assets.stages.exporting.export import CONVERSION_TIMEOUT_S, conversion_of
 from molmo_assets.stages.exporting.tasks import Conversion, Converted, converted, take_for
 from molmo_assets.stages.fetching.fetch import Supply
-from molmo_assets.stages.job import Shard
+from molmo_assets.stages.job import Job, Shard
+from molmo_assets.stages.plan import ShardPlan
 from molmo_assets.stages.receipts import Outcome, Step, by_content
 from molmo_assets.video.decoder import Clip
 from molmo_assets.video.depth import check_depth_video
@@ -29,10 +30,24 @@ from molmo_assets.video.depth import check_depth_video
 _Result = dict[str, Any]
 """A shard's result.json."""
 _VECTORS = ("action", "state")
+UNCHECKED = "unchecked"
+"""Notes a shard whose raw files were gone. It is compared when they come back."""
+
+
+def unchecked_warnings(job: Job, shards: Sequence[ShardPlan]) -> Iterator[str]:
+    for export in job.recipe.exports:
+        receipts = (each.done[export.shards_asset] for each in shards if export.shards_asset in each.done)
+        if count := sum(UNCHECKED in receipt.notes for receipt in receipts):
+            yield (
+                f"Export '{export.name}' has {count:,} of {len(shards):,} shards from release 0.2 that were not "
+                "checked again, since their raw files are gone. They may hold episodes with empty states, "
+                "stretched intrinsics or coarse quantiles. To convert them anew, give the export another `name`."
+            )
 
 
 def upgrade_export(supply: Supply, export: Export, shard: Shard, step: Step, downloaded: Step) -> None:
-    if (receipt := step.outdated_receipt()) is None:
+    receipt, has_raw_files = step.receipt(), downloaded.is_done()
+    if not (receipt and (is_outdated(receipt.notes) or (UNCHECKED in receipt.notes and has_raw_files))):
         return
     result, outputs = read_document(step.file("result.json")), step.outputs()
     if not (result and step.is_intact()) or _shows_a_fault(
@@ -42,9 +57,11 @@ def upgrade_export(supply: Supply, export: Export, shard: Shard, step: Step, dow
     has_coarse_quantiles = any(each.narrow_columns().any() for each in _summaries(result))
     if has_coarse_quantiles and export.format == "lerobot":  # Its episodes' own stats are in its files.
         return step.forget()
-    if not downloaded.is_done():
-        if has_coarse_quantiles or _may_have_other_numbers(export, result):
+    notes = {name: note for name, note in receipt.notes.items() if name != UNCHECKED}
+    if not has_raw_files:
+        if _may_have_other_numbers(export, result):
             return step.forget()
+        notes[UNCHECKED] = True
     elif (stats := _stats_if_unchanged(supply, export, result)) is None:
         return step.forget()
     elif has_coarse_quantiles:
@@ -52,7 +69,7 @@ def upgrade_export(supply: Supply, export: Export, shard: Shard, step: Step, dow
             group["stats"] |= stats[name].stored()
         write_document(step.file("result.json"), result)
         outputs |= by_content(step.file("result.json"))
-    step.record(Outcome(receipt.counts, outputs, receipt.notes, receipt.warnings), receipt.seconds)
+    step.record(Outcome(receipt.counts, outputs, notes, receipt.warnings), receipt.seconds)
 
 
 def _summaries(result: _Result) -> Iterator[Summary]:
