@@ -12,10 +12,10 @@ from molmo_assets.compute.executor import Executor
 from molmo_assets.compute.limits import usable_workers
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.compute.ray import RayExecutor
-from molmo_assets.home import Home
-from molmo_assets.progress import Progress
+from molmo_assets.core.progress import Progress
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline.convert import convert_folder
 from molmo_assets.recipe.settings import Export
-from molmo_assets.stages.standalone.convert import convert_folder
 from tests.support.cluster import loopback_cluster, run_confined
 
 _HOUSES_PER_WORKER = 2

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.recording import json_rows, write_h5
 from molmo_assets.demo.sample import FRANKA, SampleBatch, write_houses
-from molmo_assets.progress import Progress
-from molmo_assets.source.layout import RELEASE, BatchFile, shard_path
-from molmo_assets.source.manifest import MANIFEST_SCHEMA
-from molmo_assets.video.decoder import Clip
+from molmo_assets.sources.molmobot.layout import RELEASE, BatchFile, shard_path
+from molmo_assets.sources.molmobot.manifest import MANIFEST_SCHEMA
 from molmo_assets.video.remux import join
+from molmo_assets.video.types import Clip
 
 STEPS, EPISODES_PER_HOUSE = 220, 4
 SPLIT = f"{FRANKA}/part0/train"

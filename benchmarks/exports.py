@@ -9,12 +9,16 @@ from benchmarks.data import EPISODES_PER_HOUSE as EACH
 from benchmarks.hub import serving
 from benchmarks.measure import Figures, call, command
 from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.motion import RIGS
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA
-from molmo_assets.progress import Progress
-from molmo_assets.source.layout import RELEASE
-from molmo_assets.stages.exporting.verify import verify_all
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub
+from molmo_assets.pipeline.exporting.verify import verify_all
+from molmo_assets.pipeline.runner import DirectRunner
+from molmo_assets.recipe.reading import read_recipe
+from molmo_assets.sources.molmobot.layout import RELEASE
 
 CAMERAS = RIGS["franka"].cameras
 THREE_FORMATS = [{"format": "webdataset", "buffer": "40s20"}, "cosmos", "radym"]
@@ -68,8 +72,7 @@ def _whole_job(house: Path, work: Path, converting_s: float) -> Figures:
 
 
 def without_dagster(recipe: Path, home: Path) -> None:
-    from tests.support.bare import run_bare
-
     with LocalExecutor() as executor:
-        run_bare(recipe, home, executor)
+        report = DirectRunner(Home(home), read_recipe(recipe), Hub(RELEASE, token=None), executor, Progress()).all()
+        assert not report.failures, report.failures
         verify_all(home / "exports", executor, Progress())  # `run` does it too, as an asset check.

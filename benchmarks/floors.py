@@ -13,17 +13,17 @@ from benchmarks import data, least
 from benchmarks.exports import THREE_FORMATS
 from benchmarks.hub import serving
 from benchmarks.measure import Figures, call
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.packing import pack_repo
-from molmo_assets.home import Home
-from molmo_assets.progress import Progress
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub
+from molmo_assets.pipeline import validating as validate
+from molmo_assets.pipeline.exporting import export
+from molmo_assets.pipeline.fetching import fetch, listing, snapshot
+from molmo_assets.pipeline.indexing import index
 from molmo_assets.recipe.reading import read_recipe
-from molmo_assets.source.episodes import read_episode
-from molmo_assets.source.hub import Hub
-from molmo_assets.source.layout import find_batch_files
-from molmo_assets.stages.exporting import export
-from molmo_assets.stages.fetching import fetch, listing, snapshot
-from molmo_assets.stages.indexing import index
-from molmo_assets.stages.validating import validate
+from molmo_assets.sources.molmobot.layout import find_batch_files
+from molmo_assets.sources.molmobot.source import MolmoBot
 
 _HOUSES = 1
 
@@ -53,7 +53,7 @@ def measure(work: Path) -> None:
         (shard,), videos = job.shards, sorted((work / "houses").rglob("*.mp4"))
         listing.list_packages(job, shard)
         steps = {
-            "download": partial(fetch.download_shard, fetch.Supply(job, hub, inline, quiet), shard),
+            "download": partial(fetch.download_shard, fetch.Context(job, hub, inline, quiet), shard),
             "validation": partial(validate.validate_shard, job, shard, inline, quiet),
             "index": partial(index.index_shard, job, shard, inline, quiet),
         }
@@ -75,4 +75,4 @@ def measure(work: Path) -> None:
 def _read_episodes(folder: Path) -> None:
     for file in find_batch_files(folder):
         for traj in range(data.EPISODES_PER_HOUSE):
-            read_episode(file, traj, None)
+            MolmoBot.at(folder).read(file.key(traj))

@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks import data
 from benchmarks.measure import Figures, command
 from molmo_assets.compute.limits import usable_workers
-from molmo_assets.errors import UsageError
+from molmo_assets.core.errors import UsageError
 from molmo_assets.video.choice import choose_decoder
 
 _HOUSES_PER_CORE = 10  # Enough that starting CUDA in each worker, which is counted, does not decide the result.

@@ -11,7 +11,7 @@ from benchmarks.measure import Figures, call, command
 from molmo_assets.demo.hub import Handler, LoopbackHub, Served
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA
-from molmo_assets.source.layout import RELEASE
+from molmo_assets.sources.molmobot.layout import RELEASE
 
 
 class SlowHandler(Handler):

@@ -16,13 +16,14 @@ from benchmarks.hub import serving
 from benchmarks.measure import Figures, command
 from molmo_assets.defs.instance import open_instance
 from molmo_assets.demo.packing import house_package, write_split
-from molmo_assets.documents import document_bytes
-from molmo_assets.home import Home
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.receipts import Outcome
+from molmo_assets.engine.shards import Shard
+from molmo_assets.io.documents import document_bytes
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline.planning import catalog_share, catalog_step, plan, publish_step, shard_steps, states_of
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register
-from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.plan import catalog_share, catalog_step, plan, publish_step, shard_steps, states_of
-from molmo_assets.stages.receipts import Outcome
 from tests.support import server
 from tests.support.browser import chromium, open_tab
 from tests.support.ticks import Daemon

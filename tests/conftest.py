@@ -22,9 +22,9 @@ for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MOLMO_ASSETS_HOME", "DAGSTER
     os.environ.pop(name, None)
 
 from molmo_assets.compute.local import LocalExecutor  # noqa: E402
+from molmo_assets.core.progress import Progress  # noqa: E402
 from molmo_assets.demo.packing import pack_repo  # noqa: E402
 from molmo_assets.demo.sample import SAMPLE, write_houses  # noqa: E402
-from molmo_assets.progress import Progress  # noqa: E402
 from tests.support.commands import Project  # noqa: E402
 from tests.support.hubs import REPO, FaultyHub  # noqa: E402
 from tests.support.town import write_town  # noqa: E402

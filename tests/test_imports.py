@@ -1,21 +1,28 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import molmo_assets
 
 PACKAGE = Path(molmo_assets.__file__).parent
 LAYERS = [
+    "core",
+    "io",
+    "recipe",
     "video",
-    "source",
-    "quality",
+    "compute",
+    "validation",
+    "sources",
+    "transforms",
     "catalog",
     "formats",
     "loaders",
-    "compute",
-    "stages",
-    "report",
+    "engine",
+    "pipeline",
+    "viewer",
     "defs",
     "demo",
     "cli",
@@ -24,7 +31,7 @@ ENTRY_POINTS = {"__init__.py", "__main__.py"}
 
 
 def layer(name):
-    """Everything outside the layers is vocabulary, which they all may import."""
+    """The package's own `__init__` has the version, which they all may import."""
     return LAYERS.index(name) if name in LAYERS else -1
 
 
@@ -39,7 +46,7 @@ def imports():
 
 
 def test_every_folder_has_a_place_in_the_order():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= {*LAYERS, "recipe"}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
 
 
 def test_imports_point_upward_only():
@@ -50,16 +57,35 @@ def test_imports_point_upward_only():
     assert [(str(path), name) for path, name in ours if layer(name.split(".")[1]) > layer(path.parts[0])] == []
 
 
+def test_no_module_imports_itself_by_way_of_others():
+    def module(parts):
+        return ".".join(parts).removesuffix(".__init__")
+
+    modules = {module(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in PACKAGE.rglob("*.py")}
+    needs = defaultdict(set)
+    for path, name in imports():
+        if (needed := name if name in modules else name.rpartition(".")[0]) in modules - {"molmo_assets"}:
+            needs[module(("molmo_assets", *path.with_suffix("").parts))].add(needed)
+    assert len(list(TopologicalSorter(needs).static_order())) > 200  # It raises CycleError.
+
+
 def test_only_defs_imports_dagster():
     assert {path.parts[0] for path, name in imports() if name.startswith("dagster")} == {"defs"}
 
 
-def test_formats_know_nothing_of_hdf5():
-    assert [path for path, name in imports() if path.parts[0] == "formats" and "h5" in name] == []
+def test_only_molmobots_folder_and_the_sample_open_hdf5():
+    assert {path.parts[:2] for path, name in imports() if "h5" in name and path.parts[0] != "demo"} == {
+        ("sources", "molmobot")
+    }
+
+
+def test_formats_transforms_and_validation_know_no_source():
+    neutral = ("core", "formats", "transforms", "validation")
+    assert [path for path, name in imports() if path.parts[0] in neutral and ".sources." in name] == []
 
 
 def test_starting_the_command_imports_no_heavy_library():
-    code = "import sys, molmo_assets.cli, molmo_assets.stages.inspecting.status; print(*sys.modules)"
+    code = "import sys, molmo_assets.cli, molmo_assets.pipeline.inspecting.status; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"dagster", "numpy", "h5py", "av", "pyarrow", "torch", "pandas"}.isdisjoint(loaded)
 

@@ -3,23 +3,17 @@
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
 from molmo_assets.catalog.tables import EPISODES
 from molmo_assets.cli import app
-from molmo_assets.errors import Reason
-from molmo_assets.recipe.settings import Compute, Export, Select, Source, Validation
+from molmo_assets.core.errors import Reason
+from molmo_assets.recipe.settings import Compute, Export, Select, SourceSettings, Validation
 from tests.support.commands import cli
+from tests.support.manual import ROOT, blocks
 from tests.support.radym import GOOD
 from tests.support.town import write_commercial
-
-ROOT = Path(__file__).parents[1]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/recipes.md"])
@@ -38,6 +32,13 @@ def test_the_commands_run(hub, tmp_path, monkeypatch):
 def test_the_python_example_runs(hub, capsys):
     exec(blocks("docs/python.md", "python")[0])
     assert "put it in the bowl" in capsys.readouterr().out
+
+
+def test_the_page_on_your_own_code_runs(hub, tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("docs/plugins.md", "python")[0])
+    (tmp_path / "smooth.yaml").write_text(blocks("docs/plugins.md", "yaml")[0])
+    (export,) = cli("run", tmp_path / "smooth.yaml", "--home", tmp_path / "home", "--json").json["exports"]
+    assert (export["complete"], export["episodes"]) == (True, 4)
 
 
 def test_the_selection_page_runs(hub, tmp_path, monkeypatch):
@@ -61,7 +62,7 @@ def test_each_ready_recipe_fits_its_source(hub, path, sample_repo, house, tmp_pa
 
 def test_every_reason_column_key_and_command_is_described():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    keys = [name for model in (Export, Source, Select, Validation, Compute) for name in model.model_fields]
+    keys = [name for model in (Export, SourceSettings, Select, Validation, Compute) for name in model.model_fields]
     commands = [command.name or command.callback.__name__ for command in app.registered_commands]
     assert [
         name for name in (*Reason, *EPISODES.names, *keys, *commands) if not re.search(rf"[`.]{name}[` ]", manual)

@@ -8,11 +8,12 @@ import typer
 
 from molmo_assets import build_definitions
 from molmo_assets.cli import app
-from molmo_assets.home import Home
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.raw_store import RawStore
+from molmo_assets.engine.shards import Shard
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.recipe.reading import read_recipe
-from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.plan import shard_steps
-from molmo_assets.stages.store import Store
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 """As 0.2 gave them. Add to it; never change it."""
@@ -34,7 +35,7 @@ def recipe(request, tmp_path):
 
 def fingerprints(path):
     home, shard = Home(path.parent), Shard("Config", "train", 7, "c" * 64, 100, "manifest", "rows", 2, 90)
-    job = Job(home, read_recipe(path), Store(home, "store", "a/b", "main", "raw", {}), "commit", (shard,))
+    job = Job(home, read_recipe(path), RawStore(home, "store", "a/b", "main", "raw", {}), "commit", (shard,))
     return {stage: step.fingerprint for stage, step in shard_steps(job, shard).items()}
 
 

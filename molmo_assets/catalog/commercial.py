@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from molmo_assets.catalog.tables import read_table, versioned, write_tables
-from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.io.parquet import read_table, versioned, write_tables
 
 COMMERCIAL_FILE = "commercial_episodes.parquet"
 _ALLOWED = "valid_episodes_string"

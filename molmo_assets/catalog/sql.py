@@ -1,7 +1,7 @@
 """SQL over the catalog, by DuckDB. It can reach no file but the tables, and no URL."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from molmo_assets.catalog.tables import EPISODES, PACKAGES
-from molmo_assets.errors import MolmoAssetsError, UsageError
+from molmo_assets.catalog.tables import EPISODES
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 
 MAX_FILTER_CHARACTERS = 100_000
-_SCHEMAS = {"episodes": EPISODES, "packages": PACKAGES}
 _ROWS_AT_ONCE = 2048
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 # Only a valid episode is ever chosen, and it is then downloaded. So a filter sees each as it would end up.
@@ -36,7 +35,7 @@ def _connect(tables: Mapping[str, Path]) -> duckdb.DuckDBPyConnection:
 
 
 @contextmanager
-def _explaining(subject: str, *tables: str) -> Iterator[None]:
+def _explaining(subject: str, tables: Mapping[str, Sequence[str]]) -> Iterator[None]:
     try:
         yield
     except duckdb.PermissionException:
@@ -44,20 +43,30 @@ def _explaining(subject: str, *tables: str) -> Iterator[None]:
     except duckdb.Error as error:
         cause = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")
         is_about_names = isinstance(error, duckdb.BinderException | duckdb.CatalogException)
-        columns = (f"Table {name} has: {', '.join(_SCHEMAS[name].names)}." for name in tables)
+        columns = (f"Table {name} has: {', '.join(names)}." for name, names in tables.items())
         remedy = "\n".join(columns) if is_about_names else "Correct the SQL; text goes in 'single quotes'."
         raise UsageError(f"{subject}: {cause}.\n{remedy}") from None
 
 
 @contextmanager
-def answering(sql: str, tables: Mapping[str, Path]) -> Iterator[tuple[list[str], Iterator[tuple[Any, ...]]]]:
-    """The names of the result's columns, and its rows as they come."""
-    with _explaining("The query", *tables), _connect(tables) as connection:
+def connection_for(sql: str, tables: Mapping[str, Path]) -> Iterator[duckdb.DuckDBPyConnection]:
+    """Refuses anything but one SELECT, and explains its errors."""
+    with (
+        _connect(tables) as connection,
+        _explaining("The query", {name: connection.view(name).columns for name in tables}),
+    ):
         statements = connection.extract_statements(sql)
         if [each.type for each in statements] != [duckdb.StatementType.SELECT]:
             raise UsageError(
                 "The query must be one SELECT, as in: SELECT count(*) FROM episodes. Give a PIVOT an IN list."
             )
+        yield connection
+
+
+@contextmanager
+def answering(sql: str, tables: Mapping[str, Path]) -> Iterator[tuple[list[str], Iterator[tuple[Any, ...]]]]:
+    """The names of the result's columns, and its rows as they come."""
+    with connection_for(sql, tables) as connection:
         result = connection.execute(sql)
         names = [column[0] for column in result.description]
         first = result.fetchmany(_ROWS_AT_ONCE)  # Most errors show here, before anything is printed.
@@ -73,27 +82,27 @@ def answering(sql: str, tables: Mapping[str, Path]) -> Iterator[tuple[list[str],
 class Filter:
     """`select.where`: a condition on one episode's own columns, so that each shard can be judged alone."""
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, more: Sequence[pa.Field] = ()) -> None:
         if len(where) > MAX_FILTER_CHARACTERS:
             raise UsageError(f"select.where: it is longer than {MAX_FILTER_CHARACTERS:,} characters. Shorten it.")
-        self._connection = _connect({})
+        self._connection, self._schema = _connect({}), pa.schema([*EPISODES, *more])
         self.columns: set[str] = set()
         """The names that it mentions."""
-        with _explaining("select.where", "episodes"):
+        with _explaining("select.where", {"episodes": self._schema.names}):
             self._condition = duckdb.SQLExpression(where)
             self._refuse_what_is_not_in_the_row(where)
-            kinds = self._connection.from_arrow(EPISODES.empty_table()).select(self._condition).types
-            self.matches(EPISODES.empty_table())
+            kinds = self._connection.from_arrow(self._schema.empty_table()).select(self._condition).types
+            self.matches(self._schema.empty_table())
         if [str(kind) for kind in kinds] != ["BOOLEAN"]:
             raise UsageError("select.where: it must be true or false for an episode, as in: object = 'mug'")
 
     def matches(self, episodes: pa.Table) -> set[str]:
         """The ids of those that meet it."""
-        seen = episodes.select(EPISODES.names)
+        seen = episodes.select(self._schema.names)
         for name, value in _AS_IF_CHOSEN.items():
             field = EPISODES.field(name)
             seen = seen.set_column(EPISODES.get_field_index(name), field, pa.array([value] * len(seen), field.type))
-        with _explaining("select.where", "episodes"):
+        with _explaining("select.where", {"episodes": self._schema.names}):
             found = self._connection.from_arrow(seen).filter(self._condition).select("episode_id").fetchall()
         return {episode_id for (episode_id,) in found}
 

@@ -1,7 +1,7 @@
-"""The catalog's columns, and parquet files that carry their format version."""
+"""The catalog's columns."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from molmo_assets.documents import FORMAT_VERSION
-from molmo_assets.episode import taken_actions
-from molmo_assets.files import replacing
-from molmo_assets.quality.verdicts import FileVerdicts
-from molmo_assets.robots import UNKNOWN_ROBOT
-from molmo_assets.source.object_names import asset_of, category_of
-from molmo_assets.source.radym.layout import ClipFile
+from molmo_assets.core.robots import UNKNOWN_ROBOT
+from molmo_assets.io.parquet import described, read_table
+from molmo_assets.sources.molmobot.log import action_count
+from molmo_assets.sources.molmobot.object_names import category_of
+from molmo_assets.validation.verdicts import FileVerdicts
 
 EPISODES_VERSION = 2
-_ROWS_PER_GROUP = 65_536
-
-
-def versioned(schema: pa.Schema, version: int = FORMAT_VERSION) -> pa.Schema:
-    return schema.with_metadata({"format_version": str(version)})
-
-
-def described(*columns: tuple[str, pa.DataType, str], version: int = FORMAT_VERSION) -> pa.Schema:
-    fields = (pa.field(name, kind, metadata={"description": about}) for name, kind, about in columns)
-    return versioned(pa.schema(fields), version)
 
 
 EPISODES = described(
@@ -115,12 +103,12 @@ def episode_rows(verdicts: FileVerdicts, **place: Any) -> Iterator[dict[str, Any
                 "robot": verdict.robot,
                 "task_type": scene.task_type,
                 "instruction": scene.instruction,
-                "object": category_of(scene.object_name, scene.object_phrases),
-                "receptacle": category_of(scene.receptacle_name, scene.receptacle_phrases),
-                "object_id": asset_of(scene.object_name),
-                "receptacle_id": asset_of(scene.receptacle_name),
+                "object": scene.object,
+                "receptacle": scene.receptacle,
+                "object_id": scene.object_id,
+                "receptacle_id": scene.receptacle_id,
                 "object_phrases": scene.object_phrases,
-                "frames": _frames(verdict.steps, has_actions=not isinstance(verdicts.file, ClipFile)),
+                "frames": verdict.frames,
                 "depth_fault": verdict.depth_fault,
                 "success": verdict.success,
                 "steps": verdict.steps,
@@ -152,11 +140,8 @@ def is_from_an_earlier_release(path: Path) -> bool:
 def _from_version_1(row: dict[str, Any]) -> dict[str, Any]:
     """It held a name's start as the category. What only the h5 file can tell stays null."""
     categories = {name: category_of(row[name]) for name in ("object", "receptacle")}
-    return row | categories | {"frames": _frames(row["steps"], has_actions=row["h5"].endswith(".h5"))}
-
-
-def _frames(steps: int | None, *, has_actions: bool) -> int | None:
-    return len(taken_actions(range(steps))) if steps and has_actions else steps
+    has_actions = row["steps"] and row["h5"].endswith(".h5")
+    return row | categories | {"frames": action_count(row["steps"]) if has_actions else row["steps"]}
 
 
 def with_robot_named(episodes: pa.Table, name: str | None) -> pa.Table:
@@ -165,49 +150,3 @@ def with_robot_named(episodes: pa.Table, name: str | None) -> pa.Table:
         return episodes
     robots = pc.if_else(pc.equal(episodes["robot"], UNKNOWN_ROBOT), name, episodes["robot"])
     return episodes.set_column(episodes.schema.get_field_index("robot"), EPISODES.field("robot"), robots)
-
-
-def write_rows(target: Path, rows: Sequence[dict[str, Any]], schema: pa.Schema) -> None:
-    write_tables(target, [pa.Table.from_pylist(rows, schema)], schema)
-
-
-def write_tables(target: Path, tables: Iterable[pa.Table], schema: pa.Schema) -> None:
-    with table_writer(target, schema) as writer:
-        for table in tables:
-            writer.add(table)
-
-
-def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
-        return file.read(columns)
-
-
-class TableWriter:
-    """Gathers small tables into row groups that are worth reading."""
-
-    def __init__(self, writer: pq.ParquetWriter) -> None:
-        self._writer = writer
-        self._held: list[pa.Table] = []
-        self._held_rows = 0
-
-    def add(self, table: pa.Table) -> None:
-        self._held.append(table.cast(self._writer.schema))
-        self._held_rows += len(table)
-        if self._held_rows >= _ROWS_PER_GROUP:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._held_rows:
-            self._writer.write_table(pa.concat_tables(self._held).combine_chunks())
-        self._held, self._held_rows = [], 0
-
-
-@contextmanager
-def table_writer(target: Path, schema: pa.Schema) -> Iterator[TableWriter]:
-    with (
-        replacing(target) as partial,
-        pq.ParquetWriter(partial, schema, compression="zstd", write_page_checksum=True) as parquet,
-    ):
-        writer = TableWriter(parquet)
-        yield writer
-        writer.flush()

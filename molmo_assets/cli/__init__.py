@@ -8,7 +8,7 @@ import typer
 from molmo_assets.cli import catalog, doctor, episodes, exports, folders, hub, recipes
 from molmo_assets.cli.options import repeat_flags
 from molmo_assets.cli.output import fail
-from molmo_assets.errors import MolmoAssetsError, explain_os_error
+from molmo_assets.core.errors import MolmoAssetsError, explain_os_error
 
 app = typer.Typer(
     help="MolmoBot-data, from the Hugging Face hub to verified training shards.",

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from molmo_assets.cli.output import printable
-from molmo_assets.progress import Progress, Unit
+from molmo_assets.core.progress import Progress, Unit
 
 
 class _Amount(rich.ProgressColumn):

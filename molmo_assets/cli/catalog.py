@@ -9,17 +9,14 @@ from collections.abc import Iterator
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
 
 from molmo_assets.cli.options import HomeOption, JsonOption, RecipeArgument
 from molmo_assets.cli.output import counted, note, show, show_json, show_table, warn
-from molmo_assets.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from molmo_assets.home import Home
+from molmo_assets.core.errors import UsageError
 
 _ROWS_SHOWN = 1000
 
@@ -27,19 +24,19 @@ _ROWS_SHOWN = 1000
 def plan(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Show what a run would fetch, convert and skip, and why. No shard is read."""
     from molmo_assets.demo.source import connect
-    from molmo_assets.home import Home
+    from molmo_assets.engine.job import Job
+    from molmo_assets.io.home import Home
+    from molmo_assets.pipeline.fetching.snapshot import look_at_source
+    from molmo_assets.pipeline.inspecting.dry_run import dry_run
+    from molmo_assets.pipeline.support import require_support
     from molmo_assets.recipe.reading import read_recipe
-    from molmo_assets.stages.fetching.snapshot import look_at_source
-    from molmo_assets.stages.inspecting.preview import preview
-    from molmo_assets.stages.job import Job
-    from molmo_assets.stages.support import require_support
 
     require_support(settings := read_recipe(recipe))
     with tempfile.TemporaryDirectory() as scratch:
         located = Home.locate(home)
         located = located if located.state.exists() else Home(Path(scratch))
         with connect(located, settings.source.repo) as hub:
-            outlook = preview(look_at_source(located, settings, hub, Job.find(located, settings), keep=False))
+            outlook = dry_run(look_at_source(located, settings, hub, Job.find(located, settings), keep=False))
     warn(outlook["warnings"])
     show_json(outlook) if as_json else _show_plan(outlook, has_quota=bool(settings.select.episodes))
 
@@ -53,34 +50,18 @@ def query(
 ) -> None:
     """Ask the catalog a question in SQL."""
     from molmo_assets.catalog.sql import answering
-    from molmo_assets.catalog.tables import catalog_files, is_from_an_earlier_release
-    from molmo_assets.home import Home
+    from molmo_assets.catalog.tables import is_from_an_earlier_release
+    from molmo_assets.io.home import Home
+    from molmo_assets.pipeline.catalog_reader import catalog_tables, find_recipe
 
     if as_json and as_csv:
         raise UsageError("Give --json or --csv, not both.")
     located = Home.locate(home)
-    with tempfile.TemporaryDirectory() as scratch:
-        tables = _tables_of(located, recipe, Path(scratch)) if recipe else catalog_files(located.catalog)
-        if not all(path.exists() for path in tables.values()):
-            raise UsageError(f"{located.root} has no catalog yet. Run a recipe first, or check --home.")
+    with catalog_tables(located, find_recipe(located, recipe, "--recipe") if recipe else None) as tables:
         if is_from_an_earlier_release(tables["episodes"]):
             note("warning: An earlier release wrote this catalog. It gains today's columns when a recipe is run.")
         with answering(sql, tables) as (names, rows):
             (_print_json if as_json else _print_csv if as_csv else _print_table)(names, rows)
-
-
-def _tables_of(home: "Home", name: str, folder: Path) -> dict[str, Path]:
-    from molmo_assets.recipe.reading import read_recipe
-    from molmo_assets.recipe.registry import registered_recipes
-    from molmo_assets.stages import plan as planning
-    from molmo_assets.stages.indexing.tabling import write_catalog_tables
-    from molmo_assets.stages.job import Job
-
-    recipes = {recipe.name: recipe for recipe in registered_recipes(home).recipes}
-    if name not in recipes and not Path(name).is_file():
-        raise UsageError(f"--recipe: {home.root} has no recipe '{name}'. {suggest(name, recipes)}")
-    job = Job.load(home, recipes.get(name) or read_recipe(Path(name)))
-    return write_catalog_tables(folder, [(job, planning.plan(job, check_files=False))], Counter())
 
 
 def _print_json(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:

@@ -11,8 +11,8 @@ from molmo_assets.cli.output import show, show_json
 def doctor(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Check the decoders, GPU, executors, token, hub and disk. Fails only for what the home's recipes need."""
     from molmo_assets.demo.source import SAMPLE_REPO
-    from molmo_assets.home import Home
-    from molmo_assets.stages.inspecting.doctor import examine
+    from molmo_assets.io.home import Home
+    from molmo_assets.pipeline.inspecting.doctor import examine
 
     located, findings = Home.locate(home), []
     for finding in examine(located, served_here=[SAMPLE_REPO]):

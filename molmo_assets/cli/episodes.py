@@ -9,9 +9,9 @@ from rich.filesize import decimal
 
 from molmo_assets.cli import output
 from molmo_assets.cli.options import HomeOption, JsonOption, absolute
-from molmo_assets.errors import UsageError
-from molmo_assets.files import write_bytes
-from molmo_assets.home import Home
+from molmo_assets.core.errors import UsageError
+from molmo_assets.io.files import write_bytes
+from molmo_assets.io.home import Home
 
 EpisodeArgument = Annotated[
     str, typer.Argument(metavar="EPISODE", help="An episode_id or its start, or a sample's key or member name.")
@@ -26,8 +26,8 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Write one episode as a web page: cameras, depth, plots, verdict and lineage."""
-    from molmo_assets.report.episode_report import report_on
-    from molmo_assets.report.page import page_html
+    from molmo_assets.viewer.episode_report import report_on
+    from molmo_assets.viewer.page import page_html
 
     if out and absolute(out).is_dir():
         raise UsageError(f"{out} is a folder. Give --out a file name, such as {out / 'episode.html'}.")

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 
 from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption, absolute
 from molmo_assets.cli.output import counted, show, show_json, warn
-from molmo_assets.errors import UsageError
-from molmo_assets.keys import VideoCheck
+from molmo_assets.core.errors import UsageError
+from molmo_assets.core.keys import VideoCheck
 
 OutArgument = Annotated[Path, typer.Argument(metavar="OUT", help="The export's folder.")]
 
@@ -17,7 +17,8 @@ OutArgument = Annotated[Path, typer.Argument(metavar="OUT", help="The export's f
 def convert(
     folder: FolderArgument,
     out: OutArgument,
-    format: Annotated[str, typer.Option(metavar="F", help="cosmos, webdataset, radym or lerobot.")],
+    format: Annotated[str, typer.Option(metavar="F", help="cosmos, webdataset, radym, lerobot or a plug-in.")],
+    source_format: Annotated[str, typer.Option(metavar="F", help="molmobot, radym or a plug-in.")] = "molmobot",
     name: Annotated[str | None, typer.Option(help="The data set's name.")] = None,
     cameras: CamerasOption = None,
     depth: Annotated[bool, typer.Option("--depth", help="Also export depth.")] = False,
@@ -55,16 +56,18 @@ def convert(
 
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
+    from molmo_assets.pipeline.convert import convert_folder
     from molmo_assets.recipe.reading import export_from_flags
     from molmo_assets.recipe.settings import Export
-    from molmo_assets.stages.standalone.convert import convert_folder
 
     keys = {key: value for key, value in flags.items() if key in Export.model_fields}
     if latents or latents_only or vae or text_encoder:
         keys["latents"] = {"vae": vae, "text_encoder": text_encoder, "only": latents_only}
     export = export_from_flags(keys)
     with Bars() as bars, LocalExecutor(num_workers) as executor:
-        report = convert_folder(absolute(folder), absolute(out), export, video_check, executor, bars, decoder)
+        report = convert_folder(
+            absolute(folder), absolute(out), export, video_check, executor, bars, decoder, source_format
+        )
     warn([f"invalid ({each['reason']}): {each['detail']}" for each in report.rejections])
     warn(report.warnings)
     counts = report.counts
@@ -84,7 +87,7 @@ def verify(out: OutArgument, num_workers: WorkersOption = None, as_json: JsonOpt
     """Check an export's checksums, and read it as its trainer would."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.stages.exporting.verify import verify_all
+    from molmo_assets.pipeline.exporting.verify import verify_all
 
     if out.parts and out.parts[0].endswith(":"):
         raise UsageError("verify reads folders, not URLs. Verify the export in the home, or a copy of it on a disk.")

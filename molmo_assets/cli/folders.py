@@ -7,11 +7,11 @@ import typer
 
 from molmo_assets.cli.options import CamerasOption, DecoderOption, FolderArgument, JsonOption, WorkersOption, absolute
 from molmo_assets.cli.output import counted, note, show, show_json, show_table, warn
-from molmo_assets.errors import UsageError
-from molmo_assets.keys import VideoCheck
+from molmo_assets.core.errors import UsageError
+from molmo_assets.core.keys import VideoCheck
 
 if TYPE_CHECKING:
-    from molmo_assets.stages.standalone.validate import Validated
+    from molmo_assets.sources.molmobot.trainer.validate import Validated
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Report, and write nothing.")]
 
@@ -47,9 +47,9 @@ def validate(
     """Check every episode, and write valid_traj_mask and valid_trajectory_index.json."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.quality.checks import Rules
     from molmo_assets.recipe.values import ANY_ROBOT
-    from molmo_assets.stages.standalone.validate import validate_folder
+    from molmo_assets.sources.molmobot.trainer.validate import validate_folder
+    from molmo_assets.validation.checks import Rules
     from molmo_assets.video.choice import choose_decoder
 
     words = check_visibility or []
@@ -87,7 +87,7 @@ def repair(
     """Fill obs/sensor_data with the names of each episode's videos."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.stages.standalone.edit import repair_folder
+    from molmo_assets.sources.molmobot.trainer.repair_and_stats import repair_folder
 
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         report = repair_folder(
@@ -117,9 +117,9 @@ def stats(
     """Write each indexed episode's stats into its h5 file, and aggregated_stats.json."""
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
-    from molmo_assets.quality.stats import DEFAULT_KEYS
-    from molmo_assets.source.layout import STATS_FILE
-    from molmo_assets.stages.standalone.edit import stats_of_folder
+    from molmo_assets.sources.molmobot.layout import STATS_FILE
+    from molmo_assets.sources.molmobot.trainer.repair_and_stats import stats_of_folder
+    from molmo_assets.sources.molmobot.trainer.stats import DEFAULT_KEYS
 
     if keys and keys_file:
         raise UsageError("Give --keys or --keys-file, not both.")

@@ -9,11 +9,11 @@ from rich.filesize import decimal
 
 from molmo_assets.cli.options import CamerasOption, JsonOption
 from molmo_assets.cli.output import counted, note, show, show_json, show_table
-from molmo_assets.errors import UsageError
-from molmo_assets.source.layout import DEPTH_SUFFIX, RELEASE
+from molmo_assets.core.errors import UsageError
+from molmo_assets.sources.molmobot.layout import DEPTH_SUFFIX, RELEASE
 
 if TYPE_CHECKING:
-    from molmo_assets.source.manifest import Release
+    from molmo_assets.sources.molmobot.manifest import Release
 
 RepoOption = Annotated[str, typer.Option(metavar="OWNER/NAME", help="The data set repo.")]
 RevisionOption = Annotated[str, typer.Option(metavar="REV", help="A branch, tag or commit.")]
@@ -48,14 +48,16 @@ def download(
         raise UsageError("Give a folder, and --config NAME or --all. `molmo-assets list` shows the configs.")
 
     from molmo_assets.cli.bars import Bars
-    from molmo_assets.source.download import require_free_disk
-    from molmo_assets.source.hub import Hub
-    from molmo_assets.source.manifest import Release
-    from molmo_assets.stages.standalone.bulk import BulkDownload, Scope, summarize, wanted_packages
+    from molmo_assets.io.hub.client import Hub
+    from molmo_assets.sources.molmobot.bulk import BulkDownload, DownloadScope, summarize, wanted_packages
+    from molmo_assets.sources.molmobot.download import require_free_disk
+    from molmo_assets.sources.molmobot.manifest import Release
 
     hub = Hub(repo)
     release = Release(hub, hub.commit(revision))
-    chosen = wanted_packages(release, Scope(config or None, None if split == "all" else [split], part, max_part_shards))
+    chosen = wanted_packages(
+        release, DownloadScope(config or None, None if split == "all" else [split], part, max_part_shards)
+    )
     if list_only or dest is None:
         return _show_listing(release, summarize(chosen), as_json)
 
@@ -63,7 +65,7 @@ def download(
     bulk = BulkDownload(release, chosen, folder, [name.removesuffix(DEPTH_SUFFIX) for name in cameras or ()] or None)
     size, inflated = (decimal(sum(getattr(p, name) for p in bulk.missing)) for name in ("size", "inflated_size"))
     note(f"{len(bulk.missing):,} of {counted(wanted, 'package')} to fetch: {size}, about {inflated} unpacked.")
-    if changed := sum(bool(shard.ledger.earlier_uploads()) for shard in bulk.shards):
+    if changed := sum(bool(shard.download_log.earlier_uploads()) for shard in bulk.shards):
         note(f"{counted(changed, 'shard')} changed on the hub. Those houses are replaced, and need validating again.")
     failures = []
     if bulk.missing:

@@ -3,7 +3,7 @@
 from molmo_assets.defs.definitions import standalone_definitions, usable_recipes
 from molmo_assets.demo.resource import HubWithSample
 from molmo_assets.demo.source import DEMO_RECIPE
-from molmo_assets.home import Home
+from molmo_assets.io.home import Home
 from molmo_assets.recipe.reading import read_recipe
 
 _home = Home.locate()

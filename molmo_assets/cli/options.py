@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from molmo_assets.keys import DecoderName
+from molmo_assets.core.keys import DecoderName
 
 HomeOption = Annotated[
     Path | None,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.core.errors import MolmoAssetsError
 
 
 def printable(text: object) -> str:
@@ -22,9 +22,9 @@ def show_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str), flush=True)
 
 
-def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
+def show_table(prefixes: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
     cells = [
-        list(heads),
+        list(prefixes),
         *([f"{cell:,}" if type(cell) is int else str(cell) for cell in row] for row in rows),
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -11,7 +11,7 @@ from molmo_assets.cli.output import counted, note, show, show_json, warn
 from molmo_assets.cli.startup import import_dagster, making_lasting_objects
 
 if TYPE_CHECKING:
-    from molmo_assets.home import Home
+    from molmo_assets.io.home import Home
 
 _SYNTHETIC = "This demo runs on a small synthetic sample, generated here. It has MolmoBot-data's layout, not its data."
 
@@ -25,10 +25,10 @@ def demo(
     """Run the whole job on a generated sample, then open the UI."""
     import_dagster()
     from molmo_assets.cli.bars import Bars
+    from molmo_assets.core.errors import UsageError
     from molmo_assets.defs.server import require_free_port
     from molmo_assets.demo.source import DEMO_RECIPE, ensure_sample
-    from molmo_assets.errors import UsageError
-    from molmo_assets.home import Home
+    from molmo_assets.io.home import Home
     from molmo_assets.recipe.reading import read_recipe
     from molmo_assets.recipe.registry import registered_recipes
 
@@ -48,7 +48,7 @@ def demo(
 
 def run(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Bring a recipe up to date. Finished work is never redone."""
-    from molmo_assets.home import Home
+    from molmo_assets.io.home import Home
 
     _run(recipe, Home.locate(home), as_json, {})
 
@@ -56,9 +56,9 @@ def run(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = F
 def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Show where each recipe of the home stands."""
     with making_lasting_objects():
-        from molmo_assets.home import Home
+        from molmo_assets.io.home import Home
+        from molmo_assets.pipeline.inspecting.status import recipe_status
         from molmo_assets.recipe.registry import registered_recipes
-        from molmo_assets.stages.inspecting.status import recipe_status
 
         located = Home.locate(home)
         registered = registered_recipes(located)
@@ -77,7 +77,7 @@ def ui(home: HomeOption = None, port: PortOption = 3000) -> None:
     """Serve the Dagster UI for the home, until Ctrl-C."""
     import_dagster()
     from molmo_assets.defs.server import serve_ui
-    from molmo_assets.home import Home
+    from molmo_assets.io.home import Home
 
     def announce(url: str) -> None:
         note(f"The Dagster UI is at {url}/asset-groups (Ctrl-C stops it).")
@@ -95,7 +95,7 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
     from molmo_assets.cli.bars import Bars
     from molmo_assets.defs.runner import run_recipe
     from molmo_assets.demo.resource import HubWithSample
-    from molmo_assets.stages.inspecting.status import recipe_status
+    from molmo_assets.pipeline.inspecting.status import recipe_status
 
     with Bars() as bars:
         report = run_recipe(home, recipe, HubWithSample(home=str(home.root)), bars)

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from molmo_assets.compute.connection import connect
 from molmo_assets.compute.node import Needs, remote_entry
-from molmo_assets.errors import FatalError, UsageError, explaining_os_errors
-from molmo_assets.files import temporary_name
-from molmo_assets.home import Home
+from molmo_assets.core.errors import FatalError, UsageError, explaining_os_errors
+from molmo_assets.io.files import temporary_name
+from molmo_assets.io.home import Home
 from molmo_assets.recipe.settings import Compute, Recipe
 from molmo_assets.video.choice import GPU_DECODERS
 

@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any
 
-from molmo_assets.errors import FatalError, UsageError
+from molmo_assets.core.errors import FatalError, UsageError
 
 _REACH_TIMEOUT_S = 10.0
 # Ray reads these when it is imported.

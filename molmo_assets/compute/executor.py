@@ -12,7 +12,7 @@ RESULTS_HELD_PER_WORKER = 32
 
 
 @dataclass(frozen=True)
-class Lost:
+class TaskFailure:
     """Stands for the result of a task that hung, or took its worker down, on each of two tries."""
 
     hung: bool
@@ -24,7 +24,7 @@ class Lost:
 class Executor(Protocol):
     def map(
         self, function: Callable[[Task], Result], tasks: Iterable[Task], *, timeout_s: float | None = None
-    ) -> Iterator[Result | Lost]:
+    ) -> Iterator[Result | TaskFailure]:
         """Results in the order of the tasks, with a bounded number in flight.
 
         `function` must be importable. An exception that it raises is raised here, in the place of its result.

@@ -18,7 +18,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Self
 
-from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Lost, Result, Task
+from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Result, Task, TaskFailure
 from molmo_assets.compute.limits import usable_workers
 from molmo_assets.compute.worker import result_of
 
@@ -31,7 +31,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 class _Attempt:
     order: bytes
     timeout_s: float
-    outcomes: dict[int, bytes | Lost]
+    outcomes: dict[int, bytes | TaskFailure]
     """Of the map that the task belongs to, by position."""
     position: int
     number: int = 1
@@ -57,9 +57,9 @@ class _Worker:
         return self._process.wait()
 
 
-def _lost_to(status: int) -> Lost:
+def _lost_to(status: int) -> TaskFailure:
     cause = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-    return Lost(False, cause, killed=-status in _FROM_OUTSIDE)
+    return TaskFailure(False, cause, killed=-status in _FROM_OUTSIDE)
 
 
 class LocalExecutor:
@@ -89,15 +89,15 @@ class LocalExecutor:
 
     def map(
         self, function: Callable[[Task], Result], tasks: Iterable[Task], *, timeout_s: float | None = None
-    ) -> Iterator[Result | Lost]:
+    ) -> Iterator[Result | TaskFailure]:
         with closing(self.outcomes((pickle.dumps((function, task)) for task in tasks), timeout_s)) as outcomes:
             for outcome in outcomes:
-                yield outcome if isinstance(outcome, Lost) else result_of(outcome)
+                yield outcome if isinstance(outcome, TaskFailure) else result_of(outcome)
 
-    def outcomes(self, orders: Iterable[bytes], timeout_s: float | None) -> Generator[bytes | Lost, None, None]:
+    def outcomes(self, orders: Iterable[bytes], timeout_s: float | None) -> Generator[bytes | TaskFailure, None, None]:
         """`map` without the pickling, for a caller that only passes tasks on."""
         waiting = iter(orders)
-        outcomes: dict[int, bytes | Lost] = {}
+        outcomes: dict[int, bytes | TaskFailure] = {}
         started = following = 0
         is_exhausted = False
         try:
@@ -153,5 +153,5 @@ class LocalExecutor:
         if attempt.number < _TRIES:
             self._start(replace(attempt, number=attempt.number + 1))
         else:
-            lost = Lost(True, f"no result in {attempt.timeout_s:g} s") if hung else _lost_to(status)
+            lost = TaskFailure(True, f"no result in {attempt.timeout_s:g} s") if hung else _lost_to(status)
             attempt.outcomes[attempt.position] = lost

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import molmo_assets
-from molmo_assets.compute.executor import Lost
+from molmo_assets.compute.executor import TaskFailure
 from molmo_assets.compute.local import LocalExecutor
 
 _RAY_RETRIES = 5
@@ -67,7 +67,7 @@ def remote_entry() -> Any:
     return ray.remote(max_retries=_RAY_RETRIES, max_calls=0)(molmo_assets_task)
 
 
-def watch(order: bytes, timeout_s: float | None) -> bytes | Lost:
+def watch(order: bytes, timeout_s: float | None) -> bytes | TaskFailure:
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # Ray sets it for each task, but CUDA reads it once.
     if gpus not in _executors:
         while _executors:

@@ -11,11 +11,11 @@ from typing import Any
 
 from molmo_assets.compute.cluster import Cluster, Request, request_for
 from molmo_assets.compute.connection import connect
-from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Lost, Result, Task
+from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Result, Task, TaskFailure
 from molmo_assets.compute.node import Needs, remote_entry
 from molmo_assets.compute.worker import result_of
-from molmo_assets.errors import FatalError
-from molmo_assets.home import Home
+from molmo_assets.core.errors import FatalError
+from molmo_assets.io.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.video.choice import choose_decoder
 
@@ -36,7 +36,7 @@ class RayExecutor:
 
     def map(
         self, function: Callable[[Task], Result], tasks: Iterable[Task], *, timeout_s: float | None = None
-    ) -> Iterator[Result | Lost]:
+    ) -> Iterator[Result | TaskFailure]:
         waiting, following = enumerate(tasks), 0
         with self.cluster.needs() as needs, closing(_Flight(self, needs, timeout_s)) as flight:
             while True:
@@ -44,7 +44,7 @@ class RayExecutor:
                     flight.send(_Sent(numbered[0], pickle.dumps((function, numbered[1]))))
                 if following in flight.outcomes:
                     outcome = flight.outcomes.pop(following)
-                    yield outcome if isinstance(outcome, Lost) else result_of(outcome)
+                    yield outcome if isinstance(outcome, TaskFailure) else result_of(outcome)
                     following += 1
                 elif flight.running:
                     flight.collect()
@@ -65,7 +65,7 @@ class _Flight:
     def __init__(self, executor: RayExecutor, needs: Needs, timeout_s: float | None) -> None:
         self.running: dict[Future[Any], tuple[Any, _Sent]] = {}
         """Each with Ray's reference. Ray's own `wait` and `get` would turn Dagster's Ctrl-C into a SystemError."""
-        self.outcomes: dict[int, bytes | Lost] = {}
+        self.outcomes: dict[int, bytes | TaskFailure] = {}
         self._executor, self._needs, self._timeout_s = executor, needs, timeout_s
         self._ray = connect(executor.cluster.address)
         self._entry = remote_entry().options(num_cpus=executor.request.cpus, num_gpus=executor.request.gpus)
@@ -86,7 +86,7 @@ class _Flight:
             self._count_slots()
         for future in wait(self.running, _POLL_S, FIRST_COMPLETED).done:
             (_, sent), outcome = self.running.pop(future), self._outcome_of(future)
-            if isinstance(outcome, Lost) and outcome.killed and not sent.is_resent:
+            if isinstance(outcome, TaskFailure) and outcome.killed and not sent.is_resent:
                 self.send(replace(sent, is_resent=True))  # A node that is shutting down can take both tries.
             else:
                 self.outcomes[sent.position] = outcome
@@ -98,14 +98,14 @@ class _Flight:
                 self._ray.cancel(reference, force=True)
             wait(self.running, _CANCEL_S)
 
-    def _outcome_of(self, future: Future[Any]) -> bytes | Lost:
+    def _outcome_of(self, future: Future[Any]) -> bytes | TaskFailure:
         try:
-            outcome: bytes | Lost | str = future.result()
+            outcome: bytes | TaskFailure | str = future.result()
         except self._ray.exceptions.RayTaskError as error:
             raise FatalError(f"A Ray node cannot start a worker: {error.cause!r}. Check that node.") from None
         except self._ray.exceptions.RayError as error:
             # Ray has retried it already. Whatever was lost, it was not the task's doing.
-            return Lost(False, f"Ray reports {type(error).__name__}", killed=True)
+            return TaskFailure(False, f"Ray reports {type(error).__name__}", killed=True)
         if isinstance(outcome, str):
             raise FatalError(outcome)
         return outcome
@@ -128,6 +128,6 @@ def decoder_on_cluster(home: Home, recipe: Recipe) -> str:
     """Tries the recipe's decoder in a task like those that will use it, and says what came of that."""
     executor = RayExecutor(Cluster.of(home, recipe), request_for(recipe, "validate"))
     (choice,) = executor.map(choose_decoder, [recipe.compute.decoder])
-    if isinstance(choice, Lost):
+    if isinstance(choice, TaskFailure):
         raise FatalError(f"A Ray worker was lost while it tried the decoder ({choice.cause}). See `ray status`.")
     return f"{choice.why} That is on a worker of the cluster."

@@ -2,23 +2,24 @@
 
 import random
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import dagster as dg
 
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.defs.metadata import metadata_of
-from molmo_assets.defs.naming import asset_key, name_of
-from molmo_assets.defs.resources import HubResource
+from molmo_assets.defs.naming import USUAL_KEYS, ResourceKeys, asset_key, name_of
 from molmo_assets.defs.ticks import TRIES, Tick, is_being_run
-from molmo_assets.digests import fingerprint
-from molmo_assets.documents import read_document, write_document
-from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.home import Home
+from molmo_assets.engine.job import Job
+from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline.exporting.publish import GRACE_S, remove_replaced_files
+from molmo_assets.pipeline.fetching.snapshot import take_snapshot
+from molmo_assets.pipeline.table import SNAPSHOT, names_of
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
-from molmo_assets.stages.exporting.publish import GRACE_S, remove_replaced_files
-from molmo_assets.stages.fetching.snapshot import take_snapshot
-from molmo_assets.stages.job import Job
 
 REFRESH_INTERVAL_S = 10
 _LOOK_AGAIN_S = 300
@@ -26,16 +27,12 @@ _BY_HAND = "`molmo-assets run` is working on this recipe."
 
 
 class RecipeAutomation:
-    def __init__(self, home: Home, recipe: Recipe) -> None:
-        self.home, self.recipe = home, recipe
+    def __init__(self, home: Home, recipe: Recipe, keys: ResourceKeys = USUAL_KEYS) -> None:
+        self.home, self.recipe, self.hub_key = home, recipe, keys.hub
         self.round_file = home.recipe_state(recipe.name) / "scheduled.json"
         """Exists while the work that the schedule began is unfinished."""
-        stages = {
-            "shard": list(recipe.shard_assets),
-            "publish": ["catalog", *(export.name for export in recipe.exports)],
-        }
-        if recipe.select.episodes:
-            stages["selection"] = ["selection"]
+        stages = {"shard": names_of(recipe, "shard"), "publish": names_of(recipe, "merge")}
+        stages |= {name: (name,) for name in names_of(recipe, "recipe") if name != SNAPSHOT.name}
         self.jobs = {kind: self._job(kind, names) for kind, names in stages.items()}
 
     def build(self) -> dg.Definitions:
@@ -43,7 +40,7 @@ class RecipeAutomation:
         sensors = [self._source_sensor(), self._refresh_sensor()]
         return dg.Definitions(jobs=list(self.jobs.values()), sensors=sensors, schedules=schedules)
 
-    def _job(self, kind: str, stages: list[str]) -> Any:
+    def _job(self, kind: str, stages: Sequence[str]) -> Any:
         # A process for each step would cost far more than most steps do.
         keys = [asset_key(self.recipe, stage) for stage in stages]
         return dg.define_asset_job(name_of(self.recipe, kind), keys, executor_def=dg.in_process_executor)
@@ -54,12 +51,13 @@ class RecipeAutomation:
             jobs=list(self.jobs.values()),
             minimum_interval_seconds=self.recipe.source.poll_seconds,
             description="Follows the source, and requests the shards that are new, changed or unfinished.",
+            required_resource_keys={self.hub_key},
         )
-        def follow(context: dg.SensorEvaluationContext, hub: HubResource) -> dg.SensorResult:
+        def follow(context: dg.SensorEvaluationContext) -> dg.SensorResult:
             if is_being_run(self.home, self.recipe):
                 return dg.SensorResult(skip_reason=_BY_HAND)
             try:
-                tick = Tick(context.instance, self._snapshot(context.instance, hub))
+                tick = Tick(context.instance, self._snapshot(context))
             except MolmoAssetsError as error:
                 return dg.SensorResult(skip_reason=str(error))
             requests, cursor = tick.shard_requests(int(context.cursor or 0))
@@ -73,11 +71,12 @@ class RecipeAutomation:
             cron_schedule=cron,
             job=self.jobs.get("selection", self.jobs["shard"]),
             description="Takes a snapshot and requests the first shards. The refresh sensor requests the rest.",
+            required_resource_keys={self.hub_key},
         )
-        def begin(context: dg.ScheduleEvaluationContext, hub: HubResource) -> list[dg.RunRequest] | dg.SkipReason:
+        def begin(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.SkipReason:
             if is_being_run(self.home, self.recipe):
                 return dg.SkipReason(_BY_HAND)
-            tick = Tick(context.instance, self._snapshot(context.instance, hub), since=time.time())
+            tick = Tick(context.instance, self._snapshot(context), since=time.time())
             requests, _ = tick.shard_requests(random.randrange(len(tick.job.listed)), look_for_s=30)
             write_document(self.round_file, {"since": tick.since})
             own = name_of(self.recipe, "selection" if self.recipe.select.episodes else "shard")
@@ -120,7 +119,8 @@ class RecipeAutomation:
             self.round_file.unlink(missing_ok=True)
         return requests
 
-    def _snapshot(self, instance: dg.DagsterInstance, hub: HubResource) -> Job:
+    def _snapshot(self, context: dg.SensorEvaluationContext | dg.ScheduleEvaluationContext) -> Job:
+        instance, hub = context.instance, getattr(context.resources, self.hub_key)
         register(self.recipe, self.home)
         with hub.connect(self.recipe.source.repo) as connection:
             job, receipt = take_snapshot(self.home, self.recipe, connection, self.recipe.source.settle_seconds)
@@ -134,7 +134,7 @@ class RecipeAutomation:
 
     def _news(self, instance: dg.DagsterInstance) -> str:
         """Changes when a fan-in may have become due. Lost files leave no event, so it also changes with time."""
-        stages = ["hub_snapshot", "selection", *self.recipe.shard_assets]
+        stages = *names_of(self.recipe, "recipe"), *names_of(self.recipe, "shard")
         found = (instance.fetch_materializations(asset_key(self.recipe, stage), limit=1).records for stage in stages)
         latest = max((record.storage_id for records in found for record in records), default=0)
         failed = instance.get_run_ids(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE]), limit=1)

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 
 import dagster as dg
 
-from molmo_assets.defs.naming import asset_key
-from molmo_assets.defs.resources import DecodeExecutor
-from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.home import Home
-from molmo_assets.progress import Progress
+from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.core.progress import Progress
+from molmo_assets.defs.naming import ResourceKeys, asset_key
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.receipts import Receipt
+from molmo_assets.engine.shards import Shard
+from molmo_assets.engine.stage import Stage
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline import planning as plan
+from molmo_assets.pipeline.exporting.verify import Verification, find_exports, verify_export
+from molmo_assets.pipeline.inspecting import audits
+from molmo_assets.pipeline.rejections import why_nothing_is_kept
+from molmo_assets.pipeline.running import why_blocked
+from molmo_assets.pipeline.table import CATALOG, DOWNLOAD, INDEX, VALIDATION
+from molmo_assets.pipeline.validating import WARN_ABOVE_INVALID
 from molmo_assets.recipe.settings import Export, Recipe
-from molmo_assets.stages import plan
-from molmo_assets.stages.exporting.verify import Verification, find_exports, verify_export
-from molmo_assets.stages.inspecting import audits
-from molmo_assets.stages.job import Job, Shard
-from molmo_assets.stages.receipts import Receipt
-from molmo_assets.stages.rejections import why_nothing_is_kept
-from molmo_assets.stages.running import why_blocked
-from molmo_assets.stages.validating.validate import WARN_ABOVE_INVALID
 
 _PROBLEMS_SHOWN = 20
 _CHECKS = {
@@ -43,8 +45,14 @@ def specs_of(key: dg.AssetKey, partitions: dg.DynamicPartitionsDefinition | None
     ]
 
 
-def package_count(job: Job, shard: Shard) -> dg.AssetCheckResult:
-    return _result(audits.packages_against_manifest(job, shard), listed=shard.packages)
+def results_of(stage: Stage, job: Job, shard: Shard | None, receipt: Receipt) -> list[dg.AssetCheckResult]:
+    if shard and stage.name == DOWNLOAD.name:
+        return [_result(audits.packages_against_manifest(job, shard), listed=shard.packages)]
+    if shard and stage.name == VALIDATION.name:
+        return [invalid_share(job, shard, receipt)]
+    if shard and stage.name == INDEX.name:
+        return [_result(audits.index_against_masks(job, shard))]
+    return [splits_apart(job), keeps_episodes(job)] if stage.name == CATALOG.name else []
 
 
 def invalid_share(job: Job, shard: Shard, verdicts: Receipt) -> dg.AssetCheckResult:
@@ -54,10 +62,6 @@ def invalid_share(job: Job, shard: Shard, verdicts: Receipt) -> dg.AssetCheckRes
     is_high = share > WARN_ABOVE_INVALID and job.recipe.validation.max_invalid is None and not job.picks
     problems = [f"{share:.0%} of the episodes are invalid."] if is_high else []
     return _result(problems, dg.AssetCheckSeverity.WARN, share=share)
-
-
-def index_matches_masks(job: Job, shard: Shard) -> dg.AssetCheckResult:
-    return _result(audits.index_against_masks(job, shard))
 
 
 def splits_apart(job: Job) -> dg.AssetCheckResult:
@@ -80,11 +84,13 @@ def _result(
     return dg.AssetCheckResult(passed=not problems, check_name=name, severity=severity, metadata=numbers | found)  # type: ignore[arg-type]
 
 
-def verify_check(home: Home, recipe: Recipe, export: Export, progress: Progress) -> dg.AssetChecksDefinition:
-    @dg.asset_check(asset=asset_key(recipe, export.name), name="verify")
-    def verify(executor: DecodeExecutor) -> dg.AssetCheckResult:
+def verify_check(
+    home: Home, recipe: Recipe, export: Export, progress: Progress, keys: ResourceKeys
+) -> dg.AssetChecksDefinition:
+    @dg.asset_check(asset=asset_key(recipe, export.name), name="verify", required_resource_keys={keys.executor})
+    def verify(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
         """Every new or changed file has its checksum, and reads as its trainer expects."""
-        report = Verification()
+        report, executor = Verification(), getattr(context.resources, keys.executor)
         try:
             for folder in find_exports(home.export(recipe.name, export.name)):
                 memory = home.recipe_state(recipe.name) / "verified" / export.name / f"{folder.name}.json"

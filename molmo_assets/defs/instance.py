@@ -12,11 +12,11 @@ from pathlib import Path
 import dagster as dg
 from sqlalchemy.exc import DatabaseError
 
+from molmo_assets.core.errors import FatalError, explaining_os_errors
 from molmo_assets.defs.naming import COMMAND_TAG
-from molmo_assets.errors import FatalError, explaining_os_errors
-from molmo_assets.files import write_bytes
-from molmo_assets.home import Home
-from molmo_assets.locks import require_record_locks
+from molmo_assets.io.files import write_bytes
+from molmo_assets.io.home import Home
+from molmo_assets.io.locks import require_record_locks
 
 _CONFIG = b"""\
 telemetry: {enabled: false}

@@ -7,9 +7,9 @@ from typing import Any
 
 import dagster as dg
 
-from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
-from molmo_assets.report.markdown import table
-from molmo_assets.stages.receipts import Receipt
+from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.engine.receipts import Receipt
+from molmo_assets.viewer.markdown import table
 
 ERROR_KINDS: dict[str, type[MolmoAssetsError]] = {
     "fatal": FatalError,

@@ -1,15 +1,25 @@
 """The names under which Dagster knows a recipe's things."""
 
+from typing import NamedTuple
+
 import dagster as dg
 
+from molmo_assets.engine.job import Job
 from molmo_assets.recipe.settings import Recipe, identifier
-from molmo_assets.stages.job import Job
 
 COMMAND_TAG = "molmo_assets/run_command"
 """On the runs of `molmo-assets run`; its value is the recipe's name."""
 RECIPE_TAG = "molmo_assets/recipe"
 WORK_TAG = "molmo_assets/work"
 """On the runs that a sensor or a schedule asks for: a fingerprint of what they are to make."""
+
+
+class ResourceKeys(NamedTuple):
+    hub: str
+    executor: str
+
+
+USUAL_KEYS = ResourceKeys("hub", "executor")
 
 
 def asset_key(recipe: Recipe, stage: str) -> dg.AssetKey:

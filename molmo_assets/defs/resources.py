@@ -4,6 +4,7 @@ import atexit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import dagster as dg
 from pydantic import Field
@@ -12,10 +13,10 @@ from molmo_assets.compute.cluster import Cluster, Work, check_cluster, request_f
 from molmo_assets.compute.executor import Executor
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.compute.ray import RayExecutor, decoder_on_cluster
-from molmo_assets.home import Home
-from molmo_assets.quality.self_test import require_working_readers
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
 from molmo_assets.recipe.settings import Recipe
-from molmo_assets.source.hub import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
+from molmo_assets.sources.base import load_source
 from molmo_assets.video.choice import choose_decoder
 
 
@@ -52,7 +53,7 @@ class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
     def check(self, home: Home, recipe: Recipe) -> str:
         """Fails, before any work, if the recipe's cluster or decoder cannot do it. Says what will decode."""
         if recipe.compute.executor == "local":
-            require_working_readers(of_radym=recipe.source.format == "radym")
+            load_source(Path(), recipe.source).self_test()
             return choose_decoder(recipe.compute.decoder).why
         check_cluster(home, recipe)
         return decoder_on_cluster(home, recipe)

@@ -12,12 +12,12 @@ from contextlib import suppress
 import requests
 from filelock import Timeout
 
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.defs.instance import close_abandoned_runs, close_runs_of_a_dead_server, open_instance, plain_path
 from molmo_assets.defs.naming import register_partitions
-from molmo_assets.errors import MolmoAssetsError, UsageError
-from molmo_assets.home import HOME_VARIABLE, Home
+from molmo_assets.engine.job import Job
+from molmo_assets.io.home import HOME_VARIABLE, Home
 from molmo_assets.recipe.registry import registered_recipes
-from molmo_assets.stages.job import Job
 
 _HOST = "127.0.0.1"
 _SHUTDOWN_S = 20

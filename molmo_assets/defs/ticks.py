@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -10,15 +10,16 @@ from itertools import islice
 import dagster as dg
 from filelock import Timeout
 
+from molmo_assets.core.digests import fingerprint
 from molmo_assets.defs.naming import RECIPE_TAG, WORK_TAG, asset_key, name_of, register_partitions
-from molmo_assets.digests import fingerprint
-from molmo_assets.home import Home
+from molmo_assets.engine.job import Job
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline import agenda
+from molmo_assets.pipeline.planning import ShardPlan, plan, plan_shard, selection_step
+from molmo_assets.pipeline.rejections import rejections_so_far
+from molmo_assets.pipeline.running import recent_fatal_error
+from molmo_assets.pipeline.table import SELECTION, names_of, stages_of
 from molmo_assets.recipe.settings import Recipe
-from molmo_assets.stages import agenda
-from molmo_assets.stages.job import Job
-from molmo_assets.stages.plan import ShardPlan, plan, plan_shard, selection_step
-from molmo_assets.stages.rejections import rejections_so_far
-from molmo_assets.stages.running import recent_fatal_error
 
 MOST_RUNS_WAITING = 16
 TRIES = 3
@@ -58,12 +59,12 @@ class Tick:
     def shard_requests(self, first_to_check: int = 0, look_for_s: float = 2) -> tuple[list[dg.RunRequest], int]:
         """Also returns the shard at which the next tick should go on looking for lost files."""
         job, recipe = self.job, self.job.recipe
-        busy = self._unfinished("manifest", "downloaded", "trajectory_index", *(e.shards_asset for e in recipe.exports))
+        busy = self._unfinished("shard", names_of(recipe, "shard"))
         self.is_busy = bool(busy)
         if self.paused_by:
             return [], first_to_check
         if recipe.select.episodes and not (selection := selection_step(job)).is_done():
-            self.is_busy |= bool(self._unfinished("selection"))
+            self.is_busy |= bool(self._unfinished("selection", [SELECTION.name]))
             if self.is_busy:
                 return [], first_to_check
             if request := self._request("selection", selection.fingerprint, self._failures(self.since)):
@@ -81,7 +82,7 @@ class Tick:
     def fan_in_request(self) -> dg.RunRequest | None:
         """One run at a time: what finishes in the meantime is taken up by the next."""
         recipe = self.job.recipe
-        self.is_busy = bool(self._unfinished("catalog", *(export.name for export in recipe.exports)))
+        self.is_busy = bool(self._unfinished("publish", names_of(recipe, "merge")))
         if self.is_busy:
             return None
         steps, planned = agenda.fan_in_steps(self.job)
@@ -96,12 +97,12 @@ class Tick:
     def _would_shrink(self, planned: list[ShardPlan]) -> set[str]:
         """The fan-ins that list an older form of a shard which is still to be redone. They wait for it."""
         recipe, failures = self.job.recipe, self._failures(self.since)
-        stages = {"catalog": "trajectory_index"} | {export.name: export.shards_asset for export in recipe.exports}
+        stages = [(merge.name, stage) for merge in stages_of(recipe, "merge") for stage in merge.after]
         return {
             name
             for each in planned
             if each.pending and not each.blocked and failures[self._tag("shard", _work_of(each))] < TRIES
-            for name, stage in stages.items()
+            for name, stage in stages
             if stage not in each.done and each.steps[stage].file("outputs.json").exists()
         }
 
@@ -148,13 +149,12 @@ class Tick:
         )
         return Counter(run.tags[WORK_TAG] for run in self.instance.get_runs(wanted) if WORK_TAG in run.tags)
 
-    def _unfinished(self, *stages: str) -> list[dg.DagsterRun]:
+    def _unfinished(self, kind: str, stages: Iterable[str]) -> list[dg.DagsterRun]:
         """The runs, whoever started them, that are to make one of these assets."""
         recipe = self.job.recipe
         keys = {asset_key(recipe, stage) for stage in stages}
-        jobs = {name_of(recipe, {"catalog": "publish", "manifest": "shard"}.get(stages[0], stages[0]))}
         runs = self.instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
-        return [run for run in runs if run.job_name in jobs or keys & (run.asset_selection or set())]
+        return [run for run in runs if run.job_name == name_of(recipe, kind) or keys & (run.asset_selection or set())]
 
 
 def _work_of(planned: ShardPlan) -> str:

@@ -12,9 +12,9 @@ import numpy as np
 from molmo_assets.demo.marks import stamp
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.scene import Depth, draw_ball, render_floor
-from molmo_assets.source.layout import DEPTH_SUFFIX, BatchFile
-from molmo_assets.video.decoder import Picture
+from molmo_assets.sources.molmobot.layout import DEPTH_SUFFIX, BatchFile
 from molmo_assets.video.depth import encode_depth
+from molmo_assets.video.types import Picture
 
 
 def write_videos(file: BatchFile, traj: int, motion: Motion) -> None:

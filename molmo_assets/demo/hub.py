@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from molmo_assets.digests import sha256_of
+from molmo_assets.core.digests import sha256_of
 
 _ROUTE = re.compile(
     r"/(api/)?datasets/(?P<repo>[^/]+/[^/]+)(/(?P<verb>revision|tree|resolve)/(?P<revision>[^/]+)/?(?P<path>.*))?"

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from molmo_assets.core.vectors import Floats
 from molmo_assets.demo.marks import joint_mark
 from molmo_assets.demo.scene import Ball, Lens, look_at
-from molmo_assets.episode import Floats
 
 Fault = Literal["short_video", "cut_row", "damaged_video", "missing_video"]
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
-from molmo_assets.source.layout import natural_order, shard_path
-from molmo_assets.source.manifest import MANIFEST_SCHEMA
+from molmo_assets.sources.molmobot.layout import shard_path
+from molmo_assets.sources.molmobot.manifest import MANIFEST_SCHEMA
+from molmo_assets.sources.packages import natural_order
 
 Files = Iterable[tuple[str, bytes]]
 

@@ -10,11 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.vectors import Floats
 from molmo_assets.demo.motion import Motion
-from molmo_assets.digests import fingerprint
-from molmo_assets.episode import Floats, Row
-from molmo_assets.source.h5 import MASK
-from molmo_assets.source.layout import BatchFile
+from molmo_assets.sources.molmobot.h5 import MASK
+from molmo_assets.sources.molmobot.layout import BatchFile
+from molmo_assets.sources.molmobot.log import GroupRow
 
 _ROW_BYTES = 2000
 _STORED_PICTURE_PX = 480
@@ -58,7 +59,7 @@ def json_rows(rows: Sequence[Any]) -> np.typing.NDArray[np.uint8]:
     return texts.view(np.uint8).reshape(len(rows), _ROW_BYTES)
 
 
-def _rows(groups: Mapping[str, Floats]) -> list[Row]:
+def _rows(groups: Mapping[str, Floats]) -> list[GroupRow]:
     return [dict(zip(groups, row, strict=True)) for row in zip(*(v.tolist() for v in groups.values()), strict=True)]
 
 
@@ -97,7 +98,7 @@ def _target_pose(motion: Motion, group: str) -> Floats:
     return np.add(motion.hand_pose(group), [0.6 * (motion.task == "open"), 0, 0, 0, 0, 0, 0])
 
 
-def _commands(motion: Motion) -> list[Row]:
+def _commands(motion: Motion) -> list[GroupRow]:
     """The policy also names the groups that `joint_pos` lacks: Franka's empty base, and RBY1's head."""
     rows = _rows(motion.qpos | motion.targets)
     if motion.task == "door_open":  # This policy names only what it moves, and rests while it grasps.

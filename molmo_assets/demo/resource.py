@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from molmo_assets.defs.resources import HubResource
 from molmo_assets.demo.source import SAMPLE_REPO, connect
-from molmo_assets.home import Home
-from molmo_assets.source.hub import Hub
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub
 
 
 class HubWithSample(HubResource):

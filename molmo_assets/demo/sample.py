@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from molmo_assets.compute.executor import Executor, Lost
+from molmo_assets.compute.executor import Executor, TaskFailure
+from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.footage import write_videos
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.recording import write_h5
-from molmo_assets.errors import MolmoAssetsError
-from molmo_assets.progress import Progress
-from molmo_assets.source.layout import BatchFile, split_folder
+from molmo_assets.sources.molmobot.layout import BatchFile
+from molmo_assets.sources.packages import split_folder
 
 FRANKA = "FrankaPickAndPlaceOmniCamConfig"
 RBY1 = "RBY1PickAndPlaceDataGenConfig"
@@ -68,7 +69,7 @@ def write_houses(root: Path, batches: Sequence[SampleBatch], executor: Executor,
         write_h5(batch.file(root), batch.motions, batch.shipped_mask)
     progress.begin("generate the sample", len(episodes), "episodes")
     for result in executor.map(_write_videos, episodes):
-        if isinstance(result, Lost):
+        if isinstance(result, TaskFailure):
             raise MolmoAssetsError(f"{root}: generating the sample crashed ({result.cause}). Run again.")
         progress.advance()
 

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.episode import Floats
-from molmo_assets.video.decoder import Picture
+from molmo_assets.core.vectors import Floats
+from molmo_assets.video.types import Picture
 
 Depth = NDArray[np.float32]
 _TEXELS = 256

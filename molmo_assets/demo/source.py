@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.core.errors import explaining_os_errors
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.hub import LoopbackHub
-from molmo_assets.errors import explaining_os_errors
-from molmo_assets.home import Home
-from molmo_assets.progress import Progress
-from molmo_assets.source.hub import Hub
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub
 
 DEMO_RECIPE = Path(__file__).with_name("recipe.yaml")
 SAMPLE_REPO = "molmo-assets/synthetic-sample"

@@ -10,7 +10,6 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.formats.base import Pack, Sample
 from molmo_assets.formats.scratch import Blob
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -37,21 +36,6 @@ def tar_header(name: str, size: int) -> bytes:
     text, digits = name.encode(), b"%011o" % size
     checksum = _BLANK_CHECKSUM + sum(text) + sum(digits) - 11 * ord("0")
     return b"%s%s%s%s%06o%s" % (text, _BLANK[len(text) : 124], digits, _BLANK[135:148], checksum, _BLANK[154:])
-
-
-def write_loose_files(samples: Iterable[Sample], folder: Path) -> Pack:
-    """For layouts without shards: each member's name is its path."""
-    files: list[str] = []
-    homes = []
-    for sample in samples:
-        members = sample.members.members()
-        for name, blob in members.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with (folder / name).open("wb") as file:
-                file.writelines(blob.chunks())
-        files += members
-        homes.append(next(iter(members)))
-    return Pack(files, homes)
 
 
 def write_zip(target: Path | IO[bytes], members: Iterable[tuple[str, bytes]]) -> None:

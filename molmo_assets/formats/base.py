@@ -1,24 +1,26 @@
 """The interface of a format: convert an episode, pack samples into files, finish the folder, check it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import BaseModel
 
-from molmo_assets.digests import Checksum
-from molmo_assets.episode import Camera, Episode
-from molmo_assets.errors import BadEpisode, Reason, UsageError
+from molmo_assets.core.digests import Checksum
+from molmo_assets.core.episode import Camera, Episode
+from molmo_assets.core.errors import BadEpisode, Reason, UsageError
+from molmo_assets.core.stats import Summaries
+from molmo_assets.core.user_code import UserCodeError, explaining_user_code
+from molmo_assets.core.vectors import RELATIVE_KEYS, Vectors
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.formats.take import Footage, Take, View
-from molmo_assets.quality.summary import Summaries
-from molmo_assets.recipe.settings import Export
-from molmo_assets.vectors import RELATIVE_KEYS, Vectors, action_vectors, state_vectors
+from molmo_assets.recipe.settings import Export, Settings, options_of
+from molmo_assets.transforms.views import CameraView, ExportedEpisode, FrameCache
+from molmo_assets.validation.checks import check_steps
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
 from molmo_assets.video.framing import Framing
+from molmo_assets.video.types import Clip
 
 PRIVATE_FOLDER = ".shards"
 """For files that only `finish` gives their public names. export.json leaves it out."""
@@ -42,7 +44,7 @@ class Pack:
 
     files: list[str]
     """Relative to the folder that it was given."""
-    homes: list[str]
+    sample_files: list[str]
     """For each sample, the one of `files` to look in first."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Small JSON values that `finish` will need."""
@@ -103,21 +105,27 @@ def expect(what: str, found: object, wanted: object) -> None:
         raise Mismatch(f"{what} is {str(found)[:120]}, but should be {str(wanted)[:120]}")
 
 
-class Format(ABC):
-    keys: ClassVar[frozenset[str]]
+class Format:
+    """A plug-in writes `files`. The built-in formats replace the four steps that are built on it, from `convert` on."""
+
+    needs: ClassVar[frozenset[str]] = frozenset()
+    """What its source must offer: `actions`, `poses`, or both."""
+    Options: ClassVar[type[BaseModel]] = Settings
+    """A pydantic model of the export's `options`."""
+    keys: ClassVar[frozenset[str]] = frozenset({"depth"})
     """The export keys that it takes, beyond those that every format does."""
-    conventions: ClassVar[Mapping[str, str]]
+    conventions: ClassVar[Mapping[str, str]] = {}
     one_fps: ClassVar[bool] = False
     """Whether all episodes in a folder must have the same frame rate."""
     strides_actions: ClassVar[bool] = True
     """Whether `frame_stride` drops actions along with their frames."""
-    needs_image_points: ClassVar[bool] = False
     scanned: ClassVar[str | None] = None
     """A pattern for the files that a trainer finds by looking, and so would read even if they are not ours."""
 
     def __init__(self, settings: Export) -> None:
         """Raises UsageError, starting with the key at fault, for settings that it cannot follow."""
         self.settings = settings
+        self.options: Any = options_of(self.Options, settings.options, "options")
         if self.strides_actions and settings.frame_stride > 1 and settings.action in RELATIVE_KEYS:
             raise UsageError("frame_stride: it would drop steps of a relative action. Use an absolute `action`.")
 
@@ -128,46 +136,84 @@ class Format(ABC):
         reshapes = settings.resize or settings.crop or settings.frame_stride > 1
         return bool(reshapes or settings.video == "transcode" or settings.depth or settings.latents)
 
-    def take(self, episode: Episode, cameras: Sequence[str] | None, footage: Footage) -> Take:
+    def prepare(self, episode: Episode, cameras: Sequence[str] | None, frame_cache: FrameCache) -> ExportedEpisode:
         """Decodes nothing, so it also serves to find settings that do not fit before any work."""
         views = [
-            self.view(episode, camera, footage, self.settings.resize) for camera in episode.choose_cameras(cameras)
+            self.view(episode, camera, frame_cache, self.settings.resize) for camera in episode.choose_cameras(cameras)
         ]
         if not views:
             raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
         if self.settings.depth and not any(view.camera.has_depth for view in views):
             views[0].require_depth()
-        if not episode.stored_actions:
-            nothing = Vectors(np.empty((episode.steps, 0)), (), ())
-            loses_flow = self.settings.frame_stride > 1 and any(view.camera.flow for view in views)
-            losses = {"Flow is left out, since it is not known across the frames that frame_stride skips."}
-            return Take(episode, views, nothing, nothing, losses=losses if loses_flow else set())
-        action, state = action_vectors(episode, self.settings.action), state_vectors(episode, self.settings.state)
-        return Take(episode, views, action, state, losses={*action.warnings, *state.warnings})
+        stride = self.settings.frame_stride
+        if not episode.actions:
+            nothing = Vectors(np.empty((len(episode), 0)), ())
+            loses_flow = any(view.camera.flow and view.skips_frames for view in views)
+            dropped = {"Flow is left out, since it is not known across frames that are skipped."}
+            return ExportedEpisode(
+                episode, views, nothing, nothing, stride, dropped_fields=dropped if loses_flow else set()
+            )
+        action = chosen_vectors(episode.actions, self.settings.action, "actions", Reason.ACTIONS_MISSING)
+        state = chosen_vectors(episode.states, self.settings.state, "states", Reason.STATE_MISSING)
+        check_steps(episode, {"action": action, "state": state})
+        return ExportedEpisode(
+            episode, views, action, state, stride, dropped_fields={*action.warnings, *state.warnings}
+        )
 
-    def view(self, episode: Episode, camera: Camera, footage: Footage, resize: tuple[int, int] | None) -> View:
+    def view(
+        self, episode: Episode, camera: Camera, frame_cache: FrameCache, resize: tuple[int, int] | None
+    ) -> CameraView:
         settings = self.settings
         multiple = 8 if settings.latents else 2
         video = probe(Clip(camera.video))
         framing = Framing.of(video, settings.crop, resize, multiple)
-        return View(camera, framing, range(0, episode.steps, settings.frame_stride), footage, video.is_trimmed)
+        times = [*episode.frames, *episode.last_frames][:: settings.frame_stride]
+        return CameraView(camera, framing, times, episode.video_length, frame_cache, video.is_trimmed)
 
-    @abstractmethod
-    def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
+    def files(self, exported: ExportedEpisode) -> Mapping[str, bytes]:
+        """One episode's files, by their path in the export. Each path holds the episode's id."""
+        raise NotImplementedError("A format needs the method `files`.")
+
+    def convert(self, exported: ExportedEpisode, scratch: Scratch) -> list[Sample]:
         """Runs in a worker, once for each episode. Raises BadEpisode to leave the episode out."""
+        key, name = exported.episode.ref.id, self.settings.format
+        with explaining_user_code(name, f"writing {exported.episode.ref.label}"):
+            members = {path: scratch.put(content) for path, content in self.files(exported).items()}
+        # Without the id, one episode's file would replace another's.
+        if not members or any(key not in path or path[0] in "/." or "/." in path for path in members):
+            raise UserCodeError(
+                f"{name} gave the files {list(members)[:3]} for {exported.episode.ref.label}. Give at least one, each "
+                "with `episode.ref.id` in its path, and with no part that starts with / or a dot."
+            )
+        return [Sample(key, scratch.put_members(members))]
 
-    @abstractmethod
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
         """Runs in a worker, on up to `samples_per_file` samples of one bucket. `stem` is unique to the call."""
+        files: list[str] = []
+        sample_files = []
+        for members in (sample.members.members() for sample in samples):
+            for name, blob in members.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name).open("wb") as file:
+                    file.writelines(blob.chunks())
+            files += members
+            sample_files.append(next(iter(members)))
+        return Pack(files, sample_files)
 
-    @abstractmethod
     def finish(self, group: Group) -> Finished:
         """Writes what lists the whole folder. It never opens a video."""
+        return Finished()
 
-    def cautions(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
+    def warnings(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
         """What `verify` should say of a folder whose files are all as they were written."""
         return []
 
-    @abstractmethod
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         """`group` is the folder's entry in export.json, and `episodes` its rows in episodes.parquet."""
+        return iter(())
+
+
+def chosen_vectors(offered: Mapping[str, Vectors], name: str, kind: str, reason: Reason) -> Vectors:
+    if name not in offered:
+        raise BadEpisode(reason, f"it has no {kind}/{name}, only {', '.join(offered) or 'none'}.")
+    return offered[name]

@@ -1,13 +1,14 @@
 """What every export says about itself, whatever its format."""
 
+from pathlib import Path
+from typing import Any
+
 import pyarrow as pa
 
-from molmo_assets.catalog.tables import EPISODES, described
+from molmo_assets.catalog.tables import EPISODES
+from molmo_assets.io.parquet import described, read_table
 
-EXPORT_FILE = "export.json"
 EPISODES_FILE = "episodes.parquet"
-RETIRED_FOLDER = ".retired"
-"""Beside a file that a refresh has replaced: where it stays a while, for jobs that are already running."""
 PER_PIXEL_KEYS = ("depth", "mask", "flow")
 """Only some Cosmos samples have these. A folder's name says which, since the reader pairs tars by position."""
 
@@ -29,3 +30,15 @@ _OWN = described(
     ("files", pa.list_(pa.string()), "the file that holds each of those samples"),
 )
 EXPORTED_EPISODES = pa.schema([*map(EPISODES.field, _FROM_CATALOG.split()), *_OWN], metadata=_OWN.metadata)
+
+TRANSFORMED_EPISODES = EXPORTED_EPISODES.append(EPISODES.field("frames"))
+"""For episodes whose number of actions does not follow from `steps`, as CONVENTIONS has it."""
+STATED_LENGTHS = {
+    "alignment": "the action at time t is the one taken from frame t",
+    "frames": "in episodes.parquet, `frames` counts an episode's actions and `steps` its frames, before any stride",
+}
+
+
+def read_exported_episodes(path: Path) -> list[dict[str, Any]]:
+    """Each with `frames`."""
+    return [{"frames": row["steps"] - 2} | row for row in read_table(path).to_pylist()]

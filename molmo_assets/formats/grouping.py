@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from molmo_assets.digests import fingerprint
-from molmo_assets.errors import UsageError
-from molmo_assets.formats.take import Take
-from molmo_assets.robots import MOVE_GROUPS
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import UsageError
+from molmo_assets.core.robots import MOVE_GROUPS
+from molmo_assets.transforms.views import ExportedEpisode
 
 
 @dataclass(frozen=True)
-class Kind:
+class EpisodeSchema:
     robot: str
     action_names: tuple[str, ...]
     state_names: tuple[str, ...]
@@ -21,25 +21,25 @@ class Kind:
     """An episode of this kind."""
 
     @classmethod
-    def of(cls, take: Take) -> "Kind":
-        key = take.episode.key
+    def of(cls, exported: ExportedEpisode) -> "EpisodeSchema":
+        key = exported.episode.ref
         example = f"{key.config}/part{key.part}/{key.house} traj_{key.traj}"
-        cameras = tuple(view.camera.name for view in take.views)
-        return cls(take.episode.robot, take.action.names, take.state.names, cameras, take.fps, example)
+        cameras = tuple(view.camera.name for view in exported.views)
+        return cls(exported.episode.robot, exported.action.names, exported.state.names, cameras, exported.fps, example)
 
     @classmethod
-    def from_stored(cls, fields: dict[str, Any]) -> "Kind":
+    def from_stored(cls, fields: dict[str, Any]) -> "EpisodeSchema":
         names = (tuple(fields[name]) for name in ("action_names", "state_names", "cameras"))
         action_names, state_names, cameras = names
         return cls(fields["robot"], action_names, state_names, cameras, fields["fps"], fields["example"])
 
 
-def group_folder(take: Take, group_by: Sequence[str]) -> str:
+def group_folder(exported: ExportedEpisode, group_by: Sequence[str]) -> str:
     """Depends on this episode alone, so that shards agree without meeting. Empty without `group_by`."""
-    kind, words = Kind.of(take), []
+    kind, words = EpisodeSchema.of(exported), []
     if "robot" in group_by:
         words.append(kind.robot)
-        if kind.robot != "franka" or len(take.action.groups) < len(MOVE_GROUPS["franka"]):
+        if kind.robot != "franka" or len(exported.action.groups) < len(MOVE_GROUPS["franka"]):
             # The other robots' action layouts differ from task to task.
             words.append(f"{len(kind.action_names)}d_{fingerprint(kind.action_names, kind.state_names)[:4]}")
     if "fps" in group_by:
@@ -49,7 +49,7 @@ def group_folder(take: Take, group_by: Sequence[str]) -> str:
     return "-".join(words)
 
 
-def refuse_mixture(kinds: Iterable[Kind], export: str, group_by: Sequence[str], *, one_fps: bool) -> None:
+def refuse_mixture(kinds: Iterable[EpisodeSchema], export: str, group_by: Sequence[str], *, one_fps: bool) -> None:
     """`kinds` are those that would share a folder."""
     kinds = list(kinds)
     aspects: list[tuple[str, str, dict[object, str]]] = [

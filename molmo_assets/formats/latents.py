@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.digests import fingerprint
-from molmo_assets.documents import FORMAT_VERSION
-from molmo_assets.errors import FatalError, UsageError
-from molmo_assets.files import write_bytes
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import FatalError, UsageError
 from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.scratch import Blob
-from molmo_assets.locks import FileLock
+from molmo_assets.io.documents import FORMAT_VERSION
+from molmo_assets.io.files import write_bytes
+from molmo_assets.io.locks import FileLock
 from molmo_assets.recipe.settings import Latents
 from molmo_assets.video.depth import FARTHEST_M
 

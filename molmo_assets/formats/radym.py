@@ -10,15 +10,16 @@ from typing import Any, ClassVar
 import numpy as np
 import orjson
 
-from molmo_assets.errors import UsageError
+from molmo_assets.core.episode import ImagePoints
+from molmo_assets.core.errors import UsageError
 from molmo_assets.formats import archives, latents
-from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample, expect
+from molmo_assets.formats.base import Check, Finished, Format, Group, Sample, expect
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.formats.take import Take, View
 from molmo_assets.recipe.settings import Export
+from molmo_assets.transforms.views import CameraView, ExportedEpisode
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
 from molmo_assets.video.encode import exr_bytes, png_bytes
+from molmo_assets.video.types import Clip
 
 _EXTENSIONS = {"rgb": "mp4", "pose": "npz", "intrinsics": "npz", "caption": "txt", "latent": "pkl"}
 _ZIPPED = {"depth": "exr", "flow": "exr", "mask": "png", "object_info": "json"}
@@ -26,7 +27,7 @@ _ZIPPED = {"depth": "exr", "flow": "exr", "mask": "png", "object_info": "json"}
 
 class Radym(Format):
     keys = frozenset({"depth", "video", "latents"})
-    needs_image_points = True
+    needs = frozenset({"poses"})
     scanned = "views/*/rgb/*.mp4"
     conventions: ClassVar = {
         "views": "numbered in the order of `cameras`; only views that have depth get a depth folder",
@@ -42,21 +43,26 @@ class Radym(Format):
             if settings.latents.only:
                 raise UsageError("latents.only: a Radym reader finds its clips by their videos. Remove the key.")
 
-    def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
-        key, fields = take.episode.key.id, []
+    def convert(self, exported: ExportedEpisode, scratch: Scratch) -> list[Sample]:
+        key, fields = exported.episode.ref.id, []
         members: dict[str, Blob] = {}
-        for number, view in enumerate(take.views):
-            blobs = self._fields(take, view, scratch)
+        points = exported.episode.image_points() if exported.episode.image_points else None
+        for number, view in enumerate(exported.views):
+            blobs = self._fields(exported, view, points, scratch)
             members |= {_path(number, name, key): blob for name, blob in blobs.items()}
             fields.append(list(blobs))
-        if take.has_actions:
-            vectors = archives.npz_bytes(action=take.at_frames(take.action), state=take.at_frames(take.state))
+        if exported.has_actions:
+            vectors = archives.npz_bytes(
+                action=exported.at_frames(exported.action), state=exported.at_frames(exported.state)
+            )
             members[f"action/{key}.npz"] = scratch.put(vectors)
         return [Sample(key, scratch.put_members(members), facts={"fields": fields})]
 
-    def _fields(self, take: Take, view: View, scratch: Scratch) -> dict[str, Blob]:
+    def _fields(
+        self, exported: ExportedEpisode, view: CameraView, points: Sequence[ImagePoints] | None, scratch: Scratch
+    ) -> dict[str, Blob]:
         def indexed(values: Any) -> Blob:
-            return scratch.put(archives.npz_bytes(inds=np.arange(take.frames), data=values.astype(np.float32)))
+            return scratch.put(archives.npz_bytes(inds=np.arange(exported.frames), data=values.astype(np.float32)))
 
         def zipped(name: str, contents: Iterable[bytes]) -> Blob:
             members = ((f"{i:05d}.{_ZIPPED[name]}", content) for i, content in enumerate(contents))
@@ -66,12 +72,12 @@ class Radym(Format):
             archives.write_zip(path := scratch.new_path(), members)
             return Blob.of_file(path)
 
-        video = view.video(scratch.new_path(), take.fps, transcode=self.settings.video == "transcode")
+        video = view.video(scratch.new_path(), exported.fps, transcode=self.settings.video == "transcode")
         fields = {
             "rgb": Blob.of_file(video),
             "pose": indexed(np.linalg.inv(view.camera_from_world())),
-            "intrinsics": indexed(view.intrinsics()),
-            "caption": scratch.put(take.caption(view).encode()),
+            "intrinsics": indexed(np.asfortranarray(view.intrinsics())),  # The order is part of the released bytes.
+            "caption": scratch.put(exported.caption(view).encode()),
         }
         if self.settings.depth and view.camera.has_depth:
             fields["depth"] = zipped("depth", (exr_bytes({"Z": depth}) for depth in view.depths()))
@@ -80,17 +86,14 @@ class Radym(Format):
         if view.flow(0) is not None:
             flows = (flow for flow in map(view.flow, view.times) if flow is not None)
             fields["flow"] = zipped("flow", (exr_bytes({"U": flow[..., 0], "V": flow[..., 1]}) for flow in flows))
-        if (points := take.episode.image_points) is not None:
+        if points is not None:
             fields["object_info"] = zipped("object_info", (_object_info(points[time], view) for time in view.times))
         if self.settings.latents:
-            tensors = list((view.pictures_on_device(range(take.frames)) or {}).values())
+            tensors = list((view.pictures_on_device(range(exported.frames)) or {}).values())
             clip = tensors or np.stack([frame.to_ndarray() for frame in view.pictures("rgb24")])
             (latent,) = latents.encode_clips(self.settings.latents, [clip])
             fields["latent"] = scratch.put(latents.torch_bytes(latent[None]))
         return fields
-
-    def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
-        return archives.write_loose_files(samples, folder)
 
     def finish(self, group: Group) -> Finished:
         views = zip(*(sample["fields"] for pack in group.packs() for sample in pack.samples), strict=True)
@@ -110,7 +113,7 @@ def _path(view: int, field: str, key: str) -> str:
     return f"views/{view}/{field}/{key}.{_EXTENSIONS.get(field, 'zip')}"
 
 
-def _object_info(points: Mapping[str, Mapping[str, Sequence[Sequence[float]]]], view: View) -> bytes:
+def _object_info(points: Mapping[str, Mapping[str, Sequence[Sequence[float]]]], view: CameraView) -> bytes:
     """Stored points are fractions of the picture. Those that a crop removes are left out."""
     framing = view.framing
     (width, height), (left, top), (across, down) = framing.source, framing.corner, framing.scale.tolist()

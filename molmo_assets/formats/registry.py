@@ -1,18 +1,16 @@
 """The formats by name. Each is imported only when it is used."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-from molmo_assets.errors import UsageError
+from molmo_assets.core.errors import UsageError
+from molmo_assets.core.plugins import load_plugin
 from molmo_assets.recipe.settings import Export
 
 if TYPE_CHECKING:
     from molmo_assets.formats.base import Format
 
-# The class in the module of the same name, and the layout's version. Raise a version when the same
-# input gives other bytes, and every shard is converted again.
-_FORMATS = {"cosmos": ("Cosmos", 1), "webdataset": ("WebDataset", 1), "radym": ("Radym", 1), "lerobot": ("LeRobot", 1)}
-FORMAT_VERSIONS = {name: version for name, (_, version) in _FORMATS.items()}
+_LAYOUT_VERSIONS = {"cosmos": 1, "webdataset": 1, "radym": 1, "lerobot": 1}
+"""Raise one when the same input gives other bytes, and every shard is converted again."""
 COMMON_KEYS = {
     "format",
     "name",
@@ -25,12 +23,17 @@ COMMON_KEYS = {
     "resize",
     "crop",
     "to",
+    "options",
 }
+
+
+def format_version(name: str) -> int:
+    return _LAYOUT_VERSIONS.get(name, 1)
 
 
 def load_format(settings: Export) -> "Format":
     """Raises UsageError, starting with the key at fault, for settings that the format cannot follow."""
-    kind: type[Format] = getattr(import_module(f"molmo_assets.formats.{settings.format}"), _FORMATS[settings.format][0])
+    kind: type[Format] = load_plugin("formats", settings.format)
     for key in sorted(settings.changed().keys() - COMMON_KEYS - kind.keys):
         raise UsageError(f"{key}: the {settings.format} format does not take this key. Remove it.")
     return kind(settings)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import orjson
 
-from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.core.errors import MolmoAssetsError
 
 _CHUNK_BYTES = 1 << 20
 

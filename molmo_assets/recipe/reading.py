@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from molmo_assets.errors import UsageError, require_utf8_folder, suggest
+from molmo_assets.core.errors import UsageError, require_utf8_folder, suggest
 from molmo_assets.recipe.settings import Export, Recipe
 from molmo_assets.recipe.values import ANY_ROBOT
 
@@ -103,6 +103,8 @@ def _anchored(recipe: Recipe, base: Path) -> Recipe:
     changes: dict[str, Any] = {}
     if source.folder:
         changes["source"] = source.model_copy(update={"folder": place(source.folder)})
+    if recipe.transforms or recipe.columns or recipe.code_folder:
+        changes["code_folder"] = place(recipe.code_folder or ".")
     if recipe.exports:
         changes["exports"] = tuple(
             each.model_copy(update={"to": str(place(each.to))}) if each.to and "://" not in each.to else each
@@ -145,7 +147,7 @@ def _explain_problems(path: Path, content: bytes, problems: list[ErrorDetails]) 
     lines = []
     # An unknown key often explains a missing one, so it comes first.
     for problem in sorted(problems, key=lambda problem: problem["type"] != "extra_forbidden"):
-        location = [part for part in problem["loc"] if part != ANY_ROBOT]
+        location = [part for part in problem["loc"] if part not in (ANY_ROBOT, "[key]")]
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
         where = f"{path}, line {_line_of(root, location)}: {key}" if location else str(path)
         lines.append(f"{where}: {_explain(problem)}")

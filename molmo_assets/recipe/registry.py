@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import yaml
 
-from molmo_assets.errors import UsageError
-from molmo_assets.files import write_bytes
-from molmo_assets.home import Home
+from molmo_assets.core.errors import UsageError
+from molmo_assets.io.files import write_bytes
+from molmo_assets.io.home import Home
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.settings import Recipe, identifier
 

@@ -1,24 +1,32 @@
 """A recipe's keys, as typed settings."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     StrictBool,
     StrictStr,
+    ValidationError,
     model_validator,
 )
 
-from molmo_assets.errors import suggest
-from molmo_assets.keys import ActionKey, DecoderName, VideoCheck
+from molmo_assets.core.errors import UsageError, suggest
+from molmo_assets.core.keys import ActionKey, DecoderName, VideoCheck
+from molmo_assets.core.plugins import reference_to
+from molmo_assets.core.robots import MOVE_GROUPS
+from molmo_assets.core.user_code import UserCode
 from molmo_assets.recipe.values import (
     Borders,
     Bytes,
     Cameras,
     Choice,
+    ColumnName,
     Count,
     LeRobotVersion,
     Many,
@@ -32,15 +40,21 @@ from molmo_assets.recipe.values import (
     Text,
     Whole,
     cameras_for,
+    plugin_named,
 )
-from molmo_assets.robots import MOVE_GROUPS
 
-_SHARD_STAGES = ("manifest", "scouted", "downloaded", "validation_mask", "trajectory_index")
-_ASSET_NAMES = ("hub_snapshot", "selection", *_SHARD_STAGES, "catalog")
-
+_ASSET_NAMES = {
+    "catalog",
+    "downloaded",
+    "hub_snapshot",
+    "manifest",
+    "scouted",
+    "selection",
+    "trajectory_index",
+    "validation_mask",
+}
 TrustedMasks = Literal["shipped", "rejections", "all"]
 """Whether a mask that `validate` wrote is ignored, rejects episodes, or also spares the rest a decode."""
-FormatName = Literal["cosmos", "webdataset", "radym", "lerobot"]
 
 
 class Settings(BaseModel):
@@ -59,10 +73,11 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
 
 
-class Source(Settings):
+class SourceSettings(Settings):
     repo: RepoId | None = None
     folder: Path | None = None
-    format: Choice[Literal["molmobot", "radym"]] = "molmobot"
+    format: Choice[Annotated[StrictStr, plugin_named("sources")]] = "molmobot"
+    options: dict[str, JsonValue] = {}
     revision: Annotated[StrictStr, Field(min_length=1)] = "main"
     configs: Some[StrictStr] | None = None
     splits: Some[StrictStr] = ("train",)
@@ -122,7 +137,7 @@ class Latents(Settings):
 
 
 class Export(Settings):
-    format: Choice[FormatName]
+    format: Choice[Annotated[StrictStr, plugin_named("formats")]]
     name: Name
     cameras: Cameras | None = None
     action: Choice[ActionKey] = "joint_pos"
@@ -145,6 +160,7 @@ class Export(Settings):
     layout: Choice[Literal["shards", "folder"]] = "shards"
     version: LeRobotVersion | None = None
     preset: Choice[Literal["groot"]] | None = None
+    options: dict[str, JsonValue] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -153,7 +169,7 @@ class Export(Settings):
             given = {"format": given}
         if isinstance(given, dict) and given.get("name") is None:
             name = str(given.get("format")).lower()
-            return given | {"name": name if name in get_args(FormatName) else "export"}
+            return given | {"name": name if re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*", name) else "export"}
         return given
 
     @property
@@ -161,9 +177,38 @@ class Export(Settings):
         return f"{self.name}_shards"
 
 
+class Use(BaseModel):
+    """A transform or a column: a plug-in's name or `module:function`. Its other keys are the function's arguments."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+    __pydantic_extra__: dict[str, JsonValue]
+    use: StrictStr
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_a_bare_name(cls, given: Any) -> Any:
+        return {"use": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _can_be_looked_for(self) -> Self:
+        if ":" not in self.use:
+            try:
+                reference_to("transforms", self.use)
+            except ValueError as error:
+                raise ValueError(f"{error} For a function of your own, write module:function.") from None
+        elif not all(word.isidentifier() for word in self.use.replace(":", ".", 1).split(".")):
+            raise ValueError(f"'{self.use[:80]}' is not module:function. Write my_code:trim for trim in my_code.py.")
+        return self
+
+    def code(self, folder: Path | None) -> UserCode:
+        if ":" in self.use:
+            return UserCode.find(self.use, folder, self.model_extra)
+        return UserCode.find(reference_to("transforms", self.use), None, self.model_extra)
+
+
 class Recipe(Settings):
     name: Name
-    source: Source
+    source: SourceSettings
     select: Select = Select()
     cameras: Cameras | None = None
     validation: Validation = Field(default=Validation(), alias="validate")
@@ -172,12 +217,15 @@ class Recipe(Settings):
     schedule: StrictStr | None = None
     compute: Compute = Compute()
     exports: Many[Export] = ()
+    transforms: Many[Use] = ()
+    columns: dict[ColumnName, Use] = {}
+    code_folder: Path | None = None
     file: Path | None = Field(default=None, exclude=True)
     """Where the recipe was read from, for messages. It is not a key."""
 
     @model_validator(mode="after")
     def _exports_have_names_of_their_own(self) -> Self:
-        taken = set(_ASSET_NAMES)
+        taken = _ASSET_NAMES | ({"columns"} if self.columns else set())
         for index, export in enumerate(self.exports):
             names = {identifier(export.name), identifier(export.shards_asset), identifier(f"{export.name}_verify")}
             if names & taken:
@@ -206,15 +254,6 @@ class Recipe(Settings):
         return any(export.depth for export in self.exports)
 
     @property
-    def shard_stages(self) -> tuple[str, ...]:
-        """The assets that every shard passes in turn, before its exports."""
-        return tuple(stage for stage in _SHARD_STAGES if stage != "scouted" or self.select.is_used)
-
-    @property
-    def shard_assets(self) -> tuple[str, ...]:
-        return *self.shard_stages, *(export.shards_asset for export in self.exports)
-
-    @property
     def label(self) -> str:
         return str(self.file or f"recipe {self.name}")
 
@@ -222,3 +261,14 @@ class Recipe(Settings):
 def identifier(name: str) -> str:
     """A name as Dagster and a case-blind file system see it."""
     return name.replace("-", "_").lower()
+
+
+def options_of(model: type[BaseModel], given: Mapping[str, Any], key: str) -> BaseModel:
+    """A plug-in's own options. A key that it does not know is refused, whatever its model would do."""
+    for name in given.keys() - model.model_fields.keys():
+        raise UsageError(f"{key}.{name}: unknown key. {suggest(name, model.model_fields)}")
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(f"{'.'.join(map(str, (key, *problem['loc'])))}: {problem['msg']}.") from None

@@ -12,10 +12,10 @@ from pydantic import (
     StrictStr,
 )
 
-from molmo_assets.errors import suggest
-from molmo_assets.robots import MOVE_GROUPS
-
-REPO_ID = r"\w[\w.-]*/\w[\w.-]*"
+from molmo_assets.core.errors import suggest
+from molmo_assets.core.keys import REPO_ID
+from molmo_assets.core.plugins import PluginGroup, reference_to
+from molmo_assets.core.robots import MOVE_GROUPS
 
 
 def _as_list(value: Any) -> Any:
@@ -99,6 +99,20 @@ def _plain_size(value: Any) -> Any:
     return value
 
 
+def plugin_named(group: PluginGroup) -> AfterValidator:
+    def known(name: str) -> str:
+        reference_to(group, name)
+        return name
+
+    return AfterValidator(known)
+
+
+def _column_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
+        raise ValueError(f"'{name[:70]}' cannot name a column. Use lower-case letters, digits and '_', a letter first.")
+    return name
+
+
 def _as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
@@ -112,6 +126,7 @@ Choice = Annotated[_T, BeforeValidator(_lower_case)]
 Whole = Annotated[StrictInt, Field(ge=0, le=10**9)]
 Count = Annotated[Whole, Field(ge=1)]
 Bytes = Annotated[ByteSize, Field(gt=0, le=10**18), BeforeValidator(_plain_size)]
+ColumnName = Annotated[StrictStr, AfterValidator(_column_name)]
 Size = Annotated[tuple[int, int], BeforeValidator(_size)]
 """Height and width."""
 Borders = Annotated[tuple[int, int, int, int], BeforeValidator(_borders)]

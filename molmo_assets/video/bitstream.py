@@ -1,8 +1,8 @@
 """Finds damage in H.264 data that a decoder can read straight past."""
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
-from molmo_assets.video.decoder import Clip
+from molmo_assets.video.types import Clip
 
 
 def check_bitstream(clip: Clip) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 
-from molmo_assets.errors import UsageError, suggest
+from molmo_assets.core.errors import UsageError, suggest
 
 GPU_DECODERS = ("nvdec", "decord-gpu")
 _TRIAL_TIMEOUT_S = 90
@@ -82,7 +82,7 @@ def _trial_in_child(name: str) -> tuple[bool, str]:
     """A driver can crash, hang or print. And a process that has started CUDA holds GPU memory, and cannot fork."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "molmo_assets.video.trial", name],
+            [sys.executable, "-P", "-m", "molmo_assets.video.gpu.self_test", name],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -8,9 +8,9 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from molmo_assets.errors import BadEpisode, Reason, is_machine_fault
-from molmo_assets.video.decoder import Clip, VideoInfo
+from molmo_assets.core.errors import BadEpisode, Reason, is_machine_fault
 from molmo_assets.video.orientation import is_upright
+from molmo_assets.video.types import Clip, VideoInfo
 
 # FFmpeg decodes a picture on opening a file, to learn what the mp4 header already says.
 _WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}

@@ -5,9 +5,9 @@ from collections.abc import Generator, Sequence
 
 import decord
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip, Picture
+from molmo_assets.video.types import Clip, Picture
 
 
 class DecordDecoder:

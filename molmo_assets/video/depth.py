@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
-from molmo_assets.video.decoder import Clip, Picture
+from molmo_assets.video.types import Clip, Picture
 
 NEAREST_M = 0.05
 FARTHEST_M = 0.55

@@ -9,9 +9,9 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from numpy.typing import NDArray
 
-from molmo_assets.episode import Floats
-from molmo_assets.errors import BadEpisode, Reason
-from molmo_assets.video.decoder import VideoInfo
+from molmo_assets.core.errors import BadEpisode, Reason
+from molmo_assets.core.vectors import Floats
+from molmo_assets.video.types import VideoInfo
 
 BT601_MATRICES = (2, 5, 6)
 """The codes of a stream's colour matrix. The release states none (2), which FFmpeg reads as BT.601."""

@@ -8,10 +8,10 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
-from molmo_assets.video.decoder import Clip, Picture
 from molmo_assets.video.framing import Framing
+from molmo_assets.video.types import Clip, Picture
 
 
 def decoded_frames(clip: Clip) -> Iterator[av.VideoFrame]:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import av
 
-from molmo_assets.digests import fingerprint
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
-from molmo_assets.video.decoder import Clip
+from molmo_assets.video.types import Clip
 
 _TICKS_PER_FRAME = 1024
 

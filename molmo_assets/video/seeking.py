@@ -8,11 +8,11 @@ from itertools import chain, dropwhile, groupby
 import av
 from av.container import InputContainer
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import open_video, probe
-from molmo_assets.video.decoder import Clip
 from molmo_assets.video.pyav import decoded_frames
+from molmo_assets.video.types import Clip
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ import time
 import pytest
 
 from molmo_assets.demo.sample import FRANKA, RBY1
+from molmo_assets.pipeline.exporting.tasks import Conversion, convert_episode
 from molmo_assets.recipe.settings import Export
-from molmo_assets.stages.exporting.tasks import Conversion, convert_episode
+from molmo_assets.sources.molmobot.source import MolmoBot
 from molmo_assets.video.pyav import PyAVDecoder
 from tests.support import truth
 from tests.support.commands import FLAGS, cli, convert, start_cli
@@ -89,7 +90,9 @@ def test_exports_of_one_episode_share_a_decode(house, tmp_path, monkeypatch):
     targets = [(Export.model_validate({"format": name, "resize": "64x96"}), tmp_path / name) for name in FLAGS]
     for _, folder in targets:
         folder.mkdir()
-    results = convert_episode(Conversion(STORED[5].batch.file(house), 1, targets, {"*": (WRIST,)}, tmp_path))
+    results = convert_episode(
+        Conversion(MolmoBot.at(house), STORED[5].batch.file(house).key(1), targets, {"*": (WRIST,)}, tmp_path)
+    )
     assert [len(result.samples) for result in results] == [1, 1, 1, 1]
     assert decoded == [STORED[5].video(house, WRIST)]
 
@@ -127,7 +130,7 @@ def test_an_unreadable_source_file_is_named_in_the_export_and_an_empty_one_repla
 
 def test_what_an_interrupted_conversion_to_another_format_left_is_removed(house, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("molmo_assets.stages.standalone.convert.publish_export", lambda *_: sys.exit(9))
+        patch.setattr("molmo_assets.pipeline.convert.publish_export", lambda *_: sys.exit(9))
         cli("convert", house, tmp_path, "--format", "radym", status=9)
     assert (tmp_path / "views").exists()
     convert(house, tmp_path, "cosmos")

@@ -170,8 +170,8 @@ def test_a_full_disk_damages_no_file(split):
 def test_a_kill_in_mid_write_damages_no_file(split, houses):
     code = (
         "import os, pathlib, sys\n"
-        "from molmo_assets.quality.file_tasks import write_mask\n"
-        "from molmo_assets.source.layout import find_batch_files\n"
+        "from molmo_assets.sources.molmobot.trainer.file_tasks import write_mask\n"
+        "from molmo_assets.sources.molmobot.layout import find_batch_files\n"
         "import resource, signal\n"
         "signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), 9))\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))\n"

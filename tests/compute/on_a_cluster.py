@@ -11,10 +11,10 @@ import pytest
 import molmo_assets
 from molmo_assets.compute.cluster import Cluster, Request
 from molmo_assets.compute.connection import connect
-from molmo_assets.compute.executor import Lost
+from molmo_assets.compute.executor import TaskFailure
 from molmo_assets.compute.ray import RayExecutor
-from molmo_assets.errors import BadEpisode, FatalError, Reason
-from molmo_assets.home import Home
+from molmo_assets.core.errors import BadEpisode, FatalError, Reason
+from molmo_assets.io.home import Home
 from tests.support import tasks
 from tests.support.cluster import extra_node, loopback_cluster
 from tests.support.commands import Project, cli, start_cli
@@ -68,7 +68,7 @@ def test_results_come_in_order_and_tasks_are_taken_lazily(on_ray):
 
 def test_crashes_hangs_and_errors_mean_what_they_do_locally(on_ray, tmp_path):
     results = on_ray.map(act, [1, "crash", "hang", tmp_path / "killed", "raise"], timeout_s=2)
-    crashed, hung = Lost(False, signal.strsignal(signal.SIGSEGV)), Lost(True, "no result in 2 s")
+    crashed, hung = TaskFailure(False, signal.strsignal(signal.SIGSEGV)), TaskFailure(True, "no result in 2 s")
     # The fourth task was queued for longer than its time limit.
     assert [next(results) for _ in range(4)] == [1, crashed, hung, "survived"]
     with pytest.raises(BadEpisode, match="it is short") as raised:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from molmo_assets.compute.executor import Lost
+from molmo_assets.compute.executor import TaskFailure
 from molmo_assets.compute.local import LocalExecutor
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
 from tests.support import tasks, workers
 from tests.support.tasks import act
 from tests.support.workers import eventually, is_running
@@ -27,8 +27,8 @@ def test_a_crash_or_a_hang_costs_one_task():
     with LocalExecutor(2) as executor:
         first, crashed, hung, last = executor.map(act, [1, "crash", "hang", 2], timeout_s=2)
     assert (first, last) == (1, 2)
-    assert crashed == Lost(False, signal.strsignal(signal.SIGSEGV))
-    assert hung == Lost(True, "no result in 2 s")
+    assert crashed == TaskFailure(False, signal.strsignal(signal.SIGSEGV))
+    assert hung == TaskFailure(True, "no result in 2 s")
 
 
 def test_a_worker_killed_once_costs_nothing(executor, tmp_path):

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.sample import FRANKA, RBY1, SAMPLE, write_houses
-from molmo_assets.progress import Progress
 from tests.support.commands import convert
 from tests.support.long_set import write_long_set
 from tests.support.truth import SHOULDER, WRIST

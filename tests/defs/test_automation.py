@@ -8,7 +8,7 @@ import pytest
 from molmo_assets import ShardDataset, build_definitions
 from molmo_assets.defs import automation, ticks
 from molmo_assets.demo.packing import house_package
-from molmo_assets.home import Home
+from molmo_assets.io.home import Home
 from tests.support import truth
 from tests.support.commands import cli
 from tests.support.ticks import Daemon

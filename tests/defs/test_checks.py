@@ -4,10 +4,10 @@ import dagster as dg
 import h5py
 import pytest
 
-from molmo_assets.home import Home
+from molmo_assets.engine.job import Job
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline.inspecting import audits
 from molmo_assets.recipe.reading import read_recipe
-from molmo_assets.stages.inspecting import audits
-from molmo_assets.stages.job import Job
 from tests.support.ticks import Daemon
 from tests.support.truth import STORED
 

@@ -1,9 +1,9 @@
 """A recipe that fits only some of its configs."""
 
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import RBY1_OPEN, SampleBatch, write_houses
-from molmo_assets.progress import Progress
 
 RBY1_PICK = "RBY1PickDataGenConfig"
 SMALL = {"steps": 8, "scale": 0.1}

@@ -8,7 +8,7 @@ import pytest
 
 from molmo_assets.defs import instance as instances
 from molmo_assets.defs.instance import open_instance
-from molmo_assets.home import Home
+from molmo_assets.io.home import Home
 from tests.support.commands import Project, cli
 from tests.support.server import serving
 from tests.support.stress import scaled

@@ -109,10 +109,10 @@ def test_a_first_shard_that_lacks_a_camera_is_no_error_if_another_has_it(hub, pr
     assert truth.serials_in_cosmos(project.export()) == truth.RBY1_TRAIN
 
 
-@pytest.mark.parametrize("task", ["validating.judging._judge", "exporting.export.convert_episode"])
+@pytest.mark.parametrize("task", ["sources.verdicts._judge", "pipeline.exporting.export.convert_episode"])
 def test_workers_killed_for_want_of_memory_cost_no_episode(hub, project, task):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(f"molmo_assets.stages.{task}", tasks.be_killed)
+        patch.setattr(f"molmo_assets.{task}", tasks.be_killed)
         assert "use fewer workers" in project.run(source={"parts": [1]}, status=1)["failures"][0]["error"]
     project.run(source={"parts": [1]})
     assert truth.serials_in_cosmos(project.export()) == {6}

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from molmo_assets.errors import UsageError
+from molmo_assets.core.errors import UsageError
 from molmo_assets.formats.webdataset.buffers import Buffer
 
 

@@ -12,9 +12,9 @@ from PIL import Image
 from molmo_assets.demo.sample import FRANKA
 from molmo_assets.formats.registry import load_format
 from molmo_assets.formats.scratch import Scratch
-from molmo_assets.formats.take import Footage
 from molmo_assets.recipe.settings import Export
-from molmo_assets.source.h5 import open_batch
+from molmo_assets.sources.molmobot.source import MolmoBot
+from molmo_assets.transforms.views import FrameCache
 from tests.support import truth
 from tests.support.commands import convert
 from tests.support.truth import SHOULDER, STORED, WRIST
@@ -81,14 +81,13 @@ def test_masks_and_flow_are_carried_where_a_source_has_them(house, tmp_path, for
     def mask(time):
         return np.repeat([[time] * 94 + [200] * 94], 106, axis=0).astype(np.uint8)
 
-    with open_batch(STORED[5].batch.file(house)) as batch:
-        episode = batch.trajectory(1).episode()
+    episode = MolmoBot.at(house).read(STORED[5].batch.file(house).key(1))
     camera = replace(
         episode.cameras[WRIST], masks=mask, flow=lambda time: np.full((106, 188, 2), [time, 2], np.float32)
     )
     writer = load_format(Export.model_validate({"format": format, "resize": "212x94"}))
     with closing(Scratch(tmp_path / "scratch", tmp_path)) as scratch:
-        samples = writer.convert(writer.take(replace(episode, cameras={WRIST: camera}), None, Footage()), scratch)
+        samples = writer.convert(writer.prepare(replace(episode, cameras={WRIST: camera}), None, FrameCache()), scratch)
     writer.pack(samples, tmp_path, "stem")
     if format == "radym":
         labels = zipped(next(tmp_path.glob("views/0/mask/*")))["00006.png"]

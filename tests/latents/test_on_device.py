@@ -5,18 +5,18 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from molmo_assets.errors import BadEpisode
+from molmo_assets.core.errors import BadEpisode
 from molmo_assets.formats.registry import load_format
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.formats.take import Footage
 from molmo_assets.recipe.reading import export_from_flags
-from molmo_assets.source.h5 import open_batch
-from molmo_assets.source.layout import find_batch_files
+from molmo_assets.sources.molmobot.h5 import open_batch
+from molmo_assets.sources.molmobot.layout import find_batch_files
+from molmo_assets.transforms.views import FrameCache
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
 from molmo_assets.video.framing import Framer, Framing
-from molmo_assets.video.gpus import GpuFault
+from molmo_assets.video.gpu.devices import GpuFault
 from molmo_assets.video.pyav import decoded_frames
+from molmo_assets.video.types import Clip
 from tests.support import truth
 from tests.support.gpu import COLOUR_TAGS, NVDECS, decoder_named, tagged_video
 from tests.support.truth import SHOULDER, STORED, WRIST
@@ -25,7 +25,7 @@ torch = pytest.importorskip("torch", reason="needs the latents extra: make test-
 diffusers = pytest.importorskip("diffusers")
 
 from molmo_assets.formats import latents  # noqa: E402
-from molmo_assets.video import tensors  # noqa: E402
+from molmo_assets.video.gpu import tensors  # noqa: E402
 
 
 @pytest.fixture(params=NVDECS)
@@ -94,7 +94,7 @@ class Recorder:
 def test_the_encoder_gets_the_same_clips_without_their_passing_the_host(nvdec, house, keys, tmp_path, monkeypatch):
     export = export_from_flags(keys | {"crop": "0,2,0,4", "latents": {"batch": 2}})
     with open_batch(next(find_batch_files(house))) as batch:
-        episode = batch.trajectory(STORED[5].traj).episode()
+        episode = batch.trajectory(STORED[5].traj).log()
     (tmp_path / "prompt").touch()
     monkeypatch.setattr(latents, "encoded_prompt", lambda *_: Blob.of_file(tmp_path / "prompt"))
 
@@ -102,7 +102,7 @@ def test_the_encoder_gets_the_same_clips_without_their_passing_the_host(nvdec, h
         recorder, writer = Recorder(), load_format(export)
         monkeypatch.setattr(latents, "_vae", lambda name: recorder)
         with closing(Scratch(tmp_path / decoder, tmp_path)) as scratch:
-            writer.convert(writer.take(episode, keys["cameras"], Footage(decoder=decoder)), scratch)
+            writer.convert(writer.prepare(episode, keys["cameras"], FrameCache(decoder=decoder)), scratch)
         return np.array(recorder.inputs)
 
     wanted, from_host, as_input = inputs("pyav"), [], latents._as_input

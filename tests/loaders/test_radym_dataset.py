@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from molmo_assets.errors import MolmoAssetsError, UsageError
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.loaders.radym import RadymDataset
 from tests.support import radym, truth
 from tests.support.commands import convert

@@ -8,7 +8,7 @@ import pytest
 import s3fs
 from moto.server import ThreadedMotoServer
 
-from molmo_assets.errors import MolmoAssetsError, UsageError
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.loaders.radym import RadymDataset
 from tests.support.radym import read_quarters, write_collection
 

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from molmo_assets import MolmoAssetsError, ShardDataset
-from molmo_assets.errors import is_software_fault
+from molmo_assets.core.errors import is_software_fault
 from molmo_assets.formats.archives import npy_bytes, npz_bytes
-from molmo_assets.formats.tars import Damage, read_tar
+from molmo_assets.io.tars import Damage, read_tar
 from molmo_assets.loaders.shards.decoding import decoder_for
 from molmo_assets.loaders.shards.windows import decode_window
 from tests.support.commands import convert

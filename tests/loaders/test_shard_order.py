@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from molmo_assets import MolmoAssetsError, ShardDataset
-from molmo_assets.errors import UsageError
-from molmo_assets.loaders.shards.order import Order, Seat
-from molmo_assets.loaders.shards.roots import Shard
+from molmo_assets.core.errors import UsageError
+from molmo_assets.loaders.shards.order import Order, WorkerSlot
+from molmo_assets.loaders.shards.roots import ShardTar
 from tests.support.shards import drop_or_multiply, keys, names, write_set
 
 
@@ -35,11 +35,14 @@ ALL = sorted(names(23, "a") + names(6, "b"))
 )
 def test_any_ranks_and_workers_share_an_epoch_exactly_and_evenly(counts, ranks, workers, shuffle, epoch):
     shards = [
-        [Shard(None, f"{r}-{n}", size, None, False) for n, size in enumerate(root)] for r, root in enumerate(counts)
+        [ShardTar(None, f"{r}-{n}", size, None, False) for n, size in enumerate(root)] for r, root in enumerate(counts)
     ]
     order = Order(shards, list(map(sum, counts)), bool(shuffle), shuffle, 0)
     shares = [
-        [[(span.shard.name, at) for span, at in order.share(epoch, Seat(r, ranks, w, workers))] for w in range(workers)]
+        [
+            [(span.shard.name, at) for span, at in order.share(epoch, WorkerSlot(r, ranks, w, workers))]
+            for w in range(workers)
+        ]
         for r in range(ranks)
     ]
     everything = [(shard.name, at) for root in shards for shard in root for at in range(shard.samples)]

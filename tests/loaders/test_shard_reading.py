@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from molmo_assets import MolmoAssetsError, ShardDataset
-from molmo_assets.errors import UsageError
-from molmo_assets.formats import tars
-from molmo_assets.storage import Location
+from molmo_assets.core.errors import UsageError
+from molmo_assets.io import tars
+from molmo_assets.io.storage import Location
 from tests.support import truth
 from tests.support.commands import TWO_CAMERAS, convert
 from tests.support.s3 import s3  # noqa: F401

@@ -8,7 +8,7 @@ import zstandard
 from molmo_assets import MolmoAssetsError, stream_steps
 from molmo_assets.demo.packing import house_package, tar_bytes, write_split
 from molmo_assets.demo.sample import FRANKA, RBY1
-from molmo_assets.loaders import houses as holding
+from molmo_assets.sources.molmobot import houses as holding
 from tests.support import truth
 from tests.support.truth import SHOULDER, STORED, WRIST
 

@@ -3,11 +3,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from molmo_assets.errors import UsageError
-from molmo_assets.home import Home
+from molmo_assets.core.errors import UsageError
+from molmo_assets.io.home import Home
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register, registered_recipes
-from molmo_assets.recipe.settings import Export, Recipe, Source
+from molmo_assets.recipe.settings import Export, Recipe, SourceSettings
 from molmo_assets.recipe.values import cameras_for
 
 HEAD = "name: mugs\nsource: {repo: allenai/molmobot-data}\n"
@@ -176,7 +176,9 @@ def test_a_mistake_names_the_file_the_key_and_the_remedy(read, tmp_path, text, m
 
 
 KEYS = st.sampled_from(
-    sorted({*Recipe.model_fields, *Source.model_fields, *Export.model_fields, "validate", "visibility", "franka"})
+    sorted(
+        {*Recipe.model_fields, *SourceSettings.model_fields, *Export.model_fields, "validate", "visibility", "franka"}
+    )
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.sampled_from(["cosmos", "a/b", "~x", "", "1x2"]),

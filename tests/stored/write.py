@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA, SampleBatch, write_houses
-from molmo_assets.documents import FORMAT_VERSION
-from molmo_assets.progress import Progress
+from molmo_assets.io.documents import FORMAT_VERSION
 from tests.support.commands import Project
 from tests.support.hubs import REPO, FaultyHub
 from tests.support.truth import WRIST

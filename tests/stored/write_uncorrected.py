@@ -12,10 +12,10 @@ import h5py
 import numpy as np
 
 from molmo_assets.compute.local import LocalExecutor
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA, RBY1_OPEN, SampleBatch, write_houses
-from molmo_assets.progress import Progress
 from tests.stored.write import anonymous
 from tests.support.commands import Project
 from tests.support.editing import edit_scene, replace, set_row

@@ -11,20 +11,21 @@ import zstandard
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, UsageError
 from molmo_assets.demo.packing import tar_bytes
-from molmo_assets.documents import document_bytes, parse_document
-from molmo_assets.errors import BadEpisode, MolmoAssetsError, UsageError
-from molmo_assets.formats import tars
 from molmo_assets.formats.webdataset.buffers import Buffer
-from molmo_assets.quality.checks import Rules
-from molmo_assets.quality.verdicts import describe_file, judge_episode
+from molmo_assets.io import tars
+from molmo_assets.io.documents import document_bytes, parse_document
+from molmo_assets.io.storage import Location
 from molmo_assets.recipe.reading import read_recipe
-from molmo_assets.source.layout import BatchFile, Package
-from molmo_assets.source.packages import BadPackage, Slice, members
-from molmo_assets.storage import Location
+from molmo_assets.sources.molmobot.checks import describe_file, judge_episode
+from molmo_assets.sources.molmobot.layout import BatchFile
+from molmo_assets.sources.molmobot.packages import BadPackage, Slice, members
+from molmo_assets.sources.packages import Package
+from molmo_assets.validation.checks import Rules
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
+from molmo_assets.video.types import Clip
 from tests.recipe.test_reading import EVERY_KEY
 from tests.support.stress import scaled
 from tests.support.truth import STORED, WRIST

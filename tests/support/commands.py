@@ -13,8 +13,13 @@ import pyarrow.parquet as pq
 import yaml
 
 from molmo_assets.cli import main
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.sample import FRANKA
-from tests.support.bare import run_bare
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub
+from molmo_assets.io.hub.retries import RetryPolicy
+from molmo_assets.pipeline.runner import DirectRunner
+from molmo_assets.recipe.reading import read_recipe
 from tests.support.hubs import REPO
 from tests.support.shortcuts import recorded_in, warm_workers
 from tests.support.truth import SHOULDER, WRIST
@@ -72,6 +77,13 @@ def start_cli(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
+class RaisingRunner(DirectRunner):
+    def perform(self, stages, shard=None):
+        for failure in super().perform(stages, shard):
+            raise failure.error
+        return []
+
+
 class Project:
     def __init__(self, folder):
         self.folder = folder
@@ -98,7 +110,10 @@ class Project:
             return cli("run", self.recipe(*arguments, **keys), "--home", self.home, "--json", status=status).json
 
     def bare(self, executor, *arguments, **keys):
-        return run_bare(self.recipe(*arguments, **keys), self.home, executor)
+        """Without Dagster, which costs more than small data's work does. Returns the work; raises the first error."""
+        recipe = read_recipe(self.recipe(*arguments, **keys))
+        hub = recipe.source.repo and Hub(recipe.source.repo, token=None, retry_policy=RetryPolicy(first_wait_s=0.001))
+        return RaisingRunner(Home.locate(self.home), recipe, hub, executor, Progress()).all().work
 
     def plan(self, *arguments, **keys):
         return cli("plan", self.recipe(*arguments, **keys), "--home", self.home, "--json").json

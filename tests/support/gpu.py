@@ -6,15 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from molmo_assets.errors import UsageError
-from molmo_assets.video import choice, gpus, trial
-from molmo_assets.video.decoder import load_decoder
+from molmo_assets.core.errors import UsageError
+from molmo_assets.video import choice
+from molmo_assets.video.decoders import load_decoder
 from molmo_assets.video.encode import Codec, write_video
+from molmo_assets.video.gpu import devices as gpus
+from molmo_assets.video.gpu import self_test as trial
 from molmo_assets.video.pyav import decoded_frames
 
 ON_HARDWARE = pytest.param("nvdec", marks=pytest.mark.gpu)
 NVDECS = [ON_HARDWARE, "cpu stand-in for nvdec"]
-_BOUND_TO_THE_LIBRARY = ("PyNvVideoCodec", "molmo_assets.video.sessions", "molmo_assets.video.nvdec")
+_BOUND_TO_THE_LIBRARY = ("PyNvVideoCodec", "molmo_assets.video.gpu.sessions", "molmo_assets.video.gpu.nvdec")
 
 
 def forget_trials():

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from molmo_assets.demo.hub import Handler, LoopbackHub
 from molmo_assets.demo.packing import pack_repo
-from molmo_assets.source.hub import Hub
-from molmo_assets.source.retries import Patience
+from molmo_assets.io.hub.client import Hub
+from molmo_assets.io.hub.retries import RetryPolicy
 
 REPO = "allenai/molmobot-data"
-QUICK = Patience(first_wait_s=0.001, stall_s=0.4)
+QUICK = RetryPolicy(first_wait_s=0.001, stall_s=0.4)
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 import shutil
 
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.sample import FRANKA, SampleBatch, write_houses
-from molmo_assets.progress import Progress
 
 
 def write_long_set(root, executor, houses=42, steps=(51, 67, 53, 90, 59)):

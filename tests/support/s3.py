@@ -12,7 +12,7 @@ from moto.server import create_backend_app
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Response
 
-from molmo_assets import storage
+from molmo_assets.io import storage
 
 KEY, SECRET = "test-key-id", "test-secret-value"
 _CODES = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
 
 
 def act(order):
@@ -27,13 +27,13 @@ def act(order):
     return os.getpid() if order == "pid" else order
 
 
-def judge_but_crash_or_hang(task, **_):
+def judge_but_crash_or_hang(source, task, **_):
     """Stands for a decoder that crashes on every traj_0 and hangs on every traj_1."""
     verdict = task[1]
     return act({0: "crash", 1: "hang"}.get(verdict.key.traj, verdict))
 
 
-def be_killed(_, **__):
+def be_killed(*_, **__):
     act("kill")
 
 
@@ -78,7 +78,8 @@ def threads_added_by_decoding(video):
     before = len(list(Path("/proc/self/task").iterdir()))
     import numpy as np
 
-    from molmo_assets.video.decoder import Clip, load_decoder
+    from molmo_assets.video.decoders import load_decoder
+    from molmo_assets.video.types import Clip
 
     np.ones((300, 300)) @ np.ones((300, 300))
     return max(len(list(Path("/proc/self/task").iterdir())) for _ in load_decoder("pyav").frames(Clip(video))) - before

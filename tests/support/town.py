@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.motion import Motion
 from molmo_assets.demo.packing import house_package, tar_bytes, write_split
 from molmo_assets.demo.sample import FRANKA, SampleBatch, write_houses
-from molmo_assets.progress import Progress
 from tests.support.editing import edit_scene
 
 HOUSES, PER_SHARD, FILLER_BYTES = 12, 2, 1_500_000

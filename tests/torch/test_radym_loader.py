@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from molmo_assets.errors import MolmoAssetsError
+from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.loaders.radym import RadymDataset
 from tests.support import truth
 from tests.support.radym import Marked, read_quarters, write_collection

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from molmo_assets.core.errors import BadEpisode
 from molmo_assets.demo.footage import render
-from molmo_assets.errors import BadEpisode
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip, VideoInfo, load_decoder
+from molmo_assets.video.decoders import load_decoder
 from molmo_assets.video.depth import decode_depth, encode_depth
+from molmo_assets.video.types import Clip, VideoInfo
 from tests.support import truth
 from tests.support.gpu import NVDECS, decoder_named
 from tests.support.truth import STORED, WRIST

@@ -12,7 +12,7 @@ from pathlib import Path
 import av
 from molmo_assets.demo.footage import render, write_videos
 from molmo_assets.demo.motion import Motion
-from molmo_assets.source.layout import BatchFile
+from molmo_assets.sources.molmobot.layout import BatchFile
 from molmo_assets.video.encode import LOSSLESS_12_BIT, h264, write_video
 
 folder, motion = Path(sys.argv[1]), Motion(1, steps=20, scale=0.3)

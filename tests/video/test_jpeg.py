@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from av.video.reformatter import ColorRange
 
-from molmo_assets.video.decoder import VideoInfo
 from molmo_assets.video.framing import Framer, Framing
 from molmo_assets.video.jpeg import JpegEncoder, jpeg_bytes, planes_of
+from molmo_assets.video.types import VideoInfo
 
 BT709, UNSTATED, BT601 = 1, 2, 6
 

@@ -11,17 +11,18 @@ import numpy as np
 import pytest
 
 from molmo_assets import stream_steps
+from molmo_assets.core.errors import BadEpisode, UsageError
 from molmo_assets.demo.footage import damage_frame
-from molmo_assets.errors import BadEpisode, UsageError
-from molmo_assets.formats.take import Footage
-from molmo_assets.video import gpus
+from molmo_assets.transforms.views import FrameCache
 from molmo_assets.video.choice import available_decoders, choose_decoder
-from molmo_assets.video.decoder import Clip, load_decoder
+from molmo_assets.video.decoders import load_decoder
 from molmo_assets.video.encode import Codec, write_video
-from molmo_assets.video.gpus import GpuFault
-from molmo_assets.video.packets import packets_for_gpu
+from molmo_assets.video.gpu import devices as gpus
+from molmo_assets.video.gpu.devices import GpuFault
+from molmo_assets.video.gpu.packets import packets_for_gpu
+from molmo_assets.video.gpu.self_test import trial_clip
 from molmo_assets.video.pyav import PyAVDecoder, decoded_frames
-from molmo_assets.video.trial import trial_clip
+from molmo_assets.video.types import Clip
 from tests.support import truth
 from tests.support.commands import cli, convert
 from tests.support.gpu import COLOUR_TAGS, NVDECS, decoder_named, standing_in, tagged_video
@@ -92,7 +93,7 @@ def test_exports_have_the_cpus_bytes(name, flags, house, tmp_path):
 def test_footage_is_read_by_the_decoder_named(stand_in, clip, decoder, on_gpu):
     load_decoder("nvdec")
     stand_in.logged()
-    frames = list(Footage(decoder=decoder).frames(clip.path, 52))
+    frames = list(FrameCache(decoder=decoder).frames(clip.path, 52))
     assert [truth.read_mark(frame.to_ndarray(format="rgb24"))[2] for frame in frames] == list(range(52))
     assert stand_in.logged().count("clip") == on_gpu
 
@@ -204,7 +205,7 @@ def test_depth_tiny_and_trimmed_clips_and_a_change_of_size_stay_on_the_cpu(sampl
 
 
 def test_living_processes_take_the_gpus_in_turn(stand_in, tmp_path):
-    code = "from molmo_assets.video.decoder import *; print(load_decoder('nvdec').gpu, flush=True); input()"
+    code = "from molmo_assets.video.decoders import *; print(load_decoder('nvdec').gpu, flush=True); input()"
     env = os.environ | {"STAND_IN_GPUS": "2", "TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     options = {"env": env, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen([sys.executable, "-c", code], **options) for _ in range(4)]
@@ -242,7 +243,7 @@ def test_decords_wheel_is_refused_for_the_gpu():
 def test_decord_gpu_sends_only_colour_to_the_device(clip, sample_houses, monkeypatch):
     """decord's CPU reader stands in for its CUDA one."""
     decord, asked = pytest.importorskip("decord"), []
-    from molmo_assets.video.decord_gpu import DecordGpuDecoder
+    from molmo_assets.video.gpu.decord import DecordGpuDecoder
 
     monkeypatch.setattr(decord, "gpu", lambda gpu: asked.append(gpu) or decord.cpu())
     for camera in (WRIST, f"{WRIST}_depth"):

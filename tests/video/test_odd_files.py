@@ -9,7 +9,7 @@ import pytest
 
 from molmo_assets import MolmoAssetsError, RadymDataset, stream_steps
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
+from molmo_assets.video.types import Clip
 from tests.support import truth
 from tests.support.commands import cli, convert
 from tests.support.editing import edit

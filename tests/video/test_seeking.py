@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from molmo_assets.errors import BadEpisode
+from molmo_assets.core.errors import BadEpisode
 from molmo_assets.video import seeking
-from molmo_assets.video.decoder import Clip
 from molmo_assets.video.seeking import Timeline
+from molmo_assets.video.types import Clip
 from tests.support import truth
 from tests.support.radym import B_FRAMES, Marked, punch_hole, write_mp4
 

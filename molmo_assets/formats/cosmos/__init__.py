@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 import orjson
 
-from molmo_assets.documents import write_document
+from molmo_assets.core.geometry import quaternions_xyzw, without_sign_jumps
 from molmo_assets.formats import archives
 from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
 from molmo_assets.formats.cosmos import checking
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.formats.take import Take, View
-from molmo_assets.geometry import quaternions_xyzw, without_sign_jumps
+from molmo_assets.io.documents import write_document
+from molmo_assets.transforms.views import CameraView, ExportedEpisode
 
 _ASPECT_RATIOS = ((16, 9), (4, 3), (1, 1), (3, 4), (9, 16))
 _STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS, _STOCK_FPS = 121, 4, (10, 60)
@@ -25,6 +25,7 @@ _POST_TRAINING_FRAMES = 93
 
 
 class Cosmos(Format):
+    needs = frozenset({"poses"})
     keys = frozenset({"depth", "video", "layout"})
     scanned = "videos/*.mp4"
     conventions: ClassVar = {
@@ -34,30 +35,30 @@ class Cosmos(Format):
         "caption": "qwen2p5_7b_caption, the field that Cosmos reads, holds the task instruction",
     }
 
-    def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
-        action = scratch.put(archives.npy_bytes(take.at_frames(take.action))) if take.has_actions else None
-        return [self._sample(take, view, action, scratch) for view in take.views]
+    def convert(self, exported: ExportedEpisode, scratch: Scratch) -> list[Sample]:
+        action = scratch.put(archives.npy_bytes(exported.at_frames(exported.action))) if exported.has_actions else None
+        return [self._sample(exported, view, action, scratch) for view in exported.views]
 
-    def _sample(self, take: Take, view: View, action: Blob | None, scratch: Scratch) -> Sample:
-        key = f"{take.episode.key.id}-{view.camera.name.replace('.', '_')}"
+    def _sample(self, exported: ExportedEpisode, view: CameraView, action: Blob | None, scratch: Scratch) -> Sample:
+        key = f"{exported.episode.ref.id}-{view.camera.name.replace('.', '_')}"
         camera = scratch.put(_camera_lines(view))
-        video = view.video(scratch.new_path(), take.fps, transcode=self.settings.video == "transcode")
+        video = view.video(scratch.new_path(), exported.fps, transcode=self.settings.video == "transcode")
         members = {
             "video": Blob.of_file(video),
-            "metas": scratch.put(_metas(take, view)),
+            "metas": scratch.put(_metas(exported, view)),
             "camera": camera,
         } | ({"action": action} if action else {})
         bucket = _aspect_folder(*view.size)
         for name, (channels, dtype, frames) in self._per_pixel(view).items():
             bucket += f"-{name}"
-            shape = (take.frames, *view.size[::-1], *channels)
+            shape = (exported.frames, *view.size[::-1], *channels)
             members[name] = archives.write_stacked_npz(scratch.new_path(), name, shape, frames, dtype)
         if self.settings.layout == "folder":
-            members["metas"] = scratch.put(take.caption(view).encode())
+            members["metas"] = scratch.put(exported.caption(view).encode())
             members = {loose_path(name, key): blob for name, blob in members.items()}
-        return Sample(key, scratch.put_members(members), bucket, {"dropped_for": self._why_cosmos_drops(take)})
+        return Sample(key, scratch.put_members(members), bucket, {"dropped_for": self._why_cosmos_drops(exported)})
 
-    def _per_pixel(self, view: View) -> dict[str, tuple[tuple[int, ...], str, Iterable[Any]]]:
+    def _per_pixel(self, view: CameraView) -> dict[str, tuple[tuple[int, ...], str, Iterable[Any]]]:
         fields: dict[str, tuple[tuple[int, ...], str, Iterable[Any]]] = {}
         if self.settings.depth and view.camera.has_depth:
             fields["depth"] = (), "<f4", view.depths()
@@ -69,7 +70,7 @@ class Cosmos(Format):
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
         if self.settings.layout == "folder":
-            return archives.write_loose_files(samples, folder)
+            return super().pack(samples, folder, stem)
         members = {sample.key: sample.members.members() for sample in samples}
         files = []
         for name in members[samples[0].key]:
@@ -102,7 +103,7 @@ class Cosmos(Format):
         wdinfos = [f"{bucket}/wdinfo.json" for bucket in sorted(tars)]
         return Finished(dict.fromkeys(wdinfos), {"wdinfo": wdinfos}, warnings)
 
-    def cautions(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
+    def warnings(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
         roots = {path: Path(json.loads(path.read_bytes())["root"]) for path in map(folder.joinpath, group["wdinfo"])}
         return [
             f"{path} has moved, but Cosmos will still look in {root}. Export again here, or edit its root."
@@ -113,15 +114,15 @@ class Cosmos(Format):
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         return checking.checks(folder, group, episodes, self.settings)
 
-    def _why_cosmos_drops(self, take: Take) -> str | None:
+    def _why_cosmos_drops(self, exported: ExportedEpisode) -> str | None:
         if self.settings.layout == "folder":
-            is_short = take.frames <= _POST_TRAINING_FRAMES
+            is_short = exported.frames <= _POST_TRAINING_FRAMES
             return "they are too short, with no more than 93 frames (lower its num_frames)" if is_short else None
-        if not _STOCK_FPS[0] <= take.fps <= _STOCK_FPS[1]:
+        if not _STOCK_FPS[0] <= exported.fps <= _STOCK_FPS[1]:
             return "they are outside 10 to 60 fps (change its min_fps or max_fps)"
-        if take.frames < max(_STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS * take.fps):
+        if exported.frames < max(_STOCK_MIN_FRAMES, _STOCK_MIN_SECONDS * exported.fps):
             return "they are too short, under 121 frames or 4 s (lower its num_video_frames and min_duration)"
-        return None if take.instruction else "their episodes have no instruction, so the caption is empty"
+        return None if exported.instruction else "their episodes have no instruction, so the caption is empty"
 
 
 def _aspect_folder(width: int, height: int) -> str:
@@ -130,25 +131,25 @@ def _aspect_folder(width: int, height: int) -> str:
     return f"aspect_ratio_{wide}_{high}"
 
 
-def _metas(take: Take, view: View) -> bytes:
+def _metas(exported: ExportedEpisode, view: CameraView) -> bytes:
     # Cosmos takes any other field of a window for a caption style, and fails on it.
-    window = {"start_frame": 0, "end_frame": take.frames, "qwen2p5_7b_caption": take.caption(view)}
+    window = {"start_frame": 0, "end_frame": exported.frames, "qwen2p5_7b_caption": exported.caption(view)}
     return orjson.dumps(
         {
-            "framerate": take.fps,
-            "nb_frames": take.frames,
+            "framerate": exported.fps,
+            "nb_frames": exported.frames,
             "width": view.size[0],
             "height": view.size[1],
             "t2w_windows": [window],
-            "episode_id": take.episode.key.id,
+            "episode_id": exported.episode.ref.id,
             "camera": view.camera.name,
-            "robot": take.episode.robot,
-            "success": take.episode.success,
+            "robot": exported.episode.robot,
+            "success": exported.episode.success,
         }
     )
 
 
-def _camera_lines(view: View) -> bytes:
+def _camera_lines(view: CameraView) -> bytes:
     pose = view.camera_from_world()
     numbers = np.hstack([view.intrinsics(), without_sign_jumps(quaternions_xyzw(pose[:, :3, :3])), pose[:, :3, 3]])
     line = " ".join(["%.9g"] * numbers.shape[1]) + "\n"

@@ -15,10 +15,13 @@ from molmo_assets.formats import archives
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
 from molmo_assets.formats.description import PER_PIXEL_KEYS
-from molmo_assets.formats.tars import read_tar
+from molmo_assets.io.tars import read_tar
 from molmo_assets.recipe.settings import Export
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
+from molmo_assets.video.types import Clip
+
+_Lengths = tuple[int, int]
+"""Of an episode's video and of its actions."""
 
 
 def checks(
@@ -26,15 +29,15 @@ def checks(
 ) -> Iterator[Check]:
     expected = _Expected(len(group["action_names"]), settings.frame_stride)
     always = ["video", "metas", "camera", "action"] if expected.action_width else ["video", "metas", "camera"]
-    held: dict[Path, dict[str, int]] = defaultdict(dict)
+    held: dict[Path, dict[str, _Lengths]] = defaultdict(dict)
     for episode in episodes:
         for key, file in zip(episode["keys"], episode["files"], strict=True):
-            held[Path(file)][key] = episode["steps"]
+            held[Path(file)][key] = episode["steps"], episode["frames"]
     if settings.layout == "folder":
-        for key, steps in (sample for samples in held.values() for sample in samples.items()):
+        for key, lengths in (sample for samples in held.values() for sample in samples.items()):
             paths = {name: folder / loose_path(name, key) for name in EXTENSIONS}
             paths = {name: path for name, path in paths.items() if name in always or path.exists()}
-            yield Check(list(paths.values()), partial(expected.check_files, paths, steps))
+            yield Check(list(paths.values()), partial(expected.check_files, paths, lengths))
         return
     for wdinfo in map(folder.joinpath, group["wdinfo"]):
         root = wdinfo.parent
@@ -46,7 +49,7 @@ def checks(
             yield Check(list(paths.values()), partial(expected.check_tars, paths, samples))
 
 
-def _check_wdinfo(path: Path, tars: Mapping[str, Mapping[str, int]]) -> None:
+def _check_wdinfo(path: Path, tars: Mapping[str, Mapping[str, _Lengths]]) -> None:
     wdinfo = json.loads(path.read_bytes())
     expect("data_list", sorted(wdinfo["data_list"]), sorted(tars))
     expect("total_key_count", wdinfo["total_key_count"], sum(map(len, tars.values())))
@@ -56,7 +59,7 @@ class _Expected:
     def __init__(self, action_width: int, stride: int) -> None:
         self.action_width, self.stride = action_width, stride
 
-    def check_tars(self, paths: Mapping[str, Path], samples: Mapping[str, int]) -> None:
+    def check_tars(self, paths: Mapping[str, Path], samples: Mapping[str, _Lengths]) -> None:
         trees: list[Iterable[Any]] = [samples, *map(read_tar, paths.values())]
         for position, (key, *members) in enumerate(zip_longest(*trees)):
             for name, member in zip(paths, members, strict=True):
@@ -67,12 +70,12 @@ class _Expected:
             frames = self.check_sample(key, contents, samples[key])
             expect(f"{key}: nb_frames, height and width", (metas["nb_frames"], metas["height"], metas["width"]), frames)
 
-    def check_files(self, paths: Mapping[str, Path], steps: int) -> None:
-        self.check_sample(paths["video"].stem, {name: path.read_bytes() for name, path in paths.items()}, steps)
+    def check_files(self, paths: Mapping[str, Path], lengths: _Lengths) -> None:
+        self.check_sample(paths["video"].stem, {name: path.read_bytes() for name, path in paths.items()}, lengths)
 
-    def check_sample(self, key: str, contents: Mapping[str, bytes], steps: int) -> tuple[int, int, int]:
-        video, frames = probe(Clip(Path(key), contents["video"])), len(range(0, steps, self.stride))
-        actions = (len(range(0, steps - 2, self.stride)), self.action_width)
+    def check_sample(self, key: str, contents: Mapping[str, bytes], lengths: _Lengths) -> tuple[int, int, int]:
+        video, frames = probe(Clip(Path(key), contents["video"])), len(range(0, lengths[0], self.stride))
+        actions = (len(range(0, lengths[1], self.stride)), self.action_width)
         expect(f"{key}: the number of frames", video.frames, frames)
         expect(f"{key}: the camera's shape", np.loadtxt(io.BytesIO(contents["camera"]), ndmin=2).shape, (frames, 11))
         if self.action_width:

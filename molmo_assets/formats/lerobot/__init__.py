@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from molmo_assets.episode import Episode
-from molmo_assets.errors import UsageError
+from molmo_assets.core.episode import Episode
+from molmo_assets.core.errors import UsageError
 from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
 from molmo_assets.formats.lerobot import checking, groot, numbering, shards
 from molmo_assets.formats.scratch import Scratch
-from molmo_assets.formats.take import Footage, Take
 from molmo_assets.recipe.settings import Export
+from molmo_assets.transforms.views import ExportedEpisode, FrameCache
 
 
 class LeRobot(Format):
+    needs = frozenset({"actions"})
     keys = frozenset({"depth", "video", "version", "preset"})
     one_fps = True
     scanned = "chunk-*/*.parquet"
@@ -37,20 +38,22 @@ class LeRobot(Format):
     def decodes(self) -> bool:
         return super().decodes or bool(self.settings.preset)
 
-    def take(self, episode: Episode, cameras: Sequence[str] | None, footage: Footage) -> Take:
+    def prepare(self, episode: Episode, cameras: Sequence[str] | None, frame_cache: FrameCache) -> ExportedEpisode:
         if not self._is_droid(episode.robot):
-            return super().take(episode, cameras, footage)
+            return super().prepare(episode, cameras, frame_cache)
         if self.settings.changed().keys() & {"action", "state"}:
             raise UsageError("`preset: groot` sets Franka's action and state itself. Remove those keys.")
-        take = super().take(episode, cameras or groot.usual_cameras(list(episode.cameras)), footage)
-        views = [self.view(episode, view.camera, footage, self.settings.resize or groot.SIZE) for view in take.views]
-        state, action = groot.droid_vectors(take)
-        return replace(take, views=views, state=state, action=action)
+        exported = super().prepare(episode, cameras or groot.usual_cameras(list(episode.cameras)), frame_cache)
+        views = [
+            self.view(episode, view.camera, frame_cache, self.settings.resize or groot.SIZE) for view in exported.views
+        ]
+        state, action = groot.droid_vectors(exported)
+        return replace(exported, views=views, state=state, action=action)
 
-    def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
-        cameras = [view.camera.name for view in take.views]
-        names = groot.view_names(cameras) if self._is_droid(take.episode.robot) else cameras
-        return [shards.convert(take, names, self.settings, scratch)]
+    def convert(self, exported: ExportedEpisode, scratch: Scratch) -> list[Sample]:
+        cameras = [view.camera.name for view in exported.views]
+        names = groot.view_names(cameras) if self._is_droid(exported.episode.robot) else cameras
+        return [shards.convert(exported, names, self.settings, scratch)]
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
         return shards.pack(samples, folder, stem, joined=self.version == "3.0")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from molmo_assets.catalog.tables import read_table
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.lerobot import schema
+from molmo_assets.io.parquet import read_table
 from molmo_assets.video.container import open_video
-from molmo_assets.video.decoder import Clip
+from molmo_assets.video.types import Clip
 
 TOLERANCE_S = 1e-4
 _Row = dict[str, Any]
@@ -23,7 +23,7 @@ _Row = dict[str, Any]
 def checks(folder: Path, exported: Sequence[Mapping[str, Any]], stride: int) -> Iterator[Check]:
     info = json.loads((folder / "meta/info.json").read_bytes())
     episodes, tasks = _episodes_and_tasks(folder, info)
-    lengths = {row["episode_index"]: (row["episode_id"], len(range(0, row["steps"] - 2, stride))) for row in exported}
+    lengths = {row["episode_index"]: (row["episode_id"], len(range(0, row["frames"], stride))) for row in exported}
     expect("total_episodes", info["total_episodes"], len(lengths))
     expect("total_frames", info["total_frames"], sum(length for _, length in lengths.values()))
     expect("the list of episodes", [row["episode_index"] for row in episodes], list(range(len(lengths))))

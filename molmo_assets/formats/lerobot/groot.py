@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from molmo_assets.episode import Floats
-from molmo_assets.errors import BadEpisode, Reason
-from molmo_assets.formats.take import Take
-from molmo_assets.geometry import rotations_from_wxyz
-from molmo_assets.vectors import Vectors, action_vectors, state_vectors
+from molmo_assets.core.errors import BadEpisode, Reason
+from molmo_assets.core.geometry import rotations_from_wxyz
+from molmo_assets.core.vectors import Floats, Vectors
+from molmo_assets.formats.base import chosen_vectors
+from molmo_assets.transforms.views import ExportedEpisode
+from molmo_assets.validation.checks import check_steps
 
 SIZE = (180, 320)
 _CLOSED_POSITION, _CLOSED_COMMAND = 0.824033, 255.0
-_GROUPS = ("eef_9d", "gripper_position", "joint_position")
 _NAMES = (
     *(f"eef_9d_{axis}" for axis in ("x", "y", "z", "r00", "r01", "r02", "r10", "r11", "r12")),
     "gripper_position_0",
@@ -33,10 +33,14 @@ def view_names(cameras: Sequence[str]) -> list[str]:
     return ["wrist_left" if name == wrist else f"exterior_{next(numbers)}_left" for name in cameras]
 
 
-def droid_vectors(take: Take) -> tuple[Vectors, Vectors]:
+def droid_vectors(exported: ExportedEpisode) -> tuple[Vectors, Vectors]:
     """State and action: position, the rotation's first two rows, the gripper from 0 to 1, and 7 joints."""
-    poses = state_vectors(take.episode, "end_effector"), action_vectors(take.episode, "ee_pose")
-    if (len(take.state.names), len(take.action.names), poses[1].names[0]) != (9, 8, "arm_x"):
+    poses = (
+        chosen_vectors(exported.episode.states, "end_effector", "states", Reason.STATE_MISSING),
+        chosen_vectors(exported.episode.actions, "ee_pose", "actions", Reason.ACTIONS_MISSING),
+    )
+    check_steps(exported.episode, {"end_effector": poses[0], "ee_pose": poses[1]})
+    if (len(exported.state.names), len(exported.action.names), poses[1].names[0]) != (9, 8, "arm_x"):
         raise BadEpisode(Reason.ACTIONS_MISSING, "it lacks the 7 joints, gripper or arm pose that DROID has.")
 
     def droid(pose: Floats, joints: Vectors, closed: float) -> Vectors:
@@ -44,9 +48,11 @@ def droid_vectors(take: Take) -> tuple[Vectors, Vectors]:
         values = np.hstack([pose[:, :3], rows, joints.values[:, 7:8] / closed, joints.values[:, :7]])
         if not np.isfinite(values).all():
             raise BadEpisode(Reason.NOT_FINITE, "an end effector pose has a quaternion of zeros.")
-        return Vectors(values, _NAMES, _GROUPS, joints.filled_rows)
+        return Vectors(values, _NAMES, filled_rows=joints.filled_rows)
 
-    return droid(poses[0].values, take.state, _CLOSED_POSITION), droid(poses[1].values, take.action, _CLOSED_COMMAND)
+    return droid(poses[0].values, exported.state, _CLOSED_POSITION), droid(
+        poses[1].values, exported.action, _CLOSED_COMMAND
+    )
 
 
 def modality(state_names: Sequence[str], action_names: Sequence[str], video_keys: Sequence[str]) -> dict[str, Any]:

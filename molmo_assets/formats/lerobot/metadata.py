@@ -9,11 +9,11 @@ import orjson
 import pyarrow as pa
 import yaml
 
-from molmo_assets.catalog.tables import write_tables
-from molmo_assets.documents import write_json
-from molmo_assets.files import write_bytes
 from molmo_assets.formats.base import Group
 from molmo_assets.formats.lerobot import groot, schema
+from molmo_assets.io.documents import write_json
+from molmo_assets.io.files import write_bytes
+from molmo_assets.io.parquet import write_tables
 
 _CARD = """\
 ---

@@ -9,14 +9,14 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from molmo_assets.catalog.tables import read_table, write_tables
-from molmo_assets.digests import Checksum, checksum_of
-from molmo_assets.documents import read_document, write_document
-from molmo_assets.errors import MolmoAssetsError, UsageError
-from molmo_assets.files import link, replacing
+from molmo_assets.core.digests import Checksum, checksum_of
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.formats.base import Finished, Group
 from molmo_assets.formats.lerobot import metadata, schema
 from molmo_assets.formats.lerobot.shards import video_name
+from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.files import link, replacing
+from molmo_assets.io.parquet import read_table, write_tables
 
 LEDGER = "meta/molmo_assets_ledger.json"
 _V2_LISTS = ("meta/episodes.jsonl", "meta/episodes_stats.jsonl")
@@ -65,10 +65,10 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
     fields = {"generation": ledger["generation"], "version": version, **numbers, "written": writer.written}
     write_document(group.folder / LEDGER, fields)
     files = writer.links | writer.written | dict.fromkeys([*described, *_V2_LISTS[: len(paths)], LEDGER])
-    return Finished(files, {"generation": ledger["generation"], "version": version}, _cautions(group), writer.places)
+    return Finished(files, {"generation": ledger["generation"], "version": version}, _warnings(group), writer.places)
 
 
-def _cautions(group: Group) -> list[str]:
+def _warnings(group: Group) -> list[str]:
     true_fps = group.kind["fps"][0]
     off = abs(schema.declared_fps(true_fps) / true_fps - 1)
     rounding = f"{true_fps:.4g} fps is declared as {schema.declared_fps(true_fps)}, so timestamps are {off:.0%} off"

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from molmo_assets.quality.summary import QUANTILES, Summary
+from molmo_assets.core.stats import QUANTILES, Summary
 
 STATE, ACTION, IMAGES = "observation.state", "action", "observation.images."
 CHUNK = 1000

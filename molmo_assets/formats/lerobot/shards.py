@@ -10,21 +10,21 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from molmo_assets.catalog.tables import versioned, write_tables
-from molmo_assets.digests import fingerprint
-from molmo_assets.documents import write_document
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.stats import Summary
 from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.base import PRIVATE_FOLDER, Pack, Sample
 from molmo_assets.formats.lerobot import schema
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.formats.take import Take, View
-from molmo_assets.quality.summary import Summary
+from molmo_assets.io.documents import write_document
+from molmo_assets.io.parquet import versioned, write_tables
 from molmo_assets.recipe.settings import Export
+from molmo_assets.transforms.views import CameraView, ExportedEpisode
 from molmo_assets.video import remux
 from molmo_assets.video.container import open_video
-from molmo_assets.video.decoder import Clip
 from molmo_assets.video.depth import FARTHEST_M
 from molmo_assets.video.encode import LOSSLESS_12_BIT, write_video
+from molmo_assets.video.types import Clip
 
 _DEPTH_LEVELS = 4095
 _DEPTH_INFO = {
@@ -38,10 +38,10 @@ _KEYFRAME_EVERY = 8  # Policies read single frames at random.
 _SAMPLED_PIXELS = 4096
 
 
-def convert(take: Take, names: Sequence[str], settings: Export, scratch: Scratch) -> Sample:
-    fps = schema.declared_fps(take.fps)
-    videos: dict[str, tuple[Path, View, bool]] = {}
-    for name, view in zip(names, take.views, strict=True):
+def convert(exported: ExportedEpisode, names: Sequence[str], settings: Export, scratch: Scratch) -> Sample:
+    fps = schema.declared_fps(exported.fps)
+    videos: dict[str, tuple[Path, CameraView, bool]] = {}
+    for name, view in zip(names, exported.views, strict=True):
         video = view.video(
             scratch.new_path(), fps, transcode=settings.video == "transcode", keyframe_every=_KEYFRAME_EVERY
         )
@@ -49,21 +49,21 @@ def convert(take: Take, names: Sequence[str], settings: Export, scratch: Scratch
         if settings.depth and view.camera.depth_video:
             videos[f"{schema.IMAGES}{name}_depth"] = _depth_video(view, scratch.new_path(), fps), view, True
 
-    state, action = take.at_frames(take.state), take.at_frames(take.action)
+    state, action = exported.at_frames(exported.state), exported.at_frames(exported.action)
     places = np.arange(len(action))[:, None]
     more = {"timestamp": Summary.of(places / fps), "frame_index": Summary.of(places)}
     more |= {key: _picture_summary(video, is_depth) for key, (video, _, is_depth) in videos.items()}
     summaries = {schema.STATE: Summary.of(state), schema.ACTION: Summary.of(action), **more}
     episode = {
-        "episode_id": take.episode.key.id,
-        "task": take.instruction,
-        "success": take.episode.success,
-        "step_ms": round(1000 / take.fps, 6),
+        "episode_id": exported.episode.ref.id,
+        "task": exported.instruction,
+        "success": exported.episode.success,
+        "step_ms": round(1000 / exported.fps, 6),
         "length": len(action),
-        "video_frames": take.frames,
+        "video_frames": exported.frames,
         "stats": {name: schema.stats_of(name, summary, len(action)) for name, summary in summaries.items()},
     }
-    take.more_stats.by_name.update(more)
+    exported.more_stats.by_name.update(more)
 
     codings = {key: remux.coding_of(Clip(video)) for key, (video, _, _) in videos.items()}
     features = {key: _feature(view, codings[key], fps, is_depth) for key, (_, view, is_depth) in videos.items()}
@@ -74,7 +74,7 @@ def convert(take: Take, names: Sequence[str], settings: Export, scratch: Scratch
         **{key: Blob.of_file(video) for key, (video, _, _) in videos.items()},
     }
     bucket = fingerprint([(key, coding.setup) for key, coding in codings.items()])
-    return Sample(take.episode.key.id, scratch.put_members(members), bucket)
+    return Sample(exported.episode.ref.id, scratch.put_members(members), bucket)
 
 
 def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool) -> Pack:
@@ -105,7 +105,7 @@ def video_name(key: str, first_episode: int) -> str:
     return f"{key}-{first_episode:04d}.mp4"
 
 
-def _depth_video(view: View, path: Path, fps: int) -> Path:
+def _depth_video(view: CameraView, path: Path, fps: int) -> Path:
     """Linear from 0, so that "no reading" stays exactly 0. A level is 0.13 mm."""
     levels = (np.rint(depth * (_DEPTH_LEVELS / FARTHEST_M)).astype(np.uint16) for depth in view.depths())
     frames = (av.VideoFrame.from_ndarray(np.ascontiguousarray(each), "gray12le") for each in levels)
@@ -126,7 +126,7 @@ def _picture_summary(video: Path, is_depth: bool) -> Summary:
     return Summary.of(np.vstack(pixels).astype(np.float64) * (FARTHEST_M / _DEPTH_LEVELS if is_depth else 1 / 255))
 
 
-def _feature(view: View, coding: remux.Coding, fps: int, is_depth: bool) -> dict[str, Any]:
+def _feature(view: CameraView, coding: remux.Coding, fps: int, is_depth: bool) -> dict[str, Any]:
     (width, height), channels = view.size, 1 if is_depth else 3
     info = {
         "video.height": height,

@@ -6,19 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from molmo_assets.episode import Episode
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.episode import Episode
+from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.formats import archives, latents
 from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
 from molmo_assets.formats.scratch import Scratch
-from molmo_assets.formats.take import Footage, Take
 from molmo_assets.formats.webdataset.buffers import Buffer
 from molmo_assets.formats.webdataset.checking import check_tar
 from molmo_assets.formats.webdataset.windows import Windows
 from molmo_assets.recipe.settings import Export
+from molmo_assets.transforms.views import ExportedEpisode, FrameCache
 
 
 class WebDataset(Format):
+    needs = frozenset({"poses"})
     keys = frozenset({"buffer", "depth", "horizon", "lowdim", "latents", "quality", "check_resolution", "seed"})
     strides_actions = False
     scanned = "*.tar"
@@ -39,9 +40,9 @@ class WebDataset(Format):
     def decodes(self) -> bool:
         return True
 
-    def take(self, episode: Episode, cameras: Sequence[str] | None, footage: Footage) -> Take:
-        take = super().take(episode, cameras, footage)
-        for view in take.views:
+    def prepare(self, episode: Episode, cameras: Sequence[str] | None, frame_cache: FrameCache) -> ExportedEpisode:
+        exported = super().prepare(episode, cameras, frame_cache)
+        for view in exported.views:
             if self.settings.depth:
                 view.require_depth()  # The reader rejects a sample in which only some cameras have it.
             size, wanted = view.size[::-1], self.settings.check_resolution
@@ -49,11 +50,11 @@ class WebDataset(Format):
                 raise BadEpisode(
                     Reason.RESOLUTION, f"{view.camera.name} gives {size[0]}x{size[1]}, not {wanted[0]}x{wanted[1]}."
                 )
-        return take
+        return exported
 
-    def convert(self, take: Take, scratch: Scratch) -> list[Sample]:
-        key, samples = take.episode.key.id, []
-        for number, members in enumerate(Windows(take, self.settings, self.buffer, scratch).members()):
+    def convert(self, exported: ExportedEpisode, scratch: Scratch) -> list[Sample]:
+        key, samples = exported.episode.ref.id, []
+        for number, members in enumerate(Windows(exported, self.settings, self.buffer, scratch).members()):
             counted = {f"{name[:-4]}.{len(members)}{name[-4:]}": blob for name, blob in members.items()}
             samples.append(Sample(f"{key}-{number:04d}", scratch.put_members(counted)))
         return samples

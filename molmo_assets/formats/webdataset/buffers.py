@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from molmo_assets.digests import fingerprint
-from molmo_assets.errors import UsageError
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import UsageError
 
 _TOKEN = re.compile(r"_?(?:(?P<flag>pad|fixed|pl(?!\d))|(?P<name>pf|pl|cf|cl|s|p|r)(?P<number>\d{1,4})(?!\d))")
 _GRAMMAR = (

@@ -8,7 +8,7 @@ from pathlib import Path
 import simplejpeg
 
 from molmo_assets.formats.base import Mismatch, expect
-from molmo_assets.formats.tars import read_tar
+from molmo_assets.io.tars import read_tar
 
 _MEMBER = re.compile(r"[^.]+\.(?P<label>\w+)\.\(-?\d+,(?P<cam>\d+)\)(\.\(-?\d+,\d+\))?\.(?P<count>\d+)\.(jpg|png|npz)")
 _JPEG_HEADER_BYTES = 4096

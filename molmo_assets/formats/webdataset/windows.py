@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from molmo_assets.errors import BadEpisode, Reason
+from molmo_assets.core.errors import BadEpisode, Reason
+from molmo_assets.core.geometry import intrinsic_matrices
 from molmo_assets.formats import latents
 from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.formats.take import Take, View
 from molmo_assets.formats.webdataset.buffers import Buffer
-from molmo_assets.geometry import intrinsic_matrices
 from molmo_assets.recipe.settings import Export, Latents
+from molmo_assets.transforms.views import CameraView, ExportedEpisode
 from molmo_assets.video.encode import png_bytes
 from molmo_assets.video.framing import Framer
 from molmo_assets.video.jpeg import JpegEncoder
@@ -24,20 +24,20 @@ _Members = dict[str, Blob]
 class Windows:
     """A `place` counts exported frames, and runs past both ends in padding. Its time is `place * stride`."""
 
-    def __init__(self, take: Take, settings: Export, buffer: Buffer, scratch: Scratch) -> None:
-        self.take, self.settings, self.buffer, self.scratch = take, settings, buffer, scratch
-        self.actions, self.states = take.action.values.astype(np.float32), take.at_frames(take.state)
+    def __init__(self, exported: ExportedEpisode, settings: Export, buffer: Buffer, scratch: Scratch) -> None:
+        self.exported, self.settings, self.buffer, self.scratch = exported, settings, buffer, scratch
+        self.actions, self.states = exported.action.values.astype(np.float32), exported.at_frames(exported.state)
         self.kept = buffer.kept(len(self.states))
-        self.windows = buffer.windows(len(self.states), (settings.seed, take.episode.key.id))
+        self.windows = buffer.windows(len(self.states), (settings.seed, exported.episode.ref.id))
         if not self.windows:
             raise BadEpisode(Reason.TOO_SHORT, f"its {len(self.states)} frames give no window of '{settings.buffer}'.")
         self.used = {self.frame_at(place) for window in self.windows for place in window}
         self.has_raw = not (settings.latents and settings.latents.only)
-        self.poses = [view.camera_from_world().astype(np.float32) for view in take.views]
-        self.intrinsics = [intrinsic_matrices(view.intrinsics()).astype(np.float32) for view in take.views]
-        self.language = [scratch.put(npz_bytes(prompt=np.array(take.caption(view)))) for view in take.views]
-        self.has_masks = self._all_views_have("masks", [view.camera.masks for view in take.views])
-        self.has_flow = self._all_views_have("flow", [view.camera.flow for view in take.views])
+        self.poses = [view.camera_from_world().astype(np.float32) for view in exported.views]
+        self.intrinsics = [intrinsic_matrices(view.intrinsics()).astype(np.float32) for view in exported.views]
+        self.language = [scratch.put(npz_bytes(prompt=np.array(exported.caption(view)))) for view in exported.views]
+        self.has_masks = self._all_views_have("masks", [view.camera.masks for view in exported.views])
+        self.has_flow = self._all_views_have("flow", [view.camera.flow for view in exported.views])
         self.stored: dict[tuple[str, int, int], Blob] = {}
         """By label, camera and frame (for `lowdim`, place)."""
         self.on_device: dict[tuple[str, int, int], Any] = {}
@@ -46,18 +46,20 @@ class Windows:
     def _all_views_have(self, what: str, fields: list[Any]) -> bool:
         """The reader rejects a sample in which only some cameras have a label."""
         if any(fields) and not all(fields):
-            self.take.losses.add(f"Clips with {what} in only some of the chosen views are written without {what}.")
+            self.exported.dropped_fields.add(
+                f"Clips with {what} in only some of the chosen views are written without {what}."
+            )
         return all(fields)
 
     def frame_at(self, place: int) -> int:
         return min(max(place, self.kept[0]), self.kept[-1])
 
     def members(self) -> Iterator[_Members]:
-        for cam, view in enumerate(self.take.views):
+        for cam, view in enumerate(self.exported.views):
             self._store_pictures(cam, view)
         for window in self.windows:
             members: _Members = {}
-            for cam in range(len(self.take.views)):
+            for cam in range(len(self.exported.views)):
                 for place in window:
                     members |= self._of_frame(place, cam, is_first=place == window.start)
                 if not self.settings.lowdim:
@@ -66,7 +68,7 @@ class Windows:
                 members |= self._latents(window, self.settings.latents)
             yield members
 
-    def _store_pictures(self, cam: int, view: View) -> None:
+    def _store_pictures(self, cam: int, view: CameraView) -> None:
         def store(label: str, frame: int, content: bytes) -> None:
             self.stored[label, cam, frame] = self.scratch.put(content)
 
@@ -90,7 +92,7 @@ class Windows:
                 store("optical_flow", frame, npz_bytes(compress=True, data=flow))
 
     def _at(self, place: int, cam: int) -> str:
-        return f"({place * self.take.stride},{cam})"
+        return f"({place * self.exported.stride},{cam})"
 
     def _of_frame(self, place: int, cam: int, *, is_first: bool) -> _Members:
         at, frame, members = self._at(place, cam), self.frame_at(place), {}
@@ -109,7 +111,7 @@ class Windows:
         return members
 
     def _values(self, place: int, cam: int) -> dict[str, Any]:
-        time, frame = place * self.take.stride, self.frame_at(place)
+        time, frame = place * self.exported.stride, self.frame_at(place)
         return {
             "time_cam": np.array([time, cam]),
             "timestep": np.array(time),
@@ -119,7 +121,7 @@ class Windows:
         }
 
     def _chunk(self, place: int) -> dict[str, Any]:
-        stride = self.take.stride
+        stride = self.exported.stride
         rows = place * stride + np.arange(self.settings.horizon)
         last = self.kept[-1] * stride if place > self.kept[-1] else len(self.actions) - 1
         real = rows.clip(self.kept[0] * stride, last)
@@ -134,14 +136,15 @@ class Windows:
         }
         return (
             self._values(place, cam)
-            | (robot if self.take.has_actions else {})
-            | {"language": np.array(self.take.caption(self.take.views[cam]))}
+            | (robot if self.exported.has_actions else {})
+            | {"language": np.array(self.exported.caption(self.exported.views[cam]))}
         )
 
     def _of_window(self, window: range, cam: int) -> _Members:
-        acts = self.take.has_actions and not cam
+        acts = self.exported.has_actions and not cam
         rows = {
-            (place * self.take.stride, cam): self._values(place, cam) | ({"action": self._chunk(place)} if acts else {})
+            (place * self.exported.stride, cam): self._values(place, cam)
+            | ({"action": self._chunk(place)} if acts else {})
             for place in window
         }
         labels = [label for label in next(iter(rows.values())) if label != "is_pad" or self.buffer.pads]
@@ -155,15 +158,15 @@ class Windows:
     def _latents(self, window: range, settings: Latents) -> _Members:
         # A short last window is filled up, so that all windows' latents have one shape.
         frames = [self.frame_at(min(window.start + n, window[-1])) for n in range(self.buffer.length or len(window))]
-        streams = [(label, cam) for label in ("lat_rgb", "lat_depth") for cam in range(len(self.take.views))]
+        streams = [(label, cam) for label in ("lat_rgb", "lat_depth") for cam in range(len(self.exported.views))]
         streams = [each for each in streams if (*each, frames[0]) in ChainMap(self.stored, self.on_device)]
         clips = (self._clip(label, cam, frames) for label, cam in streams)
-        start, members = window.start * self.take.stride, {}
+        start, members = window.start * self.exported.stride, {}
         for (label, cam), latent in zip(streams, latents.encode_clips(settings, clips), strict=True):
             for number in range(latent.shape[1]):
                 members[f"{label}.({start + number},{cam}).npz"] = self.scratch.put(npz_bytes(data=latent[:, number]))
         members[f"lat_language.({start},0).npz"] = latents.encoded_prompt(
-            settings, self.take.instruction, self.scratch.cache
+            settings, self.exported.instruction, self.scratch.cache
         )
         return members
 
@@ -172,4 +175,4 @@ class Windows:
             return [self.on_device[label, cam, frame] for frame in frames]
         content = b"".join(self.stored[label, cam, frame].read() for frame in frames)
         values = np.frombuffer(content, np.uint8 if label == "lat_rgb" else np.float32)
-        return values.reshape(len(frames), *self.take.views[cam].size[::-1], -1)
+        return values.reshape(len(frames), *self.exported.views[cam].size[::-1], -1)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from molmo_assets.errors import BadEpisode, MolmoAssetsError, UsageError, suggest
+from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, UsageError, suggest
 from molmo_assets.loaders.radym.fields import Field, custom_field, open_timeline, standard_fields
 from molmo_assets.loaders.radym.index import EACH_VIEW_ALONE, Video, list_videos, require_distinct_keys
-from molmo_assets.source.radym.reader import Reader
-from molmo_assets.source.radym.storage import Storage, location_of
+from molmo_assets.sources.radym.reader import Reader
+from molmo_assets.sources.radym.storage import Storage, location_of
 
 _Location = str | os.PathLike[str]
 _DEFAULT_FIELDS = ("rgb", "world_from_camera", "intrinsics")

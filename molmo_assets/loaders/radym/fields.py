@@ -9,12 +9,12 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import DTypeLike, NDArray
 
-from molmo_assets.errors import BadEpisode, Reason
-from molmo_assets.source.radym.reader import INTRINSICS, POSE, Reader
-from molmo_assets.source.radym.storage import Storage, is_url, reading
-from molmo_assets.video.decoder import Clip
+from molmo_assets.core.errors import BadEpisode, Reason
+from molmo_assets.sources.radym.reader import INTRINSICS, POSE, Reader
+from molmo_assets.sources.radym.storage import Storage, is_url, reading
 from molmo_assets.video.pyav import as_picture
 from molmo_assets.video.seeking import Timeline
+from molmo_assets.video.types import Clip
 
 Frames = Sequence[int]
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from molmo_assets.errors import Reason, UsageError
-from molmo_assets.source.radym.layout import Tree, below, find_trees, view_number
-from molmo_assets.source.radym.storage import Storage, is_url, reading
+from molmo_assets.core.errors import Reason, UsageError
+from molmo_assets.sources.radym.layout import Tree, below, find_trees, view_number
+from molmo_assets.sources.radym.storage import Storage, is_url, reading
 
 EACH_VIEW_ALONE = -1
 

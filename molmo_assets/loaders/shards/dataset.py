@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
-from molmo_assets.digests import fingerprint
-from molmo_assets.errors import UsageError
-from molmo_assets.loaders.shards.decoding import Decoder
-from molmo_assets.loaders.shards.order import Order, Seat, apportion, portion
-from molmo_assets.loaders.shards.position import MAX_WORKERS, Board, Cursor, Position
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import UsageError
+from molmo_assets.loaders.shards.decoding import MemberDecoder
+from molmo_assets.loaders.shards.order import Order, WorkerSlot, apportion, portion
+from molmo_assets.loaders.shards.position import MAX_WORKERS, Cursor, Position, SharedPosition
 from molmo_assets.loaders.shards.roots import Root, find_shards
 from molmo_assets.loaders.shards.stream import Sample, Stream, Transform
 from molmo_assets.loaders.shards.torch_link import Base, rank_place, worker_place
@@ -34,7 +34,7 @@ class ShardDataset(Base):
         world_size: int | None = None,
         even: Literal["pad", "drop"] | int | None = None,
         epochs: int | None = 1,
-        decoders: Mapping[str, Decoder] | None = None,
+        decoders: Mapping[str, MemberDecoder] | None = None,
         transforms: Sequence[Transform] = (),
         on_error: Literal["raise", "skip"] = "raise",
     ) -> None:
@@ -68,7 +68,7 @@ class ShardDataset(Base):
         self._stream = Stream(
             order, dict(decoders or {}), tuple(transforms), on_error == "skip", epochs, per_rank, isinstance(even, str)
         )
-        self._seat = Seat(int(rank), int(world_size))
+        self._seat = WorkerSlot(int(rank), int(world_size))
         self._identity = {
             "shards": fingerprint([[(shard.name, shard.samples) for shard in root] for root in shards]),
             "samples_by_root": quotas,
@@ -79,7 +79,7 @@ class ShardDataset(Base):
             "even": even,
             "epochs": epochs,
         }
-        self._board = Board()
+        self._board = SharedPosition()
         self._own_start: Position | None = None
         """A state that was loaded inside a worker, as torchdata's StatefulDataLoader does it."""
         self._start_at(Position())
@@ -166,7 +166,7 @@ class ShardDataset(Base):
 
         return samples()
 
-    def _samples(self, seat: Seat, start: Cursor, *, in_worker: bool) -> Iterator[Sample]:
+    def _samples(self, seat: WorkerSlot, start: Cursor, *, in_worker: bool) -> Iterator[Sample]:
         position = self._position
         self._board.count_skipped(seat.worker, seat.workers, start.skipped)
         for sample, cursor in self._stream.run(position.epoch, seat, start):

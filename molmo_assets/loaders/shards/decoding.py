@@ -16,14 +16,14 @@ import simplejpeg
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from molmo_assets.errors import is_software_fault
-from molmo_assets.formats.tars import is_litter
-from molmo_assets.source.pickles import load_plain_pickle
+from molmo_assets.core.errors import is_software_fault
+from molmo_assets.io.pickles import load_plain_pickle
+from molmo_assets.io.tars import is_litter
 from molmo_assets.video.container import probe
-from molmo_assets.video.decoder import Clip
 from molmo_assets.video.pyav import as_picture, decoded_frames
+from molmo_assets.video.types import Clip
 
-Decoder = Callable[[bytes], Any]
+MemberDecoder = Callable[[bytes], Any]
 _PNG_AS_STORED = {"gray": "gray", "gray16be": "gray16le", "rgba": "rgba"}
 
 
@@ -47,7 +47,7 @@ def mp4(content: bytes) -> NDArray[np.uint8]:
     return video
 
 
-def _blaming_the_bytes(read: Decoder, content: bytes, sound: Callable[[], list[bytes]]) -> Any:
+def _blaming_the_bytes(read: MemberDecoder, content: bytes, sound: Callable[[], list[bytes]]) -> Any:
     """For readers that bad bytes can lead to a TypeError or the like. A fault of the software fails sound bytes too."""
     try:
         return read(content)
@@ -115,7 +115,7 @@ def camera_lines(content: bytes) -> NDArray[np.float32]:
     return np.loadtxt(io.BytesIO(content), np.float32, ndmin=2)
 
 
-_BUILT_IN: dict[str, Decoder] = {
+_BUILT_IN: dict[str, MemberDecoder] = {
     ".jpg": jpeg,
     ".jpeg": jpeg,
     ".png": png,
@@ -129,7 +129,7 @@ _BUILT_IN: dict[str, Decoder] = {
 }
 
 
-def decoder_for(key: str, member: str, custom: Mapping[str, Decoder]) -> Decoder:
+def decoder_for(key: str, member: str, custom: Mapping[str, MemberDecoder]) -> MemberDecoder:
     extension = f".{member.rpartition('.')[2].lower()}"
     built_in = camera_lines if (key, extension) == ("camera", ".txt") else _BUILT_IN.get(extension, bytes)
     return custom.get(key) or custom.get(extension) or custom.get(extension[1:]) or built_in

@@ -10,7 +10,7 @@ from itertools import accumulate, count
 from random import Random
 from typing import TypeVar
 
-from molmo_assets.loaders.shards.roots import Shard
+from molmo_assets.loaders.shards.roots import ShardTar
 from molmo_assets.loaders.shards.spans import Span
 
 _T = TypeVar("_T")
@@ -19,15 +19,15 @@ Pick = tuple[Span, int]
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSlot:
     rank: int
     ranks: int
     worker: int = 0
     workers: int = 1
 
-    def next(self) -> "Seat":
+    def next(self) -> "WorkerSlot":
         worker, rank = divmod((self.worker * self.ranks + self.rank + 1) % (self.ranks * self.workers), self.ranks)
-        return Seat(rank, self.ranks, worker, self.workers)
+        return WorkerSlot(rank, self.ranks, worker, self.workers)
 
 
 def portion(total: int, part: int, parts: int) -> int:
@@ -51,14 +51,14 @@ def _cut(stretches: list[range], part: int, parts: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Order:
-    roots: Sequence[Sequence[Shard]]
+    roots: Sequence[Sequence[ShardTar]]
     quotas: Sequence[int]
     """How many samples an epoch takes from each root."""
     mixes: bool
     shuffle: int
     seed: int
 
-    def share(self, epoch: int, seat: Seat) -> Iterator[Pick]:
+    def share(self, epoch: int, seat: WorkerSlot) -> Iterator[Pick]:
         stretches = [range(epoch * quota, (epoch + 1) * quota) for quota in self.quotas]
         stretches = _cut(_cut(stretches, seat.rank, seat.ranks), seat.worker, seat.workers)
         random = Random(f"{self.seed} {epoch} {seat.rank} {seat.worker}")
@@ -69,7 +69,7 @@ class Order:
             picks = (pick for stream in streams for pick in stream)
         return _shuffled(picks, self.shuffle, random)
 
-    def share_and_more(self, epoch: int, seat: Seat) -> Iterator[Pick]:
+    def share_and_more(self, epoch: int, seat: WorkerSlot) -> Iterator[Pick]:
         """Goes on with the others' shares, for ever. A worker's own may be empty."""
         while True:
             yield from self.share(epoch, seat)
@@ -87,7 +87,7 @@ class Order:
                     yield from ((span, position) for position in wanted)
                 start += len(positions)
 
-    def _lap(self, root: int, lap: int) -> list[tuple[Shard, range]]:
+    def _lap(self, root: int, lap: int) -> list[tuple[ShardTar, range]]:
         pieces = [(shard, range(shard.samples)) for shard in self.roots[root]]
         if not self.shuffle:
             return pieces

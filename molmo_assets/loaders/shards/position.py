@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from molmo_assets.documents import FORMAT_VERSION
-from molmo_assets.errors import UsageError
+from molmo_assets.core.errors import UsageError
+from molmo_assets.io.documents import FORMAT_VERSION
 from molmo_assets.loaders.shards.torch_link import shared_integers
 
 MAX_WORKERS = 256
@@ -71,7 +71,7 @@ class Position:
         return position
 
 
-class Board:
+class SharedPosition:
     """Persistent workers keep their first copy of the dataset, so this is how later epochs and states reach them."""
 
     _EPOCH, _TURN, _SAVED_WORKERS, _WORKERS, _HAS_RUN, _SKIPPED = range(6)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from molmo_assets.documents import FORMAT_VERSION
-from molmo_assets.errors import FatalError, MolmoAssetsError, UsageError, suggest
-from molmo_assets.formats.description import EPISODES_FILE, EXPORT_FILE, PER_PIXEL_KEYS
-from molmo_assets.formats.registry import FORMAT_VERSIONS
-from molmo_assets.formats.tars import Damage, data_members, is_litter, open_tar
-from molmo_assets.storage import Location
+from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError, suggest
+from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.formats.description import EPISODES_FILE, PER_PIXEL_KEYS
+from molmo_assets.formats.registry import format_version
+from molmo_assets.io.documents import FORMAT_VERSION
+from molmo_assets.io.storage import Location
+from molmo_assets.io.tars import Damage, data_members, is_litter, open_tar
 
 Root = str | os.PathLike[str] | Mapping[str, Any]
 _WDINFO = "wdinfo.json"
@@ -25,7 +26,7 @@ _log = logging.getLogger("molmo_assets")
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardTar:
     folder: Location
     name: str
     samples: int
@@ -46,7 +47,7 @@ class _Count(NamedTuple):
     """How many more may lie under zeros."""
 
 
-def find_shards(root: Root, keys: Sequence[str] | None) -> list[Shard]:
+def find_shards(root: Root, keys: Sequence[str] | None) -> list[ShardTar]:
     fields: dict[str, Any] = dict(root) if isinstance(root, Mapping) else {"path": root}
     for name in fields.keys() - set(_FIELDS):
         raise UsageError(f"A root has no field '{name}'. {suggest(name, _FIELDS)}")
@@ -68,7 +69,7 @@ def find_shards(root: Root, keys: Sequence[str] | None) -> list[Shard]:
     return shards
 
 
-def _shards_at(place: Location, keys: tuple[str, ...] | None) -> list[Shard]:
+def _shards_at(place: Location, keys: tuple[str, ...] | None) -> list[ShardTar]:
     if place.name == EXPORT_FILE:
         place = place.parent
     if export := _document(place / EXPORT_FILE) if not place.name.endswith(".json") else None:
@@ -90,7 +91,7 @@ def _document(file: Location) -> dict[str, Any] | None:
     if (content := file.read()) is None:
         return None
     fields: dict[str, Any] = orjson.loads(content)
-    layout = FORMAT_VERSIONS.get(fields.get("format", ""), 0)
+    layout = format_version(fields.get("format", ""))
     if fields.get("format_version", 0) > FORMAT_VERSION or fields.get("layout_version", 0) > layout:
         raise FatalError(f"{file} is from a later release. Upgrade molmo-assets.")
     return fields
@@ -98,12 +99,12 @@ def _document(file: Location) -> dict[str, Any] | None:
 
 def _of_export(
     folder: Location, export: dict[str, Any], groups: list[dict[str, Any]], keys: tuple[str, ...] | None
-) -> list[Shard]:
+) -> list[ShardTar]:
     if not export["complete"]:
         _log.warning("%s is incomplete: %d shards were not ready.", folder, len(export["missing_shards"]))
     if export["format"] == "webdataset":
         return [
-            Shard(folder / group["folder"], name, samples, keys, is_paired=False)
+            ShardTar(folder / group["folder"], name, samples, keys, is_paired=False)
             for group in groups
             for name, samples in group["tars"].items()
         ]
@@ -154,7 +155,7 @@ def _counts_above(folder: Location) -> dict[str, int]:
 
 def _of_wdinfo(
     file: Location, wdinfo: dict[str, Any], keys: tuple[str, ...] | None, known: Mapping[str, int]
-) -> list[Shard]:
+) -> list[ShardTar]:
     names: list[str] = [name for name in wdinfo["data_list"] if not is_litter(name)]
     if not names:
         return []
@@ -173,7 +174,7 @@ def _of_wdinfo(
     # chunk_size is only a hint, and ranks can share an epoch exactly only if they all know every count.
     with ThreadPoolExecutor(1 if folder.is_local else 16) as pool:
         counts = _with_lost_samples(file, wdinfo, list(pool.map(count, names)))
-    return [Shard(folder, name, samples, keys, is_paired=True) for name, samples in zip(names, counts, strict=True)]
+    return [ShardTar(folder, name, samples, keys, is_paired=True) for name, samples in zip(names, counts, strict=True)]
 
 
 def _with_lost_samples(file: Location, wdinfo: dict[str, Any], counts: list[_Count]) -> list[int]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from molmo_assets.formats.tars import Damage, Member, Tar, data_members, open_tar
+from molmo_assets.io.tars import Damage, Member, Tar, data_members, open_tar
 from molmo_assets.loaders.shards import windows
-from molmo_assets.loaders.shards.roots import Shard
+from molmo_assets.loaders.shards.roots import ShardTar
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Found:
 class Span:
     """A sample that waits for its turn is held as offsets if it is on a disk, and otherwise as bytes."""
 
-    def __init__(self, shard: Shard, positions: range) -> None:
+    def __init__(self, shard: ShardTar, positions: range) -> None:
         self.shard = shard
         self.surplus = 0
         """How many samples follow the shard's last, once that has been read."""
@@ -69,7 +69,7 @@ class Span:
             self._tars, self._scan = [], iter(())  # Frees what was read ahead.
 
 
-def _paired(shard: Shard, tars: list[Tar]) -> Iterator[_Found | str]:
+def _paired(shard: ShardTar, tars: list[Tar]) -> Iterator[_Found | str]:
     """For each position, the sample or what is wrong with it."""
     streams, position = [data_members(tar) for tar in tars], 0
     try:
@@ -88,7 +88,7 @@ def _paired(shard: Shard, tars: list[Tar]) -> Iterator[_Found | str]:
         yield from [str(damage)] * (shard.samples - position)
 
 
-def _windows(shard: Shard, tar: Tar) -> Iterator[_Found | str]:
+def _windows(shard: ShardTar, tar: Tar) -> Iterator[_Found | str]:
     def whole(key: str, held: list[Member]) -> _Found | str:
         if not all(member.name.rsplit(".", 2)[1:2] == [str(len(held))] for member in held):
             return f"{tar.location} has {len(held)} members of {key}, but their names give another count"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from molmo_assets.digests import fingerprint
-from molmo_assets.errors import MolmoAssetsError, UsageError, is_machine_fault, is_software_fault, suggest
-from molmo_assets.formats.tars import Damage
-from molmo_assets.loaders.shards.decoding import Decoder, decoder_for
-from molmo_assets.loaders.shards.order import Order, Seat, portion
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import MolmoAssetsError, UsageError, is_machine_fault, is_software_fault, suggest
+from molmo_assets.io.tars import Damage
+from molmo_assets.loaders.shards.decoding import MemberDecoder, decoder_for
+from molmo_assets.loaders.shards.order import Order, WorkerSlot, portion
 from molmo_assets.loaders.shards.position import Cursor
 from molmo_assets.loaders.shards.spans import Span
 from molmo_assets.loaders.shards.windows import decode_window
@@ -24,7 +24,7 @@ _log = logging.getLogger("molmo_assets")
 @dataclass(frozen=True)
 class Stream:
     order: Order
-    decoders: Mapping[str, Decoder]
+    decoders: Mapping[str, MemberDecoder]
     transforms: Sequence[Transform]
     skips_damage: bool
     epochs: int | None
@@ -32,7 +32,7 @@ class Stream:
     """How many samples every rank must yield in an epoch, if they are evened out."""
     warns_of_cuts: bool
 
-    def run(self, first_epoch: int, seat: Seat, at: Cursor) -> Iterator[tuple[Sample | None, Cursor]]:
+    def run(self, first_epoch: int, seat: WorkerSlot, at: Cursor) -> Iterator[tuple[Sample | None, Cursor]]:
         """None stands for a damaged sample, which only moves the cursor."""
         if self.per_rank is not None and not portion(self.per_rank, seat.worker, seat.workers):
             return
@@ -49,7 +49,7 @@ class Stream:
                 )
             at = Cursor(at.epochs_done + 1, skipped=at.skipped)
 
-    def _epoch(self, epoch: int, seat: Seat, at: Cursor) -> Iterator[tuple[Sample | None, Cursor]]:
+    def _epoch(self, epoch: int, seat: WorkerSlot, at: Cursor) -> Iterator[tuple[Sample | None, Cursor]]:
         quota = None if self.per_rank is None else portion(self.per_rank, seat.worker, seat.workers)
         total = sum(self.order.quotas)
         share = portion(portion(total, seat.rank, seat.ranks), seat.worker, seat.workers)

@@ -9,7 +9,7 @@ import numpy as np
 import simplejpeg
 
 from molmo_assets.loaders.shards import decoding
-from molmo_assets.loaders.shards.decoding import Decoder
+from molmo_assets.loaders.shards.decoding import MemberDecoder
 
 _PLACE = re.compile(r"[^.]+\.(\w+)\.\((-?\d+),(\d+)\)")
 _PER_WINDOW = {"pose", "intrinsics", "timestep", "time_cam", "is_pad", "action"}
@@ -28,9 +28,9 @@ def labels_for(keys: Sequence[str] | None) -> set[str] | None:
     return {_STORED_IN.get(key, key) for key in keys} | ({"lowdim"} if _IN_LOWDIM.intersection(keys) else set())
 
 
-def decode_window(contents: Mapping[str, tuple[str, bytes]], custom: Mapping[str, Decoder]) -> dict[str, Any]:
+def decode_window(contents: Mapping[str, tuple[str, bytes]], custom: Mapping[str, MemberDecoder]) -> dict[str, Any]:
     stored: dict[str, _Grid] = defaultdict(dict)
-    decoders: dict[str, Decoder] = {}
+    decoders: dict[str, MemberDecoder] = {}
     for name, content in contents.values():
         if not (place := _PLACE.match(name)):
             raise ValueError(f"{name} is not the name of a window's member")

@@ -14,7 +14,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from molmo_assets.video import gpus
+from molmo_assets.video.gpu import devices as gpus
 
 gpus.count_gpus = lambda: int(os.environ.get("STAND_IN_GPUS", 1))
 cudaVideoCodec = Enum("cudaVideoCodec", "H264 HEVC")

@@ -1,0 +1,1 @@
+"""The vocabulary: episodes, vectors, stats and errors."""

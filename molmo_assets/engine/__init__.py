@@ -1,0 +1,1 @@
+"""Stages, receipts and raw files in general. It names no stage."""

@@ -1,0 +1,162 @@
+"""A recipe in a home, as of its latest snapshot: all that a stage needs to know."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import MolmoAssetsError, suggest
+from molmo_assets.core.keys import Recording
+from molmo_assets.core.robots import MOVE_GROUPS
+from molmo_assets.engine.fingerprints import Fingerprints
+from molmo_assets.engine.paths import Paths
+from molmo_assets.engine.pins import Pins
+from molmo_assets.engine.raw_store import RawStore
+from molmo_assets.engine.shards import Shard
+from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.home import Home
+from molmo_assets.recipe.settings import Recipe, TrustedMasks
+from molmo_assets.recipe.values import cameras_for
+from molmo_assets.sources.molmobot.download_log import DownloadLog
+from molmo_assets.sources.packages import split_folder
+
+if TYPE_CHECKING:
+    from molmo_assets.sources.base import Source
+
+
+@dataclass(frozen=True)
+class Job:
+    home: Home
+    recipe: Recipe
+    store: RawStore
+    commit: str | None
+    listed: tuple[Shard, ...]
+    """All that the recipe's `source` covers: see `shards`."""
+    commercial: str | None = None
+    """Names the stored copy of the list of commercial episodes."""
+    out: Path | None = None
+    """For `convert`: where the one export goes, in place of the home."""
+    trusted_masks: TrustedMasks = "shipped"
+    pins: Pins = field(default_factory=Pins, compare=False)
+
+    @classmethod
+    def find(cls, home: Home, recipe: Recipe) -> "Job | None":
+        """None if the recipe has had no snapshot since its `source` was last changed."""
+        snapshot = read_document(home.recipe_state(recipe.name) / "snapshot.json")
+        if not snapshot or snapshot["source"] != _source_of(recipe):
+            return None
+        store = RawStore.load(home, snapshot["store"])
+        shards = tuple(Shard(**fields) for fields in snapshot["shards"])
+        return cls(home, recipe, store, snapshot["commit"], shards, snapshot["commercial"]) if store else None
+
+    @classmethod
+    def load(cls, home: Home, recipe: Recipe, pins: Pins | None = None) -> "Job":
+        """`pins` are those of the run, whose stages each load the job anew."""
+        if job := cls.find(home, recipe):
+            return replace(job, pins=pins) if pins else job
+        raise MolmoAssetsError(
+            f"{recipe.label} has no snapshot of its present source. Materialize {recipe.name}/hub_snapshot first."
+        )
+
+    def save(self) -> None:
+        fields = {
+            "source": _source_of(self.recipe),
+            "store": self.store.id,
+            "commit": self.commit,
+            "shards": self.listed,
+            "commercial": self.commercial,
+        }
+        write_document(self.state / "snapshot.json", fields)
+
+    @cached_property
+    def state(self) -> Path:
+        return self.home.recipe_state(self.recipe.name)
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints(self.recipe, self.trusted_masks)
+
+    @cached_property
+    def paths(self) -> Paths:
+        return Paths(self.home, self.recipe, self.store, self.fingerprints, self.out)
+
+    @cached_property
+    def source(self) -> "Source":
+        from molmo_assets.sources.base import load_source  # `status` must not pay for numpy.
+
+        return load_source(self.store.raw, self.recipe.source, self.recipe.cameras)
+
+    @property
+    def is_folder(self) -> bool:
+        return self.recipe.source.folder is not None
+
+    @cached_property
+    def selection_wanted(self) -> str:
+        """The fingerprint of all that can change which episodes fill `select.episodes`."""
+        shards = [(shard.key, shard.content, shard.rows) for shard in self.listed]
+        settings = self.recipe.select.changed(), self.fingerprints.validation, self.commercial, self.store.id
+        return fingerprint(*settings, shards, *self.fingerprints.catalog, *["depth"] * self.recipe.exports_depth)
+
+    @cached_property
+    def picks(self) -> dict[str, dict[str, Any]] | None:
+        """By shard, what the `selection` asset took; None if that is out of date, or the recipe has no quota."""
+        stored = read_document(self.state / "picks.json") if self.recipe.select.episodes else None
+        return stored["shards"] if stored and stored["fingerprint"] == self.selection_wanted else None
+
+    @cached_property
+    def shards(self) -> tuple[Shard, ...]:
+        """The partitions. With a quota, they are the shards that it draws on."""
+        if self.recipe.select.episodes is None:
+            return self.listed
+        return tuple(shard for shard in self.listed if shard.key in (self.picks or ()))
+
+    def shard(self, key: str) -> Shard:
+        by_key = {shard.key: shard for shard in self.shards}
+        if self.recipe.select.episodes and self.picks is None:
+            raise MolmoAssetsError(f"{self.recipe.name}/selection is missing or out of date. Materialize it first.")
+        if key not in by_key:
+            raise MolmoAssetsError(f"{self.recipe.label} has no shard {key} now. {suggest(key, list(by_key)[:50])}")
+        return by_key[key]
+
+    @property
+    def prepares_trainer(self) -> bool:
+        """The MolmoBot trainer reads raw h5 files, so without them there is nothing to make ready for it."""
+        return self.recipe.keep_raw and self.recipe.source.format == "molmobot"
+
+    def download_log(self, shard: Shard, *, strict: bool = False) -> DownloadLog:
+        return replace(self.store.download_log(shard.key, shard.content), is_strict=strict)
+
+    def lock(self, shard_key: str) -> FileLock:
+        """Recipes that share a shard take turns on it."""
+        return self.home.lock(f"{self.store.id}/{shard_key}")
+
+    @cached_property
+    def fetched_cameras(self) -> list[str] | None:
+        """Which videos to keep. A file's name does not tell its robot, so these are of all that there may be."""
+        chosen, configs = self.recipe.cameras, {shard.config.lower() for shard in self.listed}
+        named = [[robot for robot in MOVE_GROUPS if config.startswith(robot)] for config in configs]
+        robots = set().union(*named) if all(named) else MOVE_GROUPS
+        by_robot = [cameras_for(chosen, robot) for robot in robots]
+        if chosen is None or None in by_robot:
+            return None
+        return sorted({name for names in chosen.values() for name in names})
+
+    @cached_property
+    def owns_raw(self) -> bool:
+        """Whether this recipe's masks, index and stats go into `raw/`. A user's own folder is never written to."""
+        is_for_all = not self.is_folder and not self.recipe.select.is_used
+        return is_for_all and self.store.owner() in (None, self.fingerprints.validation)
+
+    @property
+    def trainer_folder(self) -> Path:
+        return self.store.raw if self.owns_raw else self.home.trainer(self.recipe.name)
+
+    def trainer_file(self, file: Recording) -> Path:
+        return self.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
+
+
+def _source_of(recipe: Recipe) -> str:
+    return fingerprint(recipe.source.identity(), recipe.select.commercial_only)

@@ -1,0 +1,158 @@
+"""Which recipe holds which raw files. Only files that none holds are removed, and never from a user's folder."""
+
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from rich.filesize import decimal
+
+from molmo_assets.core.errors import FatalError, MolmoAssetsError
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.raw_store import stores_of
+from molmo_assets.engine.shards import Shard, Wanted
+from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.home import Home
+from molmo_assets.recipe.registry import registered_recipes
+from molmo_assets.sources.molmobot.download_log import is_wanted
+from molmo_assets.sources.packages import Package
+
+_Hold = dict[str, int]
+"""Bytes by package name."""
+
+_POLL_S = 0.5
+
+
+def claim_on(job: Job, shard: Shard, packages: Iterable[Package]) -> _Hold:
+    """Their bytes on disk. Until a package has been read, the manifest's figure for all its cameras must do."""
+    download_log, cameras, claim = job.download_log(shard), _cameras(job, shard.key), {}
+    for package in packages:
+        sizes = (size for path, size in (download_log.contents(package) or {}).items() if is_wanted(path, cameras))
+        claim[package.name] = sum(sizes) or package.inflated_size
+    return claim
+
+
+def held_after(job: Job, key: str, claim: _Hold) -> int:
+    """A hold only grows until it is released, since the files of earlier settings are still there."""
+    return sum((_read(job, key) | claim).values())
+
+
+def hold(job: Job, wanted: Wanted) -> int | None:
+    """Claims the packages and makes room for them. The caller has their shards' locks.
+
+    Returns what is then left of the budget, which is below 0 if only leaving cameras out can make them fit.
+    """
+    job.pins.release()
+    claims = {shard.key: claim_on(job, shard, packages) for shard, packages in wanted.items()}
+    while True:
+        with job.home.lock(f"recipes/{job.recipe.name}/budget"):
+            is_ready, spare = _make_room(job, claims)
+            if is_ready:
+                for key, claim in claims.items():
+                    if claim:
+                        record = {"packages": _read(job, key) | claim, "cameras": _cameras(job, key)}
+                        write_document(_file(job, key), record)
+                    if job.recipe.disk_budget:
+                        job.pins.add(_work_lock(job, key))
+                return spare
+        time.sleep(_POLL_S)
+
+
+def release(job: Job, key: str) -> None:
+    """Ends the recipe's hold on a shard, whose lock the caller has."""
+    job.pins.release()
+    _evict(job, key)
+
+
+def release_idle(job: Job, keys: Iterable[str]) -> None:
+    """Passes over shards that any run is working on."""
+    for key in keys:
+        with suppress(Timeout), _work_lock(job, key).acquire(blocking=False), job.lock(key).acquire(blocking=False):
+            _evict(job, key)
+
+
+def held_shards(job: Job) -> list[str]:
+    folder = job.store.state / "holds" / job.recipe.name
+    return sorted(path.relative_to(folder).as_posix().removesuffix(".json") for path in folder.glob("*/*/[!.]*.json"))
+
+
+def held_bytes(job: Job, leave_out: Collection[str] = ()) -> int:
+    return sum(sum(_read(job, key).values()) for key in held_shards(job) if key not in leave_out)
+
+
+def _make_room(job: Job, claims: dict[str, _Hold]) -> tuple[bool, int | None]:
+    if (budget := job.recipe.disk_budget) is None:
+        return True, None
+
+    def spare() -> int:
+        own = sum(held_after(job, key, claim) for key, claim in claims.items())
+        return budget - own - held_bytes(job, leave_out=claims)
+
+    is_sure = job.fetched_cameras is None
+    if job.recipe.keep_raw:
+        if spare() < 0 and (is_sure or held_bytes(job) >= budget):
+            raise FatalError(
+                f"{job.recipe.label}: the raw files would pass disk_budget, {decimal(budget)}. "
+                "Raise it, or set `keep_raw: false`, which removes them once they are exported, and those of "
+                "this recipe's earlier settings too."
+            )
+        return True, spare()
+    needed = sum(sum(claim.values()) for claim in claims.values())
+    if needed > budget and is_sure:
+        raise MolmoAssetsError(
+            f"{job.recipe.label}: {', '.join(claims)} needs about {decimal(needed)} at once, but disk_budget is "
+            f"{decimal(budget)}. Raise it to the size of the largest shard, which `molmo-assets plan` shows."
+        )
+    left = spare()
+    for key in (key for key in reversed(held_shards(job)) if key not in claims):
+        if left < 0:
+            left += sum(_read(job, key).values())
+            release_idle(job, [key])
+            left -= sum(_read(job, key).values())
+    if left < 0:
+        for key in claims:  # A run that waits holds nothing, so two can never wait for each other.
+            _evict(job, key)
+        left = spare()
+    return left >= 0 or not held_bytes(job), left
+
+
+def _evict(job: Job, key: str) -> None:
+    own = _file(job, key)
+    if names := set(_read(job, key)):
+        files = (other / f"{key}.json" for other in (job.store.state / "holds").glob("*/"))
+        # A record that cannot be read may hold anything.
+        anything: dict[str, Any] = {"packages": names, "cameras": None}
+        others = [read_document(file) or anything for file in files if file != own and file.exists()]
+        sources = _source_folders(job.home)
+
+        def is_spared(package: str, file: Path) -> bool:
+            is_held = any(package in each["packages"] and is_wanted(file.name, each["cameras"]) for each in others)
+            return is_held or any(file.resolve().is_relative_to(folder) for folder in sources)
+
+        job.store.download_log(key, "").evict(names, is_spared)
+    own.unlink(missing_ok=True)
+
+
+def _source_folders(home: Home) -> set[Path]:
+    """A recipe may name `raw/`, or a part of it, as its folder."""
+    named = {recipe.source.folder for recipe in registered_recipes(home).recipes if recipe.source.folder}
+    return named | {store.raw for store in stores_of(home) if store.revision is None}
+
+
+def _cameras(job: Job, key: str) -> list[str] | None:
+    held = (read_document(_file(job, key)) or {"cameras": []})["cameras"]
+    return None if held is None or job.fetched_cameras is None else sorted({*held, *job.fetched_cameras})
+
+
+def _work_lock(job: Job, key: str) -> FileLock:
+    return job.home.lock(f"recipes/{job.recipe.name}/working/{key}")
+
+
+def _file(job: Job, key: str) -> Path:
+    return job.store.state / "holds" / job.recipe.name / f"{key}.json"
+
+
+def _read(job: Job, key: str) -> _Hold:
+    return dict((read_document(_file(job, key)) or {"packages": {}})["packages"])

@@ -1,0 +1,1 @@
+"""Files that are whole or absent, the home, object stores and the hub."""

@@ -1,0 +1,1 @@
+"""The Hugging Face hub, within its rate limits."""

@@ -1,0 +1,1 @@
+"""The table of stages, and the work of each. Nothing here knows of Dagster."""

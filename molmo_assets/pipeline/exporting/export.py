@@ -1,0 +1,242 @@
+"""`<export>_shards`: one shard's valid episodes, as files of an export."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from molmo_assets.compute.executor import Executor, TaskFailure
+from molmo_assets.core.digests import Checksum, fingerprint
+from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, Reason, UsageError
+from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.core.progress import Progress
+from molmo_assets.core.stats import Summaries
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
+from molmo_assets.engine.shards import Shard
+from molmo_assets.formats.base import Sample
+from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
+from molmo_assets.formats.registry import load_format
+from molmo_assets.io.documents import write_document
+from molmo_assets.pipeline.exporting.owned_files import note_owned
+from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, Packing, convert_episode, pack_samples
+from molmo_assets.pipeline.planning import shard_steps
+from molmo_assets.pipeline.rejections import Rejections
+from molmo_assets.pipeline.running import fits_some_shard, run_stage
+from molmo_assets.pipeline.table import upstream_of
+from molmo_assets.pipeline.validating import judged_episodes, ref_of
+from molmo_assets.recipe.settings import Export
+from molmo_assets.sources.verdicts import lost_episode, require_a_sound_worker
+
+CONVERSION_TIMEOUT_S = 1800.0
+_WARNINGS_SHOWN = 5
+
+
+@dataclass
+class SharedDecode:
+    """Other exports that will be asked for the same shard next. Those that decode share this one's pass."""
+
+    exports: Sequence[Export] = ()
+    converted: dict[Step, "_ShardExport"] = field(default_factory=dict)
+    """Keep it between the calls: it holds their episodes, converted but not yet packed."""
+
+
+def export_shard(
+    job: Job,
+    shard: Shard,
+    export: Export,
+    executor: Executor,
+    progress: Progress,
+    shared_decode: SharedDecode | None = None,
+) -> Receipt:
+    shared_decode = shared_decode or SharedDecode()
+
+    def work(step: Step) -> Outcome:
+        ahead = shared_decode.converted.pop(step, None)
+        own = ahead if ahead and ahead.scratch.exists() else _ShardExport(job, shard, export, step)
+        try:
+            if own is not ahead:
+                others = _sharing_a_decode(job, shard, export, shared_decode)
+                _convert([own, *others], executor, progress)
+                shared_decode.converted |= {other.step: other for other in others}
+            return own.pack(executor, progress)
+        finally:
+            own.clean_up()
+
+    return run_stage(job, shard, export.shards_asset, work, needs=upstream_of(job.recipe, "trajectory_index"))
+
+
+def _sharing_a_decode(job: Job, shard: Shard, export: Export, shared_decode: SharedDecode) -> list["_ShardExport"]:
+    steps = shard_steps(job, shard)
+    others = [other for other in shared_decode.exports if other != export and load_format(other).decodes]
+    due = [(other, steps[other.shards_asset]) for other in others if load_format(export).decodes]
+    return [
+        _ShardExport(job, shard, *each)
+        for each in due
+        if each[1] not in shared_decode.converted and not each[1].is_done()
+    ]
+
+
+def conversion_of(job: Job, row: dict[str, Any], targets: Sequence[tuple[Export, Path]]) -> Conversion:
+    shared = job.recipe.cameras, job.home.state / "cache", job.recipe.compute.decoder, job.recipe.source.robot
+    return Conversion(job.source, ref_of(job, row), targets, *shared, job.fingerprints.transform_code)
+
+
+def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Progress) -> None:
+    """An error of the first export ends the pass. The others keep theirs, for their own turn."""
+    first = exports[0]
+    job, targets = first.job, [(each.export, each.scratch) for each in exports]
+    for each in exports:
+        each.clean_up()
+        each.scratch.mkdir(parents=True)
+    rows = [row for row in judged_episodes(job, first.shard) if row["used"]]
+    tasks = [conversion_of(job, row, targets) for row in rows]
+    progress.begin(f"convert {', '.join(each.export.name for each in exports)}", len(tasks), "episodes")
+    for row, results in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
+        if isinstance(results, TaskFailure):
+            require_a_sound_worker(job.source, executor)
+        for index, each in enumerate(exports):
+            try:
+                each.add(row, lost_episode(results) if isinstance(results, TaskFailure) else results[index])
+            except MolmoAssetsError as error:
+                if each is first:
+                    raise
+                each.error = each.error or error
+        progress.advance()
+
+
+@dataclass
+class _Group:
+    kinds: dict[EpisodeSchema, None] = field(default_factory=dict)
+    stats: Summaries = field(default_factory=Summaries)
+    buckets: dict[str, list[tuple[str, Sample]]] = field(default_factory=lambda: defaultdict(list))
+    """Each sample with its episode's id."""
+    packs: list[dict[str, Any]] = field(default_factory=list)
+
+
+class _ShardExport:
+    def __init__(self, job: Job, shard: Shard, export: Export, step: Step) -> None:
+        self.job, self.shard, self.export, self.step = job, shard, export, step
+        self.name = f"{shard.config}-{shard.id:05d}".replace(".", "_")
+        self.folder = job.paths.export_folder(export, shard.split)
+        # Inside the export, so that files can be renamed into place even if it is on another disk.
+        self.scratch = self.folder / f".converting-{self.name}"
+        self.groups: dict[str, _Group] = defaultdict(_Group)
+        self.episodes: dict[str, dict[str, Any]] = {}
+        self.skipped: list[dict[str, str]] = []
+        self.dropped_fields: set[str] = set()
+        self.error: MolmoAssetsError | None = None
+
+    @property
+    def unfit(self) -> list[dict[str, str]]:
+        """Those that were skipped against the user's wish."""
+        return [each for each in self.skipped if each["reason"] != Reason.TRANSFORM]
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def add(self, row: dict[str, Any], result: Converted | MolmoAssetsError) -> None:
+        episode_id = row["episode_id"]
+        if self.export.depth and row["depth_fault"]:
+            result = BadEpisode(Reason.DEPTH_INVALID, row["depth_fault"])
+        if isinstance(result, BadEpisode):
+            detail = self.job.source.recording(row).about(row["traj"], result.sentence)
+            if result.reason == Reason.WORKER_KILLED:
+                raise MolmoAssetsError(detail)
+            self.skipped.append({"episode_id": episode_id, "reason": result.reason.value, "detail": detail})
+            return
+        if isinstance(result, MolmoAssetsError):
+            raise result
+        group = self.groups[result.group]
+        if result.kind not in group.kinds:
+            group.kinds[result.kind] = None
+            refuse_mixture(
+                group.kinds, self.export.name, self.export.group_by, one_fps=load_format(self.export).one_fps
+            )
+        group.stats.merge(result.stats)
+        self.dropped_fields |= result.dropped_fields
+        for sample in result.samples:
+            group.buckets[sample.bucket].append((episode_id, sample))
+        self.episodes[episode_id] = (
+            row
+            | result.lengths
+            | {
+                "robot": result.kind.robot,
+                "fps": result.kind.fps,
+                "filled_rows": result.filled_rows,
+            }
+        )
+
+    def pack(self, executor: Executor, progress: Progress) -> Outcome:
+        self._raise_any_error()
+        size = self.export.samples_per_file
+        batches = [
+            (name, samples[start : start + size])
+            for name, group in self.groups.items()
+            for samples in group.buckets.values()
+            for start in range(0, len(samples), size)
+        ]
+        tasks = [
+            Packing(self.export, [sample for _, sample in batch], f"{self.name}-{n:04d}", self.scratch / f"pack-{n}")
+            for n, (_, batch) in enumerate(batches)
+        ]
+        progress.begin(f"pack {self.export.name}", len(tasks), "files")
+        staged: dict[str, tuple[Path, Checksum]] = {}
+        for (name, batch), result in zip(batches, executor.map(pack_samples, tasks), strict=True):
+            if isinstance(result, TaskFailure):
+                raise MolmoAssetsError(f"{self.folder}: packing crashed twice ({result.cause}). Run again.")
+            staged |= {str(PurePosixPath(name, path)): file for path, file in result.files.items()}
+            samples = [
+                sample.facts | {"key": sample.key, "episode_id": episode_id, "file": home}
+                for (episode_id, sample), home in zip(batch, result.pack.sample_files, strict=True)
+            ]
+            self.groups[name].packs.append(
+                {"bucket": batch[0][1].bucket, "facts": result.pack.facts, "samples": samples}
+            )
+            progress.advance()
+        return self._place(staged)
+
+    def _raise_any_error(self) -> None:
+        if self.error:
+            raise self.error
+        if self.unfit and not self.episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
+            is_wrong = any(each["reason"] == Reason.ACTIONS_WRONG for each in self.skipped)
+            earlier = (
+                f"\nIf {self.folder} was exported with this `action`, it holds those wrong numbers: do not train on it."
+            )
+            raise UsageError(
+                f"{self.job.recipe.label}: export '{self.export.name}' fits no episode of {self.shard.key}. "
+                f"Check its keys.\n{Rejections.among(self.skipped)}"
+                f"{earlier * (is_wrong and (self.folder / EXPORT_FILE).exists())}"
+            )
+
+    def _place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:
+        note_owned(self.job, self.export, self.shard.split, staged, self.shard)
+        for name, (path, _) in staged.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(self.folder / name)
+        groups = {
+            name: {"kinds": list(group.kinds), "stats": group.stats.stored(), "packs": group.packs}
+            for name, group in self.groups.items()
+        }
+        files = {name: checksum for name, (_, checksum) in staged.items()}
+        result, left_out = (
+            self.step.file("result.json"),
+            {"skipped": self.skipped, "losses": sorted(self.dropped_fields)},
+        )
+        write_document(result, {"groups": groups, "episodes": self.episodes, "files": files} | left_out)
+        counts = {
+            "episodes": len(self.episodes),
+            "samples": sum(len(pack["samples"]) for group in self.groups.values() for pack in group.packs),
+            "skipped": len(self.skipped),
+            "files": len(files),
+            "bytes": sum(checksum["bytes"] for checksum in files.values()),
+        }
+        warnings = [f"Export '{self.export.name}' left out {each['detail']}" for each in self.unfit[:_WARNINGS_SHOWN]]
+        outputs = by_content(result)
+        for name, checksum in files.items():
+            path = self.folder / name
+            outputs[path] = Stamp(checksum["bytes"], path.stat().st_mtime_ns, checksum["sha256"])
+        return Outcome(counts, outputs, {"content": fingerprint(files)}, warnings)

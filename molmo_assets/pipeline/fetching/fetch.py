@@ -1,0 +1,181 @@
+"""`downloaded`: the files of a shard's chosen packages, on disk."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from pathlib import Path, PurePosixPath
+
+from filelock import Timeout
+
+from molmo_assets.compute.executor import Executor
+from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
+from molmo_assets.core.keys import Recording
+from molmo_assets.core.progress import Progress
+from molmo_assets.engine import raw_cache
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
+from molmo_assets.engine.shards import Shard, Wanted
+from molmo_assets.io.hub.client import Hub, HubFile
+from molmo_assets.io.hub.ranges import RemoteFile
+from molmo_assets.io.parquet import read_table
+from molmo_assets.pipeline.fetching.distributed_download import download_on
+from molmo_assets.pipeline.fetching.listing import chosen_packages
+from molmo_assets.pipeline.planning import plan_shard
+from molmo_assets.pipeline.running import run_stage
+from molmo_assets.sources.molmobot.download import ByteBudget, ShardDownload, download, require_free_disk
+from molmo_assets.sources.molmobot.download_log import is_wanted
+from molmo_assets.sources.molmobot.layout import BatchFile, is_batch_file, is_episode_data, shard_path
+from molmo_assets.sources.molmobot.manifest import packages_of, shard_is_absent
+from molmo_assets.sources.packages import Package
+
+_ERRORS_SHOWN = 5
+
+
+@dataclass
+class Context:
+    """Where a job's packages come from, and who works on them. Each shard's link is resolved once."""
+
+    job: Job
+    hub: Hub | None
+    """None for a folder source, which is read in place."""
+    executor: Executor
+    progress: Progress
+    _remotes: dict[Shard, RemoteFile] = field(default_factory=dict)
+
+    def remote(self, shard: Shard) -> RemoteFile:
+        path = shard_path(shard.config, shard.split, shard.id)
+        if not shard.content or self.hub is None:
+            raise shard_is_absent(path)
+        file = HubFile(path, shard.size, shard.content)
+        return self._remotes.setdefault(shard, RemoteFile(self.hub, self.job.commit or "", file))
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(remote.bytes_read for remote in self._remotes.values())
+
+
+def download_shard(context: Context, shard: Shard) -> Receipt:
+    job = context.job
+    if not job.is_folder and (receipt := _claim_what_is_there(job, shard)):
+        return receipt
+
+    def work(_: Step) -> Outcome:
+        packages, before = chosen_packages(job, shard), context.bytes_read
+        if job.is_folder:
+            size = sum(package.size for package in packages)
+            return Outcome({"packages": len(packages), "bytes": size, "bytes_fetched": 0}, {})
+        (fetch,), download_log = fetch_packages(context, {shard: packages}), job.download_log(shard)
+        if fetch.errors:
+            raise failure_of(fetch.errors)
+        shutil.rmtree(job.paths.prefixes() / shard.key, ignore_errors=True)
+        outputs: dict[Path, Stamp] = by_content(*map(download_log.receipt, packages))
+        files = size = 0
+        for package in packages:
+            crcs = download_log.crcs(package)
+            for path, shipped_size in (download_log.contents(package) or {}).items():
+                if is_wanted(path, job.fetched_cameras):
+                    file = download_log.root / package.folder / path
+                    outputs[file] = (
+                        Stamp(None, file.stat().st_mtime_ns, crcs[path]) if is_episode_data(file.name) else Stamp()
+                    )
+                    files, size = files + 1, size + shipped_size
+        counts = {"packages": len(packages), "files": files, "bytes": size}
+        traffic = {"packages_fetched": len(fetch.fetched), "bytes_fetched": context.bytes_read - before}
+        return Outcome(counts | traffic, outputs)
+
+    return run_stage(job, shard, "downloaded", work)
+
+
+def _claim_what_is_there(job: Job, shard: Shard) -> Receipt | None:
+    """The receipt, if there is nothing to fetch: the files are there, or they were evicted and nothing needs them."""
+    with explaining_os_errors(job.home.root), job.lock(shard.key):
+        planned = plan_shard(job, shard)
+        if "downloaded" not in planned.done or "manifest" not in planned.done:
+            return None
+        if not (step := planned.steps["downloaded"]).is_intact():
+            return planned.done["downloaded"]
+        if job.recipe.keep_raw or planned.pending:
+            raw_cache.hold(job, {shard: chosen_packages(job, shard)})
+        return planned.done["downloaded"] if step.is_intact() else None
+
+
+def failure_of(errors: Sequence[str]) -> MolmoAssetsError:
+    shown = sorted(errors)[:_ERRORS_SHOWN]
+    if more := len(errors) - len(shown):
+        shown.append(f"And {more} more.")
+    return MolmoAssetsError("\n".join(shown))
+
+
+def prefix_file(job: Job, shard: Shard, package: Package) -> Path:
+    return job.paths.prefixes() / shard.key / f"{shard.content[:24]}-{job.download_log(shard).receipt(package).stem}"
+
+
+def fetch_packages(context: Context, wanted: Wanted) -> list[ShardDownload]:
+    """Whatever is missing of them. The caller has the shards' locks, and looks at each result's `errors`."""
+    job, spare = context.job, raw_cache.hold(context.job, wanted)
+    fetches = [_what_is_missing(context, shard, packages) for shard, packages in wanted.items()]
+    if spare is not None:
+        claims = (raw_cache.claim_on(job, shard, fetch.packages) for shard, fetch in zip(wanted, fetches, strict=True))
+        room = ByteBudget(max(0, spare + sum(sum(claim.values()) for claim in claims)))
+        fetches = [replace(fetch, room=room) for fetch in fetches]
+    missing = [package for fetch in fetches for package in fetch.packages]
+    require_free_disk(job.store.raw, missing, job.fetched_cameras)
+    context.progress.begin("download", sum(package.size for package in missing), "bytes")
+    with download_slot(job) if missing else nullcontext():
+        if job.recipe.compute.executor == "ray":
+            for fetch in fetches:
+                download_on(context.executor, fetch, context.progress)
+        else:
+            download(fetches, context.progress)
+    for shard, fetch in zip(wanted, fetches, strict=True):
+        for package in fetch.fetched:
+            prefix_file(job, shard, package).unlink(missing_ok=True)
+        if not fetch.errors and fetch.download_log.earlier_uploads():
+            listed = packages_of(read_table(job.paths.manifest_file(shard)), shard.config, shard.split)
+            fetch.download_log.retire_departed(listed, shard.id)
+    if not any(fetch.errors for fetch in fetches):
+        raw_cache.hold(job, wanted)  # Now with their true sizes.
+    return fetches
+
+
+@contextmanager
+def download_slot(job: Job) -> Iterator[None]:
+    """Caps how many runs of a home download at once, however they were started."""
+    slots = [job.home.lock(f"downloads/{number}") for number in range(job.recipe.compute.downloads)]
+    for slot in cycle(slots):
+        with suppress(Timeout):
+            slot.acquire(timeout=0.2 if slot is slots[-1] else 0)
+            break
+    try:
+        yield
+    finally:
+        slot.release()
+
+
+def _what_is_missing(context: Context, shard: Shard, packages: Sequence[Package]) -> ShardDownload:
+    job, download_log = context.job, context.job.download_log(shard, strict=True)
+    if download_log.earlier_uploads() and job.store.revision != job.recipe.source.revision:
+        raise MolmoAssetsError(
+            f"{job.store.raw} now holds another revision of {shard.key}. "
+            f"Materialize {job.recipe.name}/hub_snapshot, which gives this revision a folder of its own."
+        )
+    missing = download_log.missing(packages, job.fetched_cameras)
+    prefixes = {package: file for package in missing if (file := prefix_file(job, shard, package)).exists()}
+    return ShardDownload(context.remote(shard), download_log, missing, job.fetched_cameras, prefixes)
+
+
+def recordings_of(job: Job, shard: Shard, package: Package) -> list[Recording]:
+    """Of a package that is on disk; from the hub, in tar order."""
+    if job.is_folder:
+        return job.source.recordings(package)
+    names = (
+        name for name in job.download_log(shard).contents(package) or () if is_batch_file(PurePosixPath(name).name)
+    )
+    return [unpacked_file(job.store.raw / package.folder, package, name) for name in names]
+
+
+def unpacked_file(folder: Path, package: Package, member: str) -> BatchFile:
+    house = PurePosixPath(member).parent.as_posix()
+    return BatchFile(folder / member, package.config, package.split, package.part, house)

@@ -1,0 +1,171 @@
+"""`hub_snapshot`: pins the source to a commit, and finds the shards that the recipe asks for."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from molmo_assets.catalog.commercial import COMMERCIAL_FILE, store_commercial_list
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import UsageError, explaining_os_errors
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.paths import manifest_file
+from molmo_assets.engine.raw_store import store_for_folder, store_for_repo
+from molmo_assets.engine.receipts import Receipt
+from molmo_assets.engine.shards import Shard
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub, HubFile
+from molmo_assets.io.hub.ranges import RemoteFile
+from molmo_assets.io.parquet import read_table, versioned, write_tables
+from molmo_assets.pipeline.fetching.listing import every_package
+from molmo_assets.recipe.settings import Recipe
+from molmo_assets.sources.base import load_source
+from molmo_assets.sources.folders import list_folder
+from molmo_assets.sources.molmobot.layout import shard_path
+from molmo_assets.sources.molmobot.manifest import (
+    MANIFEST_SCHEMA,
+    Release,
+    by_shard,
+    choose_splits,
+    in_parts,
+    packages_of,
+    require_parts,
+)
+from molmo_assets.sources.packages import NotOffered, Package, shard_key
+
+HOUSES_PER_BUCKET = 80
+
+_Manifests = dict[tuple[str, str], str]
+"""The name of each config and split's stored manifest."""
+
+
+def take_snapshot(home: Home, recipe: Recipe, hub: Hub | None, settle_s: float = 0) -> tuple[Job, Receipt]:
+    """`hub` is None for a folder source. There, houses that changed in the last `settle_s` seconds are left out."""
+    began, earlier = time.perf_counter(), Job.find(home, recipe)
+    with explaining_os_errors(home.root):
+        if (job := look_at_source(home, recipe, hub, earlier, keep=True, settle_s=settle_s)) != earlier:
+            job.save()
+    counts = {
+        "shards": len(job.listed),
+        "packages": sum(shard.packages for shard in job.listed),
+        "bytes": sum(shard.bytes for shard in job.listed),
+    }
+    notes = {"source": job.store.origin} | ({"commit": job.commit} if job.commit else {})
+    content = fingerprint([(shard.key, shard.content, shard.rows) for shard in job.listed], job.commercial)
+    return job, Receipt(content, counts, notes, [], round(time.perf_counter() - began, 3), reused=job == earlier)
+
+
+def look_at_source(
+    home: Home, recipe: Recipe, hub: Hub | None, earlier: Job | None, *, keep: bool, settle_s: float = 0
+) -> Job:
+    """Without `keep`, it stores nothing but copies of manifests."""
+    try:
+        return _of_repo(home, recipe, hub, earlier, keep) if hub else _of_folder(home, recipe, earlier, keep, settle_s)
+    except NotOffered as error:
+        raise UsageError(f"{recipe.label}: source.{error.key}: {error}") from None
+
+
+def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None, keep: bool) -> Job:
+    source = recipe.source
+    try:
+        commit = hub.commit(source.revision)
+    except UsageError as error:
+        raise NotOffered("revision", str(error)) from None
+    copies = {shard.manifest for shard in earlier.listed} | {earlier.commercial} if earlier else set()
+    if earlier and earlier.commit == commit and all(_is_stored(home, name) for name in copies if name):
+        shards, commercial = earlier.listed, earlier.commercial
+    else:
+        release = Release(hub, commit)
+        commercial = _commercial_list(home, recipe, release) if recipe.select.commercial_only else None
+        manifests = {}
+        for pair in release.choose(source.configs, source.splits):
+            manifests[pair] = name = fingerprint([file.content for file in release.manifests[pair]])
+            if not _is_stored(home, name):
+                _store_manifest(home, name, release.manifest(*pair))
+        absent = HubFile("", 0, "")
+
+        def identify(packages: list[Package]) -> HubFile:
+            first = packages[0]
+            return release.files.get(shard_path(first.config, first.split, first.shard_id), absent)
+
+        shards = tuple(_shards(home, recipe, manifests, identify))
+    store = store_for_repo(home, hub.repo, source.revision, {shard.key: shard.content for shard in shards}, keep=keep)
+    return Job(home, recipe, store, commit, shards, commercial)
+
+
+def _commercial_list(home: Home, recipe: Recipe, release: Release) -> str:
+    label = f"{release.hub.repo}/{COMMERCIAL_FILE}"
+    if (file := release.files.get(COMMERCIAL_FILE)) is None:
+        raise UsageError(f"{recipe.label}: select.commercial_only: there is no {label}. Use a revision that has it.")
+    if not _is_stored(home, name := fingerprint(file.content)):
+        store_commercial_list(
+            RemoteFile(release.hub, release.commit, file).read_all(), manifest_file(home, name), label
+        )
+    return name
+
+
+def _is_stored(home: Home, name: str) -> bool:
+    """Only reading it whole shows damage, and later stages cannot mend that."""
+    try:
+        read_table(manifest_file(home, name))
+    except (OSError, pa.ArrowException, ValueError):
+        return False
+    return True
+
+
+def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, settle_s: float) -> Job:
+    folder = recipe.source.folder or Path()
+    mirrors = (Path(each.to.removeprefix("file://")) for each in recipe.exports if each.to)
+    # The home may be the folder itself, so its parts are named too.
+    outputs = [home.root, home.state, home.root / "exports", home.root / "trainer", *mirrors]
+    found = list_folder(load_source(folder, recipe.source), settle_s, outputs)
+    # A published house that is being added to must not leave the exports. Its bucket stays as it was.
+    known = every_package(earlier) if earlier and found.unsettled else ()
+    waiting = {shard: own for shard, own in known if any(package.path in found.unsettled for package in own)}
+    contents = {shard.key: shard.content for shard in waiting}
+    houses = found.packages | {(s.config, s.split): found.packages[s.config, s.split] for s in waiting}
+    wanted = choose_splits(houses, recipe.source.configs, recipe.source.splits, str(folder))
+    sizes = {"/".join(pair): math.ceil(len(houses[pair]) / HOUSES_PER_BUCKET) for pair in wanted}
+    if earlier and waiting:  # More buckets would move its houses.
+        sizes |= earlier.store.buckets
+    store = store_for_folder(home, folder, sizes, keep=keep)
+    manifests = {}
+    for pair in wanted:
+        buckets = store.buckets["/".join(pair)]
+        placed = [replace(house, shard_id=int(fingerprint(house.path), 16) % buckets) for house in houses[pair]]
+        placed = [house for house in placed if shard_key(*pair, house.shard_id) not in contents]
+        placed += [house for shard, own in waiting.items() if (shard.config, shard.split) == pair for house in own]
+        rows = [{name: getattr(house, name) for name in MANIFEST_SCHEMA.names} for house in placed]
+        manifests[pair] = name = fingerprint(rows)
+        if not _is_stored(home, name):
+            _store_manifest(home, name, pa.Table.from_pylist(rows, MANIFEST_SCHEMA))
+
+    def identify(packages: list[Package]) -> HubFile:
+        key = shard_key(packages[0].config, packages[0].split, packages[0].shard_id)
+        content = contents.get(key) or fingerprint([found.stamps[package.path] for package in packages])
+        return HubFile("", sum(package.size for package in packages), content)
+
+    return Job(home, recipe, store, None, tuple(_shards(home, recipe, manifests, identify)))
+
+
+def _store_manifest(home: Home, name: str, rows: pa.Table) -> None:
+    write_tables(manifest_file(home, name), [rows], versioned(MANIFEST_SCHEMA))
+
+
+def _shards(
+    home: Home, recipe: Recipe, manifests: _Manifests, identify: Callable[[list[Package]], HubFile]
+) -> Iterator[Shard]:
+    offered_parts = set()
+    for (config, split), name in manifests.items():
+        rows = read_table(manifest_file(home, name))
+        offered_parts.update(rows["part"].unique().to_pylist())
+        shards = by_shard(packages_of(in_parts(rows, recipe.source.parts), config, split))
+        for shard_id, packages in list(shards.items())[: recipe.source.max_shards]:
+            file = identify(packages)
+            listed = fingerprint([(each.path, each.part, each.offset, each.size) for each in packages])
+            size = sum(package.size for package in packages)
+            yield Shard(config, split, shard_id, file.content, file.size, name, listed, len(packages), size)
+    require_parts(recipe.source.parts, offered_parts)

@@ -1,0 +1,96 @@
+"""`trajectory_index`: puts a shard's verdicts where the MolmoBot trainer reads them.
+
+Masks, video names and stats go into the h5 files. The shard's share of each folder's index and
+aggregated stats is kept for `catalog`, which merges the shares.
+"""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from molmo_assets.compute.executor import Executor, TaskFailure
+from molmo_assets.core.errors import MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.core.progress import Progress
+from molmo_assets.core.stats import Summaries
+from molmo_assets.engine import raw_cache
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content, by_size_and_time
+from molmo_assets.engine.shards import Shard
+from molmo_assets.io.documents import write_document
+from molmo_assets.pipeline.fetching.listing import chosen_packages
+from molmo_assets.pipeline.indexing.pruning import note_dropped
+from molmo_assets.pipeline.planning import shard_steps
+from molmo_assets.pipeline.rejections import Rejections
+from molmo_assets.pipeline.running import require_usable_verdicts, run_stage
+from molmo_assets.pipeline.validating import judged_episodes, rules_of
+from molmo_assets.sources.molmobot.layout import batch_file
+from molmo_assets.sources.molmobot.trainer.preparing import Preparation, prepare_for_trainer
+from molmo_assets.sources.packages import split_folder
+
+
+def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
+    verdicts = shard_steps(job, shard)["validation_mask"].receipt()
+    if verdicts and job.prepares_trainer and job.owns_raw and job.store.owner() is None:
+        # Settings that are refused below must not come to own `raw`.
+        with suppress(UsageError), explaining_os_errors(job.home.root):
+            require_usable_verdicts(job, shard, verdicts)
+            job.store.claim(job.fingerprints.validation)
+    job = replace(job)  # It forgets who owns `raw`: another recipe may just have claimed it.
+
+    def rejections() -> dict[str, Any]:
+        return Rejections.among(row for row in judged_episodes(job, shard) if row["chosen"]).note()
+
+    def work(step: Step) -> Outcome:
+        if not job.is_folder:  # `downloaded` has not run again, if only `keep_raw` has changed.
+            raw_cache.hold(job, {shard: chosen_packages(job, shard)})
+        by_file = (list(rows) for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"]))
+        takes_all = not job.recipe.select.is_used
+        tasks = [_preparation(job, rows) for rows in by_file if takes_all or any(row["used"] for row in rows)]
+        progress.begin("index", len(tasks), "files")
+        indexes: dict[str, dict[str, Any]] = defaultdict(dict)
+        stats: dict[str, Summaries] = defaultdict(Summaries)
+        outputs: dict[Path, Stamp] = {}
+        episodes = steps = 0
+        for task, prepared in zip(tasks, executor.map(prepare_for_trainer, tasks), strict=True):
+            file = task.file
+            if isinstance(prepared, TaskFailure):
+                raise MolmoAssetsError(f"{file.path}: writing its mask crashed twice ({prepared.cause}). Run again.")
+            folder = str(split_folder(file.config, file.part, file.split))
+            path = PurePosixPath(file.house, file.path.name)
+            index = indexes[folder]
+            if prepared.lengths:
+                index.setdefault(task.target.parent.name, {})[str(path)] = prepared.lengths
+            stats[folder].merge(prepared.stats)
+            outputs |= by_size_and_time(task.target, *prepared.links)
+            episodes, steps = episodes + len(prepared.lengths), steps + sum(prepared.lengths.values())
+            progress.advance()
+        size = sum(task.target.stat().st_size for task in tasks)
+        shares = {folder: {"index": index, "stats": stats[folder].stored()} for folder, index in indexes.items()}
+        write_document(step.file("shares.json"), {"folders": shares})
+        note_dropped(job, step, outputs)
+        counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
+        return Outcome(
+            counts, outputs | by_content(step.file("shares.json")), {"folders": sorted(shares), **rejections()}
+        )
+
+    def count(step: Step) -> Outcome:
+        note_dropped(job, step, ())
+        lengths = [row["steps"] for row in judged_episodes(job, shard) if row["used"]]
+        return Outcome(
+            {"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0},
+            {},
+            {"folders": [], **rejections()},
+        )
+
+    if not job.prepares_trainer:
+        return run_stage(job, shard, "trajectory_index", count, needs=("validation_mask",))
+    return run_stage(job, shard, "trajectory_index", work)
+
+
+def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:
+    file = batch_file(job.source.recording(rows[0]))
+    target = job.trainer_file(file)
+    return Preparation(file, tuple(row["used"] for row in rows), rules_of(job), target)

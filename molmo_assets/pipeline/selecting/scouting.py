@@ -1,0 +1,231 @@
+"""Learns a package's episodes from its h5 files alone, and keeps that for every recipe."""
+
+import shutil
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from pathlib import Path, PurePosixPath
+
+import orjson
+
+from molmo_assets.catalog.package_table import PackageRows, PackageTable, Row
+from molmo_assets.catalog.tables import SCOUTED, episode_rows
+from molmo_assets.compute.executor import TaskFailure
+from molmo_assets.core.digests import sha256_of
+from molmo_assets.core.errors import FatalError, MolmoAssetsError, Reason, explaining_os_errors
+from molmo_assets.core.keys import EpisodeRef, Recording
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.shards import Shard, Wanted
+from molmo_assets.io.documents import write_document
+from molmo_assets.io.hub.retries import stop_waiting_on
+from molmo_assets.pipeline.fetching.fetch import Context, download_slot, prefix_file, recordings_of, unpacked_file
+from molmo_assets.pipeline.fetching.listing import in_batches
+from molmo_assets.pipeline.selecting.columns import ShardColumns
+from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
+from molmo_assets.sources.molmobot.download import CONNECTIONS
+from molmo_assets.sources.molmobot.layout import is_batch_file
+from molmo_assets.sources.molmobot.packages import BadPackage
+from molmo_assets.sources.molmobot.prefixes import Prefix, read_prefix
+from molmo_assets.sources.packages import Package
+from molmo_assets.sources.verdicts import lost_file, scout_files
+from molmo_assets.validation.verdicts import ScoutedFile
+
+PACKAGES_AT_ONCE = 32
+_SCRATCH_BYTES = 4 << 30
+_MOST_DAMAGED_READS = 3
+_DOUBTS_FOLLOWED = 2
+"""In each shard, so many packages that look unusual are read to their end, to learn its order."""
+
+
+def finds_more_on_disk(job: Job, shard: Shard, packages: Iterable[Package]) -> bool:
+    """Whether downloading these has shown h5 files that scouting missed. The shard is then distrusted."""
+    if job.is_folder:
+        return False
+    notes, download_log = PackageTable(job.paths.scouted_file(shard), SCOUTED).notes, job.download_log(shard)
+    for package in packages:
+        held = [name for name in download_log.contents(package) or () if is_batch_file(PurePosixPath(name).name)]
+        if (note := notes.get(package.name)) and not note["whole"] and len(held) > len(note["files"]):
+            write_document(job.paths.full_scan_mark(shard), {})
+            return True
+    return False
+
+
+def scout_packages(context: Context, wanted: Wanted, episode_filter: EpisodeFilter) -> dict[Shard, list[str]]:
+    """Scouts those that have not been. The caller has the shards' locks. Returns the errors, by shard."""
+    job, scout = context.job, _Scout(context, episode_filter, wanted)
+    scratch_bytes = min(_SCRATCH_BYTES, (job.recipe.disk_budget or 2 * _SCRATCH_BYTES) // 4)
+    while due := [(shard, package) for shard, packages in wanted.items() for package in scout.due(shard, packages)]:
+        context.progress.begin("scout", len(due), "packages")
+        for batch in in_batches(due, PACKAGES_AT_ONCE, scratch_bytes):
+            scout.visit([(shard, package) for shard, packages in batch.items() for package in packages])
+    return {shard: list(dict.fromkeys(errors.values())) for shard, errors in scout.errors.items() if errors}
+
+
+@dataclass(frozen=True)
+class _Visit:
+    shard: Shard
+    package: Package
+    prefix: Prefix
+    files: list[Recording]
+
+
+class _Scout:
+    def __init__(self, context: Context, episode_filter: EpisodeFilter, shards: Iterable[Shard]) -> None:
+        self.context, self.job, self.episode_filter = context, context.job, episode_filter
+        self.known = {shard: PackageTable(self.job.paths.scouted_file(shard), SCOUTED) for shard in shards}
+        self.errors: dict[Shard, dict[Package, str]] = defaultdict(dict)
+        self.unreachable: dict[Shard, str] = {}
+        budget = self.job.recipe.disk_budget
+        kept = (file.stat().st_size for file in self.job.paths.prefixes().glob("*/*/*/*") if file.is_file())
+        self.room_for_prefixes = None if budget is None else budget // 10 - sum(kept)
+
+    def due(self, shard: Shard, packages: Sequence[Package]) -> list[Package]:
+        notes, packages = self.known[shard].notes, [each for each in packages if each not in self.errors[shard]]
+        followed = sum(note["followed"] for note in notes.values())
+        doubted = (each for each in packages if notes[each.name]["doubtful"])
+        due = self.episode_filter.unscouted(shard, self.known[shard], packages)
+        return due or list(islice(doubted, max(0, _DOUBTS_FOLLOWED - followed)))
+
+    def visit(self, package_refs: Sequence[tuple[Shard, Package]]) -> None:
+        stop = threading.Event()
+        pool = ThreadPoolExecutor(CONNECTIONS, "scout", stop_waiting_on, (stop,))
+        try:
+            with download_slot(self.job):
+                visits = [visit for visit in pool.map(self._read_counted, package_refs) if visit]
+            results = self._scouted([file for visit in visits for file in visit.files])
+            found: dict[Shard, dict[str, PackageRows]] = defaultdict(dict)
+            sound: dict[Shard, dict[Package, list[EpisodeRef]]] = defaultdict(dict)
+            kept = []
+            for first in visits:
+                if confirmed := self._confirmed(first, [next(results) for _ in first.files]):
+                    visit, scouted = confirmed
+                    found[visit.shard][visit.package.name] = self._finding(visit, scouted)
+                    kept.append(visit)
+                    sound[visit.shard][visit.package] = [
+                        replace(verdict.key, path=each.verdicts.file.path)
+                        for each in scouted
+                        for verdict in each.verdicts.episodes
+                        if verdict.valid
+                    ]
+            for shard, each in found.items():
+                ShardColumns(self.job, shard).compute(sound[shard], self.context.executor)
+                self._record(shard, each, [visit for visit in kept if visit.shard == shard])
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+            for shard, _ in package_refs:
+                shutil.rmtree(self._scratch(shard), ignore_errors=True)
+
+    def _scouted(self, files: Sequence[Recording]) -> Iterator[ScoutedFile | TaskFailure]:
+        return scout_files(self.job.source, files, self.context.executor)
+
+    def _confirmed(
+        self, visit: _Visit, results: list[ScoutedFile | TaskFailure]
+    ) -> tuple[_Visit, list[ScoutedFile]] | None:
+        """A head ends before its frame's checksum, so damage is believed only once the same bytes have come twice."""
+        is_from_hub, seen = (self._folder(visit.shard, visit.package) / "head").exists(), []
+        while is_from_hub and any(map(_looks_damaged, results)):
+            if (digests := [sha256_of(file.path) for file in visit.files]) in seen:
+                break
+            seen.append(digests)
+            if len(seen) == _MOST_DAMAGED_READS:
+                cause = "arrives damaged in another way each time; check any proxy"
+                self.errors[visit.shard][visit.package] = str(BadPackage(visit.package, cause, is_damage=True))
+                return None
+            if (again := self._read(visit.shard, visit.package)) is None:
+                return None
+            visit, results = again, list(self._scouted(again.files))
+        return visit, list(map(_survived, visit.files, results))
+
+    def _is_doubted(self, shard: Shard, package: Package) -> bool:
+        note = self.known[shard].notes.get(package.name)
+        return bool(note and (note["doubtful"] or note["followed"]))
+
+    def _scratch(self, shard: Shard) -> Path:
+        return self.job.paths.scouted_file(shard).with_name(".reading")
+
+    def _folder(self, shard: Shard, package: Package) -> Path:
+        return self._scratch(shard) / self.job.download_log(shard).receipt(package).stem
+
+    def _read_counted(self, package_ref: tuple[Shard, Package]) -> _Visit | None:
+        visit = self._read(*package_ref)
+        self.context.progress.advance()
+        return visit
+
+    def _read(self, shard: Shard, package: Package) -> _Visit | None:
+        job, folder = self.job, self._folder(shard, package)
+        try:
+            if job.is_folder or not job.download_log(shard, strict=True).missing([package], cameras=()):
+                files = recordings_of(job, shard, package)
+                return _Visit(shard, package, Prefix([file.label for file in files], is_whole=True), files)
+            if shard in self.unreachable:
+                raise MolmoAssetsError(self.unreachable[shard])
+            is_doubted = self._is_doubted(shard, package) or job.paths.full_scan_mark(shard).exists()
+            keep_bytes = package.size if self.room_for_prefixes is None else max(0, self.room_for_prefixes)
+            with explaining_os_errors(folder):
+                prefix = read_prefix(
+                    self.context.remote(shard), package, folder, to_the_end=is_doubted, keep_bytes=keep_bytes
+                )
+            return _Visit(
+                shard, package, prefix, [unpacked_file(folder / "h5", package, name) for name in prefix.files]
+            )
+        except FatalError:
+            raise
+        except MolmoAssetsError as error:
+            self.errors[shard][package] = str(error)
+            if not isinstance(error, BadPackage):  # Its other packages would take as long to fail.
+                self.unreachable[shard] = str(error)
+            return None
+
+    def _finding(self, visit: _Visit, files: Sequence[ScoutedFile]) -> PackageRows:
+        job, package, prefix = self.job, visit.package, visit.prefix
+        place = {"shard_id": visit.shard.id, "source": job.store.origin, "package": package.path}
+        rows: list[Row] = []
+        ordinals, is_counting = count(), True
+        for each in files:
+            file, is_counting = each.verdicts.file, is_counting and each.counted is not None
+            h5 = file.path.relative_to(job.store.raw) if job.is_folder else package.folder / file.house / file.path.name
+            for number, row in enumerate(episode_rows(each.verdicts, h5=str(h5), **place)):
+                seen = each.sightings[row["traj"]]
+                row["sightings"] = None if seen is None else orjson.dumps(seen).decode()
+                row["ordinal"] = next(ordinals) if is_counting and each.counted and each.counted[number] else None
+                rows.append(row | {"downloaded": job.is_folder, "valid": None if row["valid"] else False})
+        note = {
+            "files": prefix.files,
+            "whole": prefix.is_whole,
+            "doubtful": prefix.is_doubtful,
+            "followed": self._is_doubted(visit.shard, package),
+            "unreadable": [each.verdicts.error for each in files if each.verdicts.error],
+        }
+        return PackageRows(rows, note)
+
+    def _record(self, shard: Shard, found: dict[str, PackageRows], visits: Sequence[_Visit]) -> None:
+        if not all(visit.prefix.is_in_order for visit in visits):
+            write_document(self.job.paths.full_scan_mark(shard), {})
+        self.known[shard].add(found)
+        needed = self.episode_filter.candidates(shard, self.known[shard]).by_package
+        for package in (visit.package for visit in visits if visit.package.name in needed):
+            prefix, target = self._folder(shard, package) / "head", prefix_file(self.job, shard, package)
+            if prefix.exists() and (self.room_for_prefixes is None or prefix.stat().st_size <= self.room_for_prefixes):
+                if self.room_for_prefixes is not None:
+                    self.room_for_prefixes -= prefix.stat().st_size
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(prefix, target)
+
+
+def _looks_damaged(result: ScoutedFile | TaskFailure) -> bool:
+    signs = Reason.H5_UNREADABLE, Reason.READER_ERROR
+    return isinstance(result, ScoutedFile) and (
+        bool(result.verdicts.error) or any(each.reason in signs for each in result.verdicts.episodes)
+    )
+
+
+def _survived(file: Recording, result: ScoutedFile | TaskFailure) -> ScoutedFile:
+    if isinstance(result, TaskFailure):
+        result = ScoutedFile(lost_file(file, result))
+    if result.verdicts.is_machine_fault:
+        raise MolmoAssetsError(f"{result.verdicts.error} Run again.")
+    return result

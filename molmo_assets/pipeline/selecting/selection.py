@@ -1,0 +1,177 @@
+"""`selection`: exactly `select.episodes` valid episodes of each split, fetching no more than it takes to be sure."""
+
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from molmo_assets.catalog.package_table import PackageTable
+from molmo_assets.catalog.tables import EPISODES
+from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
+from molmo_assets.engine import raw_cache
+from molmo_assets.engine.receipts import Outcome, Receipt, by_size_and_time
+from molmo_assets.engine.shards import Shard, Wanted
+from molmo_assets.io.documents import write_document
+from molmo_assets.pipeline.fetching.fetch import Context, failure_of, fetch_packages
+from molmo_assets.pipeline.fetching.listing import in_batches
+from molmo_assets.pipeline.planning import selection_step, verdicts_file
+from molmo_assets.pipeline.rejections import Rejections
+from molmo_assets.pipeline.selecting.sampling import PackageRef, Pick, QuotaSampler
+from molmo_assets.pipeline.selecting.scouting import PACKAGES_AT_ONCE, finds_more_on_disk, scout_packages
+from molmo_assets.pipeline.validating import judge_packages
+
+
+def select_episodes(context: Context) -> Receipt:
+    """If a shard fails, its places stay empty: the picks are stored for the others to go on, and this raises."""
+    job = context.job
+    with explaining_os_errors(job.home.root), job.home.lock(f"recipes/{job.recipe.name}/selection"):
+        (step := selection_step(job)).file("failure.json").unlink(missing_ok=True)
+        try:
+            return step.bring_up_to_date(_Selection(context).fill)
+        except MolmoAssetsError as error:
+            with suppress(OSError):  # As on a full disk. The first error is the one to show.
+                write_document(step.file("failure.json"), {"fingerprint": step.fingerprint, "error": str(error)})
+            raise
+        finally:
+            job.pins.release()
+
+
+class _Selection:
+    def __init__(self, context: Context) -> None:
+        self.context, self.job = context, context.job
+        self.errors: dict[Shard, str] = {}
+        self.has_kept = False
+
+    def fill(self) -> Outcome:
+        job, self.sampler = self.job, QuotaSampler(self.job)
+        picks, reached, warnings = [], [], []
+        for split in sorted({shard.split for shard in job.listed}):
+            own = self._picks_of(self.sampler.order(split))
+            if len(own) < (job.recipe.select.episodes or 0):
+                warnings.append(
+                    f"{split} has only {len(own):,} valid episodes that fit `select`, "
+                    f"not {job.recipe.select.episodes:,}. All of them are taken."
+                )
+            picks += own
+            reached += self.sampler.reached
+        self.sampler.require_a_fit()
+        judged = self._judged(reached)
+        self._refuse_if_blocked(judged)
+        by_shard = self._store(picks)
+        shutil.rmtree(job.paths.prefixes(), ignore_errors=True)
+        if not job.recipe.keep_raw:
+            job.pins.release()
+            raw_cache.release_idle(job, [key for key in raw_cache.held_shards(job) if key not in by_shard])
+        if failed := [each["error"] for each in by_shard.values() if "error" in each]:
+            raise MolmoAssetsError(f"The selection is incomplete, and nothing was substituted.\n{failure_of(failed)}")
+        counts = {
+            "episodes": len(picks),
+            "houses": len({(pick.shard.config, pick.house) for pick in picks}),
+            "shards": len(by_shard),
+            "packages_scouted": len(reached),
+            "invalid": judged.total() - judged["valid"],
+            "bytes": sum(package.size for package in {pick.package for pick in picks}),
+            "bytes_fetched": self.context.bytes_read,
+        }
+        reasons = {reason: count for reason, count in judged.most_common() if reason != "valid"}
+        notes = {"reasons": reasons, **(Rejections(len(picks)) if picks else self._rejections()).note()}
+        return Outcome(counts, by_size_and_time(job.state / "picks.json"), notes, warnings)
+
+    def _picks_of(self, order: Sequence[PackageRef]) -> list[Pick]:
+        """Each round judges what the last draw took on trust; the next replaces what proved invalid."""
+        while True:
+            picks = self.sampler.picks(order, lambda package_refs: self._in_turn(package_refs, self._scout))
+            due = {
+                (pick.shard, pick.package): None
+                for pick in picks
+                if not pick.is_judged and pick.shard not in self.errors
+            }
+            if not due:
+                return picks
+            self._in_turn(due, self._fetch_and_judge)
+
+    def _in_turn(
+        self, package_refs: Iterable[PackageRef], work: Callable[[Wanted], Mapping[Shard, Sequence[str]]]
+    ) -> None:
+        usable = (package_ref for package_ref in package_refs if package_ref[0] not in self.errors)
+        # Small beside the budget, since a batch is claimed at the size of all its cameras.
+        for batch in in_batches(usable, PACKAGES_AT_ONCE, (self.job.recipe.disk_budget or 1 << 62) // 4):
+            with ExitStack() as locks:
+                for key in sorted(shard.key for shard in batch):  # In one order, so that no two runs block each other.
+                    locks.enter_context(self.job.lock(key))
+                self.errors |= {shard: str(failure_of(errors)) for shard, errors in work(batch).items() if errors}
+            for shard in batch:
+                self.sampler.forget(shard)
+            self._stop_if_all_fail_alike()
+
+    def _stop_if_all_fail_alike(self) -> None:
+        if self.has_kept:
+            return
+        scouted, judged = self.sampler.rejections()
+        self.has_kept = judged.kept > 0
+        if any(each.calls_for_a_stop(self.job) for each in (scouted, judged)):
+            self.sampler.require_a_fit()
+            (self.job.state / "picks.json").unlink(missing_ok=True)
+            raise MolmoAssetsError(self._rejections().explain(self.job, is_finished=False))
+
+    def _rejections(self) -> Rejections:
+        scouted, judged = self.sampler.rejections()
+        judged.merge(replace(scouted, kept=0))
+        return judged
+
+    def _scout(self, wanted: Wanted) -> Mapping[Shard, Sequence[str]]:
+        return scout_packages(self.context, wanted, self.sampler.episode_filter)
+
+    def _fetch_and_judge(self, wanted: Wanted) -> Mapping[Shard, Sequence[str]]:
+        errors = (
+            {}
+            if self.job.is_folder
+            else {s: f.errors for s, f in zip(wanted, fetch_packages(self.context, wanted), strict=True)}
+        )
+        whole = {shard: packages for shard, packages in wanted.items() if not errors.get(shard)}
+        judge_packages(self.job, whole, self.context.executor, self.context.progress)
+        for shard, packages in whole.items():
+            finds_more_on_disk(self.job, shard, packages)  # The next draw then scouts the shard anew.
+        return errors
+
+    def _judged(self, reached: Iterable[PackageRef]) -> Counter[str]:
+        """How many of the episodes on the way were valid, or rejected for each reason."""
+        packages = defaultdict(list)
+        for shard, package in reached:
+            packages[shard].append(package)
+        rows = (
+            row
+            for shard, own in packages.items()
+            for row in PackageTable(verdicts_file(self.job, shard), EPISODES).rows(own)
+        )
+        return Counter(row["reason"] or "valid" for row in rows)
+
+    def _refuse_if_blocked(self, judged: Counter[str]) -> None:
+        limit, invalid = self.job.recipe.validation.max_invalid, judged.total() - judged["valid"]
+        if limit is not None and invalid > limit * judged.total():
+            (self.job.state / "picks.json").unlink(missing_ok=True)
+            raise MolmoAssetsError(
+                f"The selection is blocked: {invalid} of the {judged.total()} episodes that it fetched are invalid, "
+                f"above validate.max_invalid in {self.job.recipe.label}. Raise that limit to use the valid ones."
+            )
+
+    def _store(self, picks: Sequence[Pick]) -> dict[str, dict[str, Any]]:
+        taken: dict[Shard, list[Pick]] = defaultdict(list)
+        for pick in picks:
+            taken[pick.shard].append(pick)
+        for split in {shard.split for shard in self.job.listed} - {shard.split for shard in taken}:
+            # An export needs one partition to be published from, even as empty.
+            taken[next(shard for shard in self.job.listed if shard.split == split)] = []
+        by_shard: dict[str, dict[str, Any]] = {
+            shard.key: {
+                "packages": sorted({p.package.name for p in own}),
+                "episodes": sorted(str(p.episode_id) for p in own),
+            }
+            if all(pick.is_judged for pick in own)
+            else {"error": self.errors[shard]}
+            for shard, own in taken.items()
+        }
+        write_document(self.job.state / "picks.json", {"fingerprint": self.job.selection_wanted, "shards": by_shard})
+        return by_shard

@@ -1,0 +1,81 @@
+"""Refuses, before any work, a recipe that could not be followed to the letter."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from molmo_assets.catalog.columns import column_fields
+from molmo_assets.compute.cluster import compute_problems
+from molmo_assets.core.errors import UsageError
+from molmo_assets.core.plugins import load_plugin
+from molmo_assets.core.user_code import UserCode
+from molmo_assets.formats.registry import load_format
+from molmo_assets.recipe.settings import Export, Recipe, SourceSettings
+from molmo_assets.sources.base import load_source
+
+
+def require_support(recipe: Recipe) -> None:
+    if problems := list(_problems(recipe)):
+        raise UsageError("\n".join(f"{recipe.label}: {problem}" for problem in problems))
+
+
+def _problems(recipe: Recipe) -> Iterator[str]:
+    if recipe.select.commercial_only and recipe.source.folder:
+        yield "select.commercial_only: the list of commercial episodes is in the repo. Use `source.repo`."
+    yield from compute_problems(recipe.compute)
+    uses = {f"transforms[{index}]": use for index, use in enumerate(recipe.transforms)}
+    for key, use in (uses | {f"columns.{name}": use for name, use in recipe.columns.items()}).items():
+        yield from _refusals(partial(_require_a_function, use.code(recipe.code_folder)), f"{key}: ")
+    yield from _refusals(partial(_require_a_filter, recipe))
+    yield from _refusals(partial(_require_a_fitting_source, recipe))
+    places: dict[str, int] = {}
+    for index, export in enumerate(recipe.exports):
+        yield from _refusals(partial(require_a_fitting_export, recipe.source, export), f"exports[{index}].")
+        if export.to and (other := places.setdefault(export.to.rstrip("/"), index)) != index:
+            yield f"exports[{index}].to: exports[{other}] goes there too. Give each a place of its own."
+
+
+def _refusals(require: Callable[[], object], prefix: str = "") -> Iterator[str]:
+    try:
+        require()
+    except UsageError as error:
+        yield f"{prefix}{error}"
+
+
+def _require_a_function(code: UserCode) -> None:
+    try:
+        inspect.signature(code.load()).bind(None, **code.options)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{code.reference} cannot be called with an episode and these keys ({error}).") from None
+
+
+def _require_a_filter(recipe: Recipe) -> None:
+    fields = column_fields({name: use.code(recipe.code_folder) for name, use in recipe.columns.items()})
+    if recipe.select.where is not None:
+        from molmo_assets.catalog.sql import Filter
+
+        Filter(recipe.select.where, fields)
+
+
+def _require_a_fitting_source(recipe: Recipe) -> None:
+    source = load_source(Path(), recipe.source)
+    if recipe.source.repo and "repo" not in source.offers:
+        raise UsageError(f"source.format: a {source.name} source is read from a `folder`, not from a repo.")
+    if recipe.validation.visibility and "visibility" not in source.offers:
+        raise UsageError(
+            f"validate.visibility: a {source.name} source does not record what a camera sees. Remove the key."
+        )
+
+
+def require_a_fitting_export(source: SourceSettings, export: Export) -> None:
+    """Its error starts with the key at fault."""
+    offers = load_plugin("sources", source.format).offers
+    for lacking in sorted(load_format(export).needs - offers):
+        raise UsageError(
+            f"format: {export.format} needs {lacking}, and a {source.format} source has none. Use another format."
+        )
+    for key in sorted(export.changed().keys() & {"action", "state", "horizon"} if "actions" not in offers else ()):
+        raise UsageError(f"{key}: a {source.format} source has no actions or states. Remove the key.")
+    if export.format == "webdataset" and export.latents and export.depth and "depth latents" not in offers:
+        raise UsageError("depth: depth latents assume MolmoBot's depth range. Remove `depth` or `latents`.")

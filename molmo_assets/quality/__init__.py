@@ -1,1 +1,0 @@
-"""Checks on episodes, and the files that the MolmoBot trainer reads: masks, index and stats."""

@@ -1,1 +1,0 @@
-"""Where episodes come from: the hub, its packages, and h5 files in the official layout."""

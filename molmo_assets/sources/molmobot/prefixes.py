@@ -1,0 +1,113 @@
+"""Reads a package only as far as its h5 files, which the release puts in front of the videos."""
+
+import re
+import shutil
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from molmo_assets.io.hub.ranges import RemoteFile
+from molmo_assets.sources.molmobot.layout import camera_of_video, is_batch_file
+from molmo_assets.sources.molmobot.packages import BadPackage, Slice, members
+from molmo_assets.sources.packages import Package
+
+LEAST_H5_SHARE, MOST_H5_SHARE = 0.06, 0.23
+"""Of a package's bytes, anywhere in the release."""
+_LEAST_REQUEST_BYTES = 64 << 10
+_GROWTH = 0.2
+_READ_AHEAD_BYTES = 16 << 10
+_FEW_BATCHES = 4
+_BATCH = re.compile(r"_batch_(\d+)_of_(\d+)\.(h5|mp4)$")
+
+
+@dataclass(frozen=True)
+class Prefix:
+    files: list[str]
+    """The h5 files, in tar order."""
+    is_whole: bool
+    """Whether they are certainly all that the package has."""
+    is_in_order: bool = True
+    """False if an h5 file was found behind a video."""
+    is_doubtful: bool = False
+    """Whether the package looks as if more h5 files might follow."""
+
+
+def read_prefix(remote: RemoteFile, package: Package, folder: Path, *, to_the_end: bool, keep_bytes: int) -> Prefix:
+    """Unpacks the h5 files into `folder`/h5, and keeps the first bytes as they came in `folder`/head."""
+    try:
+        return _read_prefix(remote, package, folder, to_the_end, keep_bytes)
+    except BadPackage as error:
+        if not error.is_damage:
+            raise
+        return _read_prefix(remote, package, folder, to_the_end, keep_bytes)
+
+
+def _read_prefix(remote: RemoteFile, package: Package, folder: Path, to_the_end: bool, keep_bytes: int) -> Prefix:
+    if package.end > remote.file.size:
+        raise BadPackage(package, "lies past the end of the shard")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    sizes: dict[PurePosixPath, int] = {}
+    has_met_video, is_in_order = False, True
+    with (folder / "head").open("wb") as kept:
+        pieces = _Pieces(remote, package, to_the_end, kept, keep_bytes)
+        with closing(pieces.chunks()) as chunks:
+            stream = Slice(chunks, package.offset).select(package.offset, package.end)
+            for member in members(package, stream, _READ_AHEAD_BYTES):
+                if is_batch_file(member.path.name):
+                    sizes[member.path], is_in_order = member.size, is_in_order and not has_met_video
+                    (folder / "h5" / member.path).parent.mkdir(parents=True, exist_ok=True)
+                    with (folder / "h5" / member.path).open("wb") as file:
+                        file.writelines(member.chunks())
+                elif camera_of_video(member.path.name):
+                    has_met_video = True
+                    pieces.is_greedy |= _batch_of(member.path) not in map(_batch_of, sizes)
+                    if not (pieces.is_greedy or pieces.has_asked_for_all):
+                        pieces.finish_request(chunks)
+                        return _cut_short(package, sizes)
+    return Prefix(list(map(str, sizes)), True, is_in_order)
+
+
+def _batch_of(path: PurePosixPath) -> tuple[PurePosixPath, tuple[int, int] | None]:
+    named = _BATCH.search(path.name)
+    return path.parent, (int(named[1]), int(named[2])) if named else None
+
+
+def _cut_short(package: Package, sizes: dict[PurePosixPath, int]) -> Prefix:
+    batches = {batch for _, batch in map(_batch_of, sizes) if batch}
+    totals = {total for _, total in batches}
+    is_whole = totals == {len(batches)}
+    is_small = sum(sizes.values()) < LEAST_H5_SHARE * package.inflated_size
+    is_doubtful = not is_whole and (is_small or max(totals, default=0) <= _FEW_BATCHES)
+    return Prefix(list(map(str, sizes)), is_whole, is_doubtful=is_doubtful)
+
+
+class _Pieces:
+    """Asks for a little more each time: a range that is asked for is sent, whether it is read or not."""
+
+    def __init__(self, remote: RemoteFile, package: Package, is_greedy: bool, kept: IO[bytes], keep_bytes: int) -> None:
+        self.is_greedy = is_greedy
+        self._remote, self._package, self._kept, self._keep_bytes = remote, package, kept, keep_bytes
+        self._position = self._asked = package.offset
+
+    @property
+    def has_asked_for_all(self) -> bool:
+        return self._asked == self._package.end
+
+    def finish_request(self, chunks: Iterator[bytes]) -> None:
+        while self._position < self._asked:
+            next(chunks)
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        package = self._package
+        while self._position < package.end:
+            more = _GROWTH * (self._position - package.offset or package.size * LEAST_H5_SHARE)
+            self._asked = min(
+                package.end, self._position + (package.size if self.is_greedy else max(int(more), _LEAST_REQUEST_BYTES))
+            )
+            for chunk in self._remote.chunks(self._position, self._asked):
+                self._kept.write(chunk[: max(0, self._keep_bytes - self._kept.tell())])
+                self._position += len(chunk)
+                yield chunk

@@ -1,0 +1,1 @@
+"""What the MolmoBot trainer reads: masks, video names, the index and stats."""

@@ -1,1 +1,0 @@
-"""The pipeline as plain functions with receipts. Nothing here knows of Dagster."""

@@ -1,1 +1,0 @@
-"""Commands that work on any folder, with no recipe and no Dagster."""

@@ -1,1 +1,0 @@
-"""A verdict on each episode."""

@@ -1,0 +1,1 @@
+"""What happens to an episode between its source and a format."""

@@ -1,0 +1,1 @@
+"""Checks that apply to any episode, and their verdicts."""

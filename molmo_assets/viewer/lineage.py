@@ -1,0 +1,101 @@
+"""Where an episode came from, and which export files hold it."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.formats.description import EPISODES_FILE
+from molmo_assets.io.documents import read_document
+from molmo_assets.io.home import Home
+from molmo_assets.sources.molmobot.layout import shard_path
+from molmo_assets.viewer.finding import Found, Record, rows_starting_with
+
+
+@dataclass(frozen=True)
+class Exported:
+    recipe: str
+    export: str
+    folder: Path
+    commit: str | None
+    keys: list[str]
+    files: list[str]
+    """Below `folder`."""
+    episode_index: int | None
+    left_out: str | None
+    """Why a valid episode is not in it."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    source: str
+    commit: str | None
+    shard: str | None
+    """Its path in the repo. A folder has no shards, and so no byte ranges."""
+    package: str | None
+    offset: int | None
+    size: int | None
+    h5: str | None
+    traj: int | None
+    exports: list[Exported]
+
+
+def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
+    """Also returns a sentence for each table that cannot be read."""
+    row, problems, exports = found.row, [], []
+    is_folder = Path(row["source"]).is_absolute()
+    package: Record = {}
+    try:
+        package = {} if is_folder else _package(home, row)
+    except MolmoAssetsError as error:
+        problems.append(str(error))
+    for job in found.jobs:
+        for export in job.recipe.exports:
+            try:
+                folder = home.export(job.recipe.name, export.name) / row["split"]
+                exports.append(_exported(job.recipe.name, export.name, folder, row["episode_id"]))
+            except MolmoAssetsError as error:
+                problems.append(str(error))
+    lineage = Lineage(
+        source=row["source"],
+        commit=found.jobs[0].commit if found.jobs else None,
+        shard=None if is_folder else shard_path(row["config"], row["split"], row["shard_id"]),
+        package=None if is_folder else row["package"],
+        offset=package.get("offset"),
+        size=package.get("size"),
+        h5=row["h5"],
+        traj=row["traj"],
+        exports=[each for each in exports if each],
+    )
+    return lineage, problems
+
+
+def _package(home: Home, row: Record) -> Record:
+    wanted = {name: row[name] for name in ("source", "config", "split", "part", "shard_id")} | {"path": row["package"]}
+    listed = rows_starting_with(home.catalog / "packages.parquet", "path", row["package"] or "")
+    matches = [each for each in listed if wanted.items() <= each.items()]
+    # Two revisions can put it at two places, and the wrong range is worse than none.
+    return matches[0] if len({(each["offset"], each["size"]) for each in matches}) == 1 else {}
+
+
+def _exported(recipe: str, export: str, folder: Path, episode_id: str) -> Exported | None:
+    if not (folder / EXPORT_FILE).is_file():
+        return None
+    if (document := read_document(folder / EXPORT_FILE)) is None:
+        raise MolmoAssetsError(f"{folder / EXPORT_FILE} is damaged. Delete it and run its recipe again.")
+    commit = document["source"].get("commit")
+    for row in rows_starting_with(folder / EPISODES_FILE, "episode_id", episode_id):
+        # The table names one file for each sample. The files that go with it differ only in their folder and ending.
+        below, kin = "" if row["group"] == "." else f"{row['group']}/", set(map(_kin, row["files"]))
+        files = {name for name in document["files"] if name.startswith(below) and _kin(name) in kin}
+        return Exported(
+            recipe, export, folder, commit, row["keys"], sorted(files.union(row["files"])), row["episode_index"], None
+        )
+    reasons = (each["detail"] for each in document["skipped"] if each["episode_id"] == episode_id)
+    return next((Exported(recipe, export, folder, commit, [], [], None, reason) for reason in reasons), None)
+
+
+def _kin(name: str) -> tuple[str, ...]:
+    """LeRobot's file names recur in each `chunk-N` folder."""
+    path = PurePosixPath(name)
+    return (path.stem, *(part for part in path.parts[:-1] if part.startswith("chunk-")))

@@ -1,0 +1,95 @@
+"""One colour or depth video as a picture for each step, however damaged it is."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from molmo_assets.core.errors import BadEpisode, Reason
+from molmo_assets.video.container import open_video
+from molmo_assets.video.depth import FARTHEST_M, NEAREST_M, decode_depth
+from molmo_assets.video.pyav import as_picture
+from molmo_assets.video.types import Clip, Picture
+
+DEPTH_RAMP = ((255, 240, 130), (250, 150, 50), (215, 60, 100), (130, 50, 170), (45, 70, 170))
+"""Evenly from nearest to farthest. None is near black, which means no reading."""
+
+_LONGEST_SIDE = 640
+_SHADES = 255
+_RAMP_AT = np.linspace(1, _SHADES, len(DEPTH_RAMP))
+_PALETTE = np.column_stack(
+    [np.interp(np.arange(_SHADES + 1), _RAMP_AT, channel, left=0) for channel in np.transpose(DEPTH_RAMP)]
+).astype(np.uint8)
+
+
+@dataclass
+class Stream:
+    clip: Clip
+    is_depth: bool
+    frames: int
+    width: int
+    height: int
+    """With `width`, the size on the page."""
+    damaged: list[int] = field(default_factory=list)
+    """Frames in which the decoder hid damage. `pictures` fills it."""
+
+    @classmethod
+    def open(cls, video: Path, *, is_depth: bool) -> "Stream":
+        clip = Clip(video)
+        with open_video(clip, to_decode=False) as (_, stream):
+            frames = sum(not entry.is_discard for entry in stream.index_entries)
+            if not (frames and stream.codec_context.width and stream.codec_context.height):
+                raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is empty.")
+            scale = min(1, _LONGEST_SIDE / max(stream.codec_context.width, stream.codec_context.height))
+            return cls(
+                clip,
+                is_depth,
+                frames,
+                max(1, round(stream.codec_context.width * scale)),
+                max(1, round(stream.codec_context.height * scale)),
+            )
+
+    def pictures(self) -> Iterator[Picture | None]:
+        """Item t is frame t, or None if that is lost: a lost frame must not move the others."""
+        reformatter, step = VideoReformatter(), 0
+        for index, frame in self._numbered_frames():
+            if index < step:
+                continue
+            yield from [None] * (index - step)
+            if frame.is_corrupt:
+                self.damaged.append(index)
+            if self.is_depth:
+                yield self._coloured(as_picture(frame, reformatter))
+            else:
+                small = reformatter.reformat(frame, self.width, self.height, "rgb24", interpolation="AREA", threads=1)
+                yield as_picture(small, reformatter)
+            step = index + 1
+
+    def _numbered_frames(self) -> Iterator[tuple[int, av.VideoFrame]]:
+        with suppress(BadEpisode), open_video(self.clip) as (container, stream):
+            packets: list[av.Packet[av.VideoStream]] = []
+            with suppress(av.FFmpegError):
+                packets.extend(packet for packet in container.demux(stream) if packet.size)
+            times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
+            if len(times) < self.frames and packets:
+                # Frames are stored out of order, so of a cut file's last ones the places are unknown.
+                times = [time for time in times if time <= (packets[-1].dts or 0)]
+            index_at: dict[int | None, int] = {time: index for index, time in enumerate(times)}
+            for packet in (*packets, None):
+                with suppress(av.FFmpegError):
+                    frames = stream.codec_context.decode(packet)
+                    yield from ((index_at[frame.pts], frame) for frame in frames if frame.pts in index_at)
+
+    def _coloured(self, stored: Picture) -> Picture:
+        # By nearest neighbour, since a blend of two depths is neither.
+        rows, columns = (
+            ((np.arange(new) + 0.5) * old / new).astype(int)
+            for new, old in zip((self.height, self.width), stored.shape, strict=False)
+        )
+        depth_m = decode_depth(stored).take(rows, axis=0).take(columns, axis=1)
+        shades = 1.5 + (depth_m - NEAREST_M) * ((_SHADES - 1) / (FARTHEST_M - NEAREST_M))
+        return _PALETTE.take(np.where(depth_m > 0, shades, 0).astype(np.uint8), axis=0)
