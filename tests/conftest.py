@@ -29,6 +29,7 @@ from tests.support.commands import Project  # noqa: E402
 from tests.support.hubs import REPO, FaultyHub  # noqa: E402
 from tests.support.town import write_town  # noqa: E402
 from tests.support.truth import STORED  # noqa: E402
+from tests.support.village import publish_village, write_village  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -120,3 +121,10 @@ def town(town_root, monkeypatch):
     with FaultyHub(REPO, town_root / "repo") as running:
         monkeypatch.setenv("HF_ENDPOINT", running.endpoint)
         yield running
+
+
+@pytest.fixture
+def village(made_once, town_root, town, tmp_path):
+    """Publishes a repo of quick houses on `town`'s hub: `village(train=[[0, 1], [2]])`."""
+    houses = made_once("village", lambda root: write_village(root, town_root))
+    return lambda **splits: publish_village(town, houses, tmp_path / "repos", **splits)

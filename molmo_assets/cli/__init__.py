@@ -23,6 +23,7 @@ for command in (
     catalog.plan,
     recipes.status,
     recipes.ui,
+    recipes.forget,
     catalog.query,
     episodes.show,
     doctor.doctor,

@@ -113,6 +113,7 @@ def _show_plan(outlook: dict[str, Any], *, has_quota: bool) -> None:
     causes = Counter((each["why"], ", ".join(each["stages"])) for each in outlook["shards"] if each["stages"])
     show(*(f"  work      {counted(count, 'shard')}, as {why}: {stages}" for (why, stages), count in causes.items()))
     show(f"  skip      {counted(outlook['shards_skipped'], 'shard')}: up to date{' or not drawn on' * has_quota}")
+    show(*(f"  export    {each['name']}: {each['why_not'] or 'up to date'}" for each in outlook["exports"]))
     if outlook["episodes_known"]:
         failed = f"{outlook['failed_share']:.0%} of which failed their task"
         show(f"  episodes  {outlook['episodes_known']:,} known to be chosen, {failed}")

@@ -14,12 +14,14 @@ from molmo_assets.io.files import write_bytes
 from molmo_assets.io.home import Home
 
 EpisodeArgument = Annotated[
-    str, typer.Argument(metavar="EPISODE", help="An episode_id or its start, or a sample's key or member name.")
+    str | None, typer.Argument(metavar="EPISODE", help="An episode_id or its start, or a sample's key or member name.")
 ]
 
 
 def show(
-    episode: EpisodeArgument,
+    episode: EpisodeArgument = None,
+    export: Annotated[Path | None, typer.Option(metavar="DIR", help="A LeRobot export, for --index.")] = None,
+    index: Annotated[int | None, typer.Option(metavar="N", help="An episode's number in --export.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="[default: ./episode-<id>.html]")] = None,
     recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Whose source, if several have that id.")] = None,
     home: HomeOption = None,
@@ -27,10 +29,17 @@ def show(
 ) -> None:
     """Write one episode as a web page: cameras, depth, plots, verdict and lineage."""
     from molmo_assets.viewer.episode_report import report_on
+    from molmo_assets.viewer.finding import episode_at
     from molmo_assets.viewer.page import page_html
 
     if out and absolute(out).is_dir():
         raise UsageError(f"{out} is a folder. Give --out a file name, such as {out / 'episode.html'}.")
+    if export and index is not None and episode is None:
+        episode, split = episode_at(absolute(export), index)
+        if len(split.parents) > 3 and split.parents[2].name == "exports" and not home:
+            home, recipe = split.parents[3], recipe or split.parents[1].name
+    elif episode is None or export or index is not None:
+        raise UsageError("Give either an EPISODE, or --export DIR with --index N.")
     report = report_on(Home.locate(home), episode, recipe)
     row, page = report.row, page_html(report)
     target = absolute(out or Path(f"episode-{row['episode_id']}.html"))

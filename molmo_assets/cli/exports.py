@@ -29,7 +29,7 @@ def convert(
     state: Annotated[str | None, typer.Option(metavar="joints|end_effector", help="[default: joints]")] = None,
     frame_stride: Annotated[int | None, typer.Option(metavar="K", help="Keep every Kth frame.")] = None,
     samples_per_file: Annotated[int | None, typer.Option(metavar="N", help="[default: 100]")] = None,
-    group_by: Annotated[list[str] | None, typer.Option(metavar="KEY...", help="robot, fps, cameras.")] = None,
+    group_by: Annotated[list[str] | None, typer.Option(metavar="KEY...", help="robot, task, fps, cameras.")] = None,
     buffer: Annotated[str | None, typer.Option(metavar="S", help="webdataset: the windows, as in 40s20.")] = None,
     horizon: Annotated[int | None, typer.Option(metavar="N", help="webdataset: actions in a chunk.")] = None,
     lowdim: Annotated[bool, typer.Option("--lowdim", help="webdataset: plain arrays, no pickles.")] = False,
@@ -98,9 +98,9 @@ def verify(out: OutArgument, num_workers: WorkersOption = None, as_json: JsonOpt
         findings = {name: value for name, value in vars(report).items() if name != "strays"}
         show_json({"ok": not report.problems, "folders": folders, **findings})
     else:
-        show(*(f"{each['problem']}: {each['file']}: {each['detail']}" for each in report.problems))
+        show(*report.sentences())
         ending = (
-            f"{counted(len(report.problems), 'problem')}. Delete those files and export again"
+            f"{counted(len(report.problems), 'problem')}. Run its recipe or `convert` again, which rebuilds the files"
             if report.problems
             else "all is well"
         )

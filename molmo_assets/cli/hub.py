@@ -1,6 +1,5 @@
 """The commands that talk to the hub alone: list and download."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +7,7 @@ import typer
 from rich.filesize import decimal
 
 from molmo_assets.cli.options import CamerasOption, JsonOption
-from molmo_assets.cli.output import counted, note, show, show_json, show_table
+from molmo_assets.cli.output import agrees, counted, note, show, show_json, show_table
 from molmo_assets.core.errors import UsageError
 from molmo_assets.sources.molmobot.layout import DEPTH_SUFFIX, RELEASE
 
@@ -70,7 +69,7 @@ def download(
     failures = []
     if bulk.missing:
         require_free_disk(folder, bulk.missing, bulk.cameras)
-        if not yes and not _agrees():
+        if not yes and not agrees("Download?", by_default=True):
             raise UsageError("Nothing was downloaded. Answer y, or pass -y.")
         with Bars() as bars:
             failures = bulk.run(bars)
@@ -88,12 +87,6 @@ def download(
         show(f"{folder}: fetched {counted(fetched, 'package')} ({decimal(traffic)}); {ending}.")
     if missing:
         raise typer.Exit(1)
-
-
-def _agrees() -> bool:
-    print("Download? [Y/n] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    return bool(answer) and answer.strip().lower() in ("", "y", "yes")
 
 
 def _show_listing(release: "Release", rows: list[dict[str, Any]], as_json: bool) -> None:

@@ -22,9 +22,9 @@ def show_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str), flush=True)
 
 
-def show_table(prefixes: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
+def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
     cells = [
-        list(prefixes),
+        list(heads),
         *([f"{cell:,}" if type(cell) is int else str(cell) for cell in row] for row in rows),
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -42,6 +42,13 @@ def warn(sentences: Iterable[str], most: int = 20) -> None:
         note(f"warning: {sentence}")
     if len(sentences) > most:
         note(f"warning: and {len(sentences) - most} more; --json lists them all.")
+
+
+def agrees(question: str, *, by_default: bool) -> bool:
+    """Where nobody can answer, it is no."""
+    print(f"{question} [{'Y/n' if by_default else 'y/N'}] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    return bool(answer) and answer.strip().lower() in ("y", "yes", *[""] * by_default)
 
 
 def fail(error: MolmoAssetsError, *, as_json: bool) -> NoReturn:

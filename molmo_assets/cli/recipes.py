@@ -1,5 +1,6 @@
-"""The commands that work on a home: demo, run, status and ui."""
+"""The commands that work on a home: demo, run, status, ui and forget."""
 
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,8 +8,9 @@ import typer
 from rich.filesize import decimal
 
 from molmo_assets.cli.options import HomeOption, JsonOption, PortOption, RecipeArgument
-from molmo_assets.cli.output import counted, note, show, show_json, warn
+from molmo_assets.cli.output import agrees, counted, note, show, show_json, warn
 from molmo_assets.cli.startup import import_dagster, making_lasting_objects
+from molmo_assets.core.errors import UsageError
 
 if TYPE_CHECKING:
     from molmo_assets.io.home import Home
@@ -25,7 +27,6 @@ def demo(
     """Run the whole job on a generated sample, then open the UI."""
     import_dagster()
     from molmo_assets.cli.bars import Bars
-    from molmo_assets.core.errors import UsageError
     from molmo_assets.defs.server import require_free_port
     from molmo_assets.demo.source import DEMO_RECIPE, ensure_sample
     from molmo_assets.io.home import Home
@@ -57,15 +58,18 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Show where each recipe of the home stands."""
     with making_lasting_objects():
         from molmo_assets.io.home import Home
-        from molmo_assets.pipeline.inspecting.status import recipe_status
-        from molmo_assets.recipe.registry import registered_recipes
+        from molmo_assets.pipeline.inspecting.status import abandoned_recipes, recipe_status
+        from molmo_assets.recipe.registry import current_recipes
 
         located = Home.locate(home)
-        registered = registered_recipes(located)
+        registered = current_recipes(located)
         statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
+        abandoned = abandoned_recipes(located, [*(each.name for each in registered.recipes), *registered.broken])
     warn(registered.problems)
+    warn(f"Recipe {name} is gone, but holds files. `molmo-assets forget {name}` frees them." for name in abandoned)
     if as_json:
-        return show_json({"home": located.root, "recipes": statuses, "broken_recipes": registered.problems})
+        others = {"broken_recipes": registered.problems, "abandoned_recipes": abandoned}
+        return show_json({"home": located.root, "recipes": statuses} | others)
     if not statuses:
         show(f"{located.root} has no recipes. Start with `molmo-assets demo` or `molmo-assets run RECIPE`.")
     for each in statuses:
@@ -83,7 +87,37 @@ def ui(home: HomeOption = None, port: PortOption = 3000) -> None:
         note(f"The Dagster UI is at {url}/asset-groups (Ctrl-C stops it).")
 
     note("Starting the Dagster UI...")
-    serve_ui(Home.locate(home), port, "molmo_assets.cli.location", announce)
+    serve_ui(Home.locate(home), port, "molmo_assets.cli.location", announce, lambda: note("Stopping the UI..."))
+
+
+def forget(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="Its name or its file.")],
+    home: HomeOption = None,
+    exports: Annotated[bool, typer.Option("--exports", help="Remove its exports too.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Drop a recipe from the home, and free what only it holds."""
+    import_dagster()
+    from molmo_assets.defs.forgetting import forget_recipe
+    from molmo_assets.io.home import Home
+    from molmo_assets.pipeline.forgetting import Forgetting
+
+    forgetting = Forgetting.find(Home.locate(home), recipe, with_exports=exports)
+    paths, sizes = forgetting.own_paths(), Counter[str]()
+    for file in forgetting.raw_files():
+        sizes.update(raw_files=1, raw_bytes=file.stat().st_size)
+    raw = f"{counted(sizes['raw_files'], 'raw file')} ({decimal(sizes['raw_bytes'])}) that no other recipe holds"
+    note("\n  ".join([f"Forgetting {forgetting.name} removes:", *map(str, paths), raw]))
+    if kept := forgetting.exports.exists() and not exports:
+        note(f"Its exports stay in {forgetting.exports}; --exports removes them too.")
+    if not yes and not agrees("Remove these?", by_default=False):
+        raise UsageError("Nothing was removed. Answer y, or pass -y.")
+    forget_recipe(forgetting)
+    if as_json:
+        freed = {name: sizes[name] for name in ("raw_files", "raw_bytes")}
+        return show_json({"recipe": forgetting.name, "removed": paths, **freed, "exports_kept": kept})
+    show(f"Forgot {forgetting.name}.")
 
 
 def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None:
@@ -114,8 +148,8 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
         _show_status(standing)
         work_done = ", ".join(f"{stage} {count}" for stage, count in report.work.items()) or "no work"
         show(f"  this run  {work_done}; {decimal(report.bytes_fetched)} fetched")
-    if report.exit_status:
-        raise typer.Exit(report.exit_status)
+    if report.exit_status or standing["state"] != "up to date":
+        raise typer.Exit(report.exit_status or 1)
 
 
 def _show_status(standing: dict[str, Any]) -> None:
@@ -134,7 +168,7 @@ def _show_status(standing: dict[str, Any]) -> None:
     show(*(f"  train on  {folder}" for folder in standing["trainer_folders"]))
     for export in standing["exports"]:
         if not export["folders"]:
-            show(f"  export    {export['name']}: not published")
+            show(f"  export    {export['name']}: NOT UP TO DATE: {export['why_not']}")
             continue
         amounts = f"{counted(export['episodes'], 'episode')}, {counted(export['samples'], 'sample')}"
         amounts += f", {decimal(export['bytes'])}"

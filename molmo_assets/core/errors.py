@@ -24,6 +24,10 @@ class UsageError(MolmoAssetsError):
     exit_status = 2
 
 
+class DamageFound(MolmoAssetsError):
+    """A file of ours is not as we wrote it. It has been marked, so that the next pass makes it again."""
+
+
 class Reason(StrEnum):
     """Why an episode is rejected. The values are stored in catalogs, so they never change."""
 

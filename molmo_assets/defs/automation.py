@@ -8,21 +8,27 @@ from typing import Any
 import dagster as dg
 
 from molmo_assets.core.digests import fingerprint
-from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
+from molmo_assets.defs.checks import record_standing
 from molmo_assets.defs.metadata import metadata_of
-from molmo_assets.defs.naming import USUAL_KEYS, ResourceKeys, asset_key, name_of
+from molmo_assets.defs.naming import USUAL_KEYS, ResourceKeys, asset_key, name_of, register_partitions
+from molmo_assets.defs.recipes import require_usable
 from molmo_assets.defs.ticks import TRIES, Tick, is_being_run
+from molmo_assets.defs.versions import CODE_VERSION, DATA_VERSION, Versions, latest_record
 from molmo_assets.engine.job import Job
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
 from molmo_assets.pipeline.exporting.publish import GRACE_S, remove_replaced_files
+from molmo_assets.pipeline.exporting.standing import standing_of
 from molmo_assets.pipeline.fetching.snapshot import take_snapshot
-from molmo_assets.pipeline.table import SNAPSHOT, names_of
-from molmo_assets.recipe.registry import register
+from molmo_assets.pipeline.table import SNAPSHOT, names_of, stages_of
+from molmo_assets.recipe.registry import as_it_is_now, register
 from molmo_assets.recipe.settings import Recipe
+from molmo_assets.sources.packages import Unsettled
 
 REFRESH_INTERVAL_S = 10
-_LOOK_AGAIN_S = 300
+_REST_AFTER_LOOKING = 20
+"""Lost files leave no event, so the refresh sensor looks for them. It then rests this many times as long."""
 _BY_HAND = "`molmo-assets run` is working on this recipe."
 
 
@@ -58,8 +64,8 @@ class RecipeAutomation:
                 return dg.SensorResult(skip_reason=_BY_HAND)
             try:
                 tick = Tick(context.instance, self._snapshot(context))
-            except MolmoAssetsError as error:
-                return dg.SensorResult(skip_reason=str(error))
+            except Unsettled as why:
+                return dg.SensorResult(skip_reason=str(why))
             requests, cursor = tick.shard_requests(int(context.cursor or 0))
             return dg.SensorResult(requests, None if requests else _why_not(tick), str(cursor))
 
@@ -95,18 +101,35 @@ class RecipeAutomation:
         def refresh(context: dg.SensorEvaluationContext) -> dg.SensorResult:
             if is_being_run(self.home, self.recipe):
                 return dg.SensorResult(skip_reason=_BY_HAND)
-            news = self._news(context.instance)
-            scheduled = read_document(self.round_file) if self._is_scheduled(context.instance) else None
-            if (news == context.cursor and not scheduled) or not (job := Job.find(self.home, self.recipe)):
+            instance, recipe = context.instance, self._recipe_now()
+            register_partitions(instance, recipe, job := Job.find(self.home, recipe))
+            news, began = self._news(instance, recipe), time.time()
+            handled, _, rests_until = (context.cursor or "").partition(" ")
+            scheduled = read_document(self.round_file) if self._is_scheduled(instance) else None
+            if news == handled and began < float(rests_until or 0) and not scheduled:
                 return dg.SensorResult(skip_reason="No shard has finished since the last refresh.")
-            requests = self._carry_on(Tick(context.instance, job, scheduled["since"])) if scheduled else []
-            tick, handled = Tick(context.instance, job), context.cursor
+            standings = {each.name: standing_of(job, each) if job else None for each in recipe.exports}
+            tick = job and Tick(instance, job)
+            if not (tick and tick.is_publishing()):  # That run's checks will say how it went.
+                for name, standing in standings.items():
+                    record_standing(instance, asset_key(recipe, name), standing)
+            if not (job and tick):
+                return dg.SensorResult(skip_reason="The recipe has not been run. Press Materialize all.")
+            requests = self._carry_on(Tick(instance, job, scheduled["since"])) if scheduled else []
+            if not requests and any(standing and standing.is_damaged for standing in standings.values()):
+                requests = tick.mending_requests()
             if request := tick.fan_in_request():
                 requests.append(request)
-            elif not tick.is_busy:
+            elif not tick.is_busy and not requests:
                 handled = news
                 remove_replaced_files(job, GRACE_S)
-            return dg.SensorResult(requests, None if requests else _why_not(tick), handled)
+            behind = (
+                f"{name} is not up to date: {each.why_not}" for name, each in standings.items() if each and each.why_not
+            )
+            cursor = f"{handled} {began + (time.time() - began) * _REST_AFTER_LOOKING}"
+            return dg.SensorResult(
+                requests, None if requests else _why_not(tick, next(behind, "Nothing is due.")), cursor
+            )
 
         return refresh
 
@@ -119,42 +142,51 @@ class RecipeAutomation:
             self.round_file.unlink(missing_ok=True)
         return requests
 
+    def _recipe_now(self) -> Recipe:
+        """Runs read the file anew, so a tick must too, or it would ask for work that no run does."""
+        recipe = as_it_is_now(self.recipe)
+        if (recipe.name, stages_of(recipe)) != (self.recipe.name, stages_of(self.recipe)):
+            raise UsageError(f"{recipe.label} has other assets now. Press Reload definitions.")
+        return recipe
+
     def _snapshot(self, context: dg.SensorEvaluationContext | dg.ScheduleEvaluationContext) -> Job:
-        instance, hub = context.instance, getattr(context.resources, self.hub_key)
-        register(self.recipe, self.home)
-        with hub.connect(self.recipe.source.repo) as connection:
-            job, receipt = take_snapshot(self.home, self.recipe, connection, self.recipe.source.settle_seconds)
-        key = asset_key(self.recipe, "hub_snapshot")
-        if not receipt.reused or not instance.get_latest_materialization_event(key):
-            versions = {"dagster/data_version": receipt.fingerprint, "dagster/code_version": "1"}
+        instance, hub, recipe = context.instance, getattr(context.resources, self.hub_key), self._recipe_now()
+        require_usable(recipe)
+        register(recipe, self.home)
+        with hub.connect(recipe.source.repo) as connection:
+            job, receipt = take_snapshot(self.home, recipe, connection, recipe.source.settle_seconds)
+        versions, name = Versions(self.home, recipe), SNAPSHOT.name
+        if not receipt.reused or not versions.is_recorded(instance, name, receipt.fingerprint):
+            tags = {DATA_VERSION: versions.data(name, receipt.fingerprint), CODE_VERSION: versions.code[name]}
             instance.report_runless_asset_event(
-                dg.AssetMaterialization(key, metadata=metadata_of(receipt), tags=versions)
+                dg.AssetMaterialization(asset_key(recipe, name), metadata=metadata_of(receipt), tags=tags)
             )
         return job
 
-    def _news(self, instance: dg.DagsterInstance) -> str:
-        """Changes when a fan-in may have become due. Lost files leave no event, so it also changes with time."""
-        stages = *names_of(self.recipe, "recipe"), *names_of(self.recipe, "shard")
-        found = (instance.fetch_materializations(asset_key(self.recipe, stage), limit=1).records for stage in stages)
-        latest = max((record.storage_id for records in found for record in records), default=0)
+    def _news(self, instance: dg.DagsterInstance, recipe: Recipe) -> str:
+        """Changes when a fan-in may have become due."""
+        stages = *names_of(recipe, "recipe"), *names_of(recipe, "shard")
+        found = (latest_record(instance, asset_key(recipe, stage)) for stage in stages)
+        latest = max((record.storage_id for record in found if record), default=0)
         failed = instance.get_run_ids(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE]), limit=1)
-        return fingerprint(latest, list(failed), self.recipe.changed(), time.time() // _LOOK_AGAIN_S)
+        return fingerprint(latest, list(failed), recipe.changed())
 
     def _is_scheduled(self, instance: dg.DagsterInstance) -> bool:
         states = instance.all_instigator_state() if self.recipe.schedule and self.round_file.exists() else ()
         return any(each.instigator_name == name_of(self.recipe, "schedule") and each.is_running for each in states)
 
 
-def _why_not(tick: Tick) -> str:
+def _why_not(tick: Tick, idle: str = "Every shard is done.") -> str:
+    """What needs the user is raised, since a tick that is merely skipped looks healthy."""
     if error := tick.paused_by:
-        return f"Paused for a quarter of an hour after: {error}"
+        raise MolmoAssetsError(f"Paused for a quarter of an hour, or until a run succeeds, after: {error}")
     if tick.stopped_by:
-        return tick.stopped_by
+        raise MolmoAssetsError(tick.stopped_by)
     if tick.is_busy:
         return "Earlier runs are still going."
     if tick.given_up:
-        return (
+        raise MolmoAssetsError(
             f"{tick.given_up} pieces of work are blocked or have failed {TRIES} times; `molmo-assets status` says why. "
             "Materialize them, or use `molmo-assets run`, to try again."
         )
-    return "Everything is up to date."
+    return idle

@@ -9,7 +9,7 @@ import dagster as dg
 from molmo_assets.engine.job import Job
 from molmo_assets.io.home import Home
 from molmo_assets.pipeline.catalog_reader import Catalog
-from molmo_assets.pipeline.planning import plan, publish_step, states_of
+from molmo_assets.pipeline.exporting.standing import standing_of
 from molmo_assets.recipe.settings import Export, Recipe
 
 
@@ -35,8 +35,9 @@ class RecipeInputs(dg.IOManager):
         if self.export is None:
             return Catalog(self.home, self.recipe)
         job = Job.load(self.home, self.recipe)
-        step = publish_step(job, self.export, states_of(plan(job, check_files=False)))
-        if not ((receipt := step.receipt()) and step.is_intact()):
-            raise dg.Failure(f"{self.recipe.name}/{self.export.name} is missing or out of date. Materialize it first.")
+        standing = standing_of(job, self.export)
+        if (receipt := standing.receipt) is None:
+            name = f"{self.recipe.name}/{self.export.name}"
+            raise dg.Failure(f"{name} is missing or out of date: {standing.why_not} Materialize it first.")
         folders = {split: job.paths.export_folder(self.export, split) for split in receipt.notes["splits"]}
         return PublishedExport(self.export.format, folders, not receipt.counts["shards_missing"])

@@ -46,7 +46,7 @@ def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
         require_record_locks(home.root)
         raise FatalError(
             f"{home.dagster}: Dagster cannot keep its records ({getattr(error, 'orig', error)}). If the disk is full, "
-            "free some space and run again. If they are damaged, delete that folder, which loses only history."
+            "free some space and run again. If they are damaged, move that folder away, which loses only history."
         ) from None
 
 
@@ -110,3 +110,5 @@ def close_runs_of_a_dead_server(instance: dg.DagsterInstance) -> None:
     for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED[1:])):
         if COMMAND_TAG not in run.tags:
             instance.report_run_failed(run, "The server that started this run has ended.")
+    for run in instance.get_runs(dg.RunsFilter(statuses=[dg.DagsterRunStatus.CANCELING])):
+        instance.report_run_canceled(run, "The server that was stopping this run has ended.")

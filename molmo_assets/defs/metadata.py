@@ -7,16 +7,18 @@ from typing import Any
 
 import dagster as dg
 
-from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.core.errors import DamageFound, FatalError, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.engine.receipts import Receipt
 from molmo_assets.viewer.markdown import table
 
 ERROR_KINDS: dict[str, type[MolmoAssetsError]] = {
+    "damage": DamageFound,
     "fatal": FatalError,
     "usage": UsageError,
     "work": MolmoAssetsError,
 }
 _WARNINGS_KEPT = 20
+_INTERNAL_NOTES = ("amended", "choice", "content", "rejections", "revision", "scanned", "shares", "unchecked")
 _began: dict[tuple[str, str], float] = {}
 
 
@@ -37,15 +39,17 @@ def explaining(context: dg.AssetExecutionContext) -> Iterator[None]:
 def report(
     context: dg.AssetExecutionContext,
     receipt: Receipt,
+    data_version: str,
     shown: Mapping[str, Any] | None = None,
     checks: Sequence[dg.AssetCheckResult] = (),
 ) -> dg.MaterializeResult[Any]:
+    """A None in `shown` hides that count."""
     metadata = metadata_of(receipt) | {"seconds": round(time.perf_counter() - _began[_step_of(context)], 3)}
     if receipt.warnings and not receipt.reused:
         context.log.warning("\n".join(receipt.warnings[:_WARNINGS_KEPT]))
     return dg.MaterializeResult(
-        metadata=metadata | dict(shown or {}),
-        data_version=dg.DataVersion(receipt.fingerprint),
+        metadata={name: value for name, value in (metadata | dict(shown or {})).items() if value is not None},
+        data_version=dg.DataVersion(data_version),
         check_results=checks,
     )
 
@@ -60,7 +64,7 @@ def metadata_of(receipt: Receipt) -> dict[str, Any]:
     for name, note in receipt.notes.items():
         if note and name in ("reasons", "left_out"):
             metadata[name] = dg.MetadataValue.md(table(["reason", "episodes"], note.items()))
-        elif note and name not in ("amended", "choice", "content", "rejections", "revision", "shares", "unchecked"):
+        elif note and name not in _INTERNAL_NOTES:
             metadata[name] = note if isinstance(note, str) else dg.MetadataValue.json(note)
     if warnings := receipt.warnings[:_WARNINGS_KEPT]:
         metadata["warnings"] = dg.MetadataValue.json(warnings)

@@ -13,6 +13,7 @@ from molmo_assets.compute.cluster import Cluster, Work, check_cluster, request_f
 from molmo_assets.compute.executor import Executor
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.compute.ray import RayExecutor, decoder_on_cluster
+from molmo_assets.defs.naming import USUAL_KEYS, ResourceKeys
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import TOKEN_VARIABLE, Hub, find_token, usual_endpoint
 from molmo_assets.recipe.settings import Recipe
@@ -57,6 +58,16 @@ class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
             return choose_decoder(recipe.compute.decoder).why
         check_cluster(home, recipe)
         return decoder_on_cluster(home, recipe)
+
+
+def resources(hub: HubResource, keys: ResourceKeys = USUAL_KEYS) -> dict[str, object]:
+    return dict(zip(keys, _lasting(hub), strict=True))
+
+
+@cache
+def _lasting(hub: HubResource) -> tuple[HubResource, DecodeExecutor]:
+    """Definitions merge only if their resources are the very same objects."""
+    return hub, DecodeExecutor()
 
 
 @cache

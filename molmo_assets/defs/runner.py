@@ -1,6 +1,7 @@
 """Brings a recipe up to date through Dagster, in this process: one run for each shard with work left."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import dagster as dg
@@ -8,13 +9,18 @@ from filelock import Timeout
 
 from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.core.progress import Progress
-from molmo_assets.defs.assets import RecipeAssets
-from molmo_assets.defs.definitions import require_usable, resources
+from molmo_assets.defs.assets import CatchUp, RecipeAssets
+from molmo_assets.defs.checks import UP_TO_DATE, has_failed
 from molmo_assets.defs.instance import close_abandoned_runs, open_instance
 from molmo_assets.defs.metadata import ERROR_KINDS
 from molmo_assets.defs.naming import COMMAND_TAG, asset_key
-from molmo_assets.defs.resources import HubResource
+from molmo_assets.defs.recipes import require_usable
+from molmo_assets.defs.resources import HubResource, resources
+from molmo_assets.engine.job import Job
 from molmo_assets.io.home import Home
+from molmo_assets.pipeline.agenda import Merge
+from molmo_assets.pipeline.fetching.fetch import failure_of
+from molmo_assets.pipeline.planning import ShardPlan
 from molmo_assets.pipeline.runner import Failure, Runner, RunReport
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
@@ -24,37 +30,60 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 def run_recipe(home: Home, recipe: Recipe, hub: HubResource, progress: Progress) -> RunReport:
     require_usable(recipe)
-    with explaining_os_errors(home.root):
-        lock = home.run_lock(recipe.name)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            progress.say(f"Waiting for another run of {recipe.name} in this home to end.")
-            lock.acquire()
-        try:
-            register(recipe, home)
-            with open_instance(home) as instance:
-                close_abandoned_runs(instance, recipe.name)
-                return _Run(home, recipe, hub, progress, instance).all()
-        finally:
-            lock.release()
+    with explaining_os_errors(home.root), _running(home, recipe, progress):
+        register(recipe, home)
+        with open_instance(home) as instance:
+            close_abandoned_runs(instance, recipe.name)
+            return _Run(home, recipe, resources(hub), progress, instance).all()
+
+
+def catch_up(wish: CatchUp) -> None:
+    """From inside a step: runs of their own for the shards that it needs, as `molmo-assets run` would start."""
+    home, recipe, progress = wish.home, wish.recipe, Progress()
+    with _running(home, recipe, progress):
+        close_abandoned_runs(wish.instance, recipe.name)
+        run = _Run(home, recipe, wish.resources, progress, wish.instance)
+        if (job := Job.find(home, recipe)) is None or not job.shards:
+            run.begin()
+        run.shards(run.job(), wish.shards, wish.stages)
+    if run.report.failures:
+        raise failure_of([f"{each.stage} of {each.shard or recipe.name}: {each.error}" for each in run.report.failures])
+
+
+@contextmanager
+def _running(home: Home, recipe: Recipe, progress: Progress) -> Iterator[None]:
+    lock = home.run_lock(recipe.name)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        progress.say(f"Waiting for another run of {recipe.name} in this home to end.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class _Run(Runner):
     def __init__(
-        self, home: Home, recipe: Recipe, hub: HubResource, progress: Progress, instance: dg.DagsterInstance
+        self,
+        home: Home,
+        recipe: Recipe,
+        resources: Mapping[str, object],
+        progress: Progress,
+        instance: dg.DagsterInstance,
     ) -> None:
         super().__init__(home, recipe, progress)
-        self.instance, self.assets, self.resources = (
-            instance,
-            RecipeAssets(home, recipe, progress, self.pins).build(),
-            resources(hub),
-        )
+        builder = RecipeAssets(home, recipe, progress, self.pins)
+        self.instance, self.resources = instance, resources
+        self.assets, self.versions = builder.build(), builder.versions
 
-    def unrecorded(self, stage: str, keys: Collection[str | None]) -> Collection[str | None]:
-        if None in keys:
-            return () if self.instance.get_latest_materialization_event(self.key(stage)) else keys
-        return set(keys) - self.instance.get_materialized_partitions(self.key(stage))
+    def unrecorded(self, planned: Sequence[ShardPlan]) -> Mapping[str, Collection[str]]:
+        return self.versions.unrecorded_shards(self.instance, planned)
+
+    def is_recorded(self, name: str, merge: Merge) -> bool:
+        key = dg.AssetCheckKey(self.key(name), UP_TO_DATE)
+        return self.versions.is_recorded(self.instance, name, merge.fingerprint) and not has_failed(self.instance, key)
 
     def key(self, stage: str) -> dg.AssetKey:
         return asset_key(self.recipe, stage)
@@ -85,7 +114,7 @@ class _Run(Runner):
             stage = f"{'verify ' * (check.check_name == 'verify')}{check.asset_key.path[-1]}"
             if check.severity == dg.AssetCheckSeverity.ERROR:
                 failures.append(Failure(stage, shard, MolmoAssetsError("\n".join(problems))))
-            elif shard is None:
+            elif shard is None and check.check_name != UP_TO_DATE:  # The status says that.
                 self.report.warnings += problems
         if not result.success and not failures:
             raise KeyboardInterrupt  # Dagster takes the signal itself, and ends the run between steps.

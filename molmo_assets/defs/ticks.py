@@ -11,7 +11,16 @@ import dagster as dg
 from filelock import Timeout
 
 from molmo_assets.core.digests import fingerprint
-from molmo_assets.defs.naming import RECIPE_TAG, WORK_TAG, asset_key, name_of, register_partitions
+from molmo_assets.defs.naming import (
+    PARTITION_TAG,
+    RECIPE_TAG,
+    UNFINISHED,
+    WORK_TAG,
+    asset_key,
+    name_of,
+    register_partitions,
+)
+from molmo_assets.defs.versions import Versions
 from molmo_assets.engine.job import Job
 from molmo_assets.io.home import Home
 from molmo_assets.pipeline import agenda
@@ -26,8 +35,6 @@ TRIES = 3
 PUBLISH_AGAIN_S = 3600
 """Publishing downloads nothing, and its destination may come back, so its failures are forgiven."""
 PAUSE_S = 900
-_Status = dg.DagsterRunStatus
-_UNFINISHED = [_Status.QUEUED, _Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
 
 
 def is_being_run(home: Home, recipe: Recipe) -> bool:
@@ -69,24 +76,49 @@ class Tick:
                 return [], first_to_check
             if request := self._request("selection", selection.fingerprint, self._failures(self.since)):
                 return [request], first_to_check
-        register_partitions(self.instance, job)
+        register_partitions(self.instance, recipe, job)
         planned = plan(job, check_files=False)
         if (rejected := rejections_so_far(job, planned)).calls_for_a_stop(job):
             self.stopped_by = rejected.explain(job, is_finished=False)
             return [], first_to_check
         checked = _look_for_files(job, planned, first_to_check, look_for_s)
-        taken = {run.tags.get("dagster/partition") for run in busy}
+        taken = {run.tags.get(PARTITION_TAG) for run in busy}
         due = (each for each in agenda.in_working_order(job, planned) if each.pending and each.shard.key not in taken)
         return list(islice(self._requests_for(due), max(0, MOST_RUNS_WAITING - len(busy)))), checked
+
+    def mending_requests(self) -> list[dg.RunRequest]:
+        """For shards whose export files are damaged, and that can be converted again from what is on disk."""
+        job, recipe = self.job, self.job.recipe
+        busy = self._unfinished("shard", names_of(recipe, "shard"))
+        taken, fetching = (
+            {run.tags.get(PARTITION_TAG) for run in busy},
+            {s.name for s in stages_of(recipe) if s.fetches},
+        )
+        due = (
+            each
+            for each in plan(job)
+            if each.shard.key not in taken
+            and fetching.isdisjoint(each.pending)
+            and any(each.steps[stage].receipt() for stage in each.pending)
+        )
+        return [] if self.paused_by else list(islice(self._requests_for(due), max(0, MOST_RUNS_WAITING - len(busy))))
+
+    def is_publishing(self) -> bool:
+        return bool(self._unfinished("publish", names_of(self.job.recipe, "merge")))
 
     def fan_in_request(self) -> dg.RunRequest | None:
         """One run at a time: what finishes in the meantime is taken up by the next."""
         recipe = self.job.recipe
-        self.is_busy = bool(self._unfinished("publish", names_of(recipe, "merge")))
+        self.is_busy = self.is_publishing()
         if self.is_busy:
             return None
-        steps, planned = agenda.fan_in_steps(self.job)
-        due = {name: step.fingerprint for name, step in steps.items() if not step.is_done()}
+        (merges, planned), versions = agenda.fan_in_steps(self.job), Versions(self.job.home, recipe)
+        due = {
+            name: merge.fingerprint
+            for name, merge in merges.items()
+            if not merge.is_waiting
+            and not (merge.is_done and versions.is_recorded(self.instance, name, merge.fingerprint))
+        }
         if due:
             due = {name: due[name] for name in due.keys() - self._would_shrink(planned)}
         if not due:
@@ -143,7 +175,7 @@ class Tick:
 
     def _failures(self, since: float) -> Counter[str]:
         wanted = dg.RunsFilter(
-            statuses=[_Status.FAILURE, _Status.CANCELED],
+            statuses=[dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED],
             tags={RECIPE_TAG: self.job.recipe.name},
             created_after=datetime.fromtimestamp(since, UTC),
         )
@@ -153,12 +185,15 @@ class Tick:
         """The runs, whoever started them, that are to make one of these assets."""
         recipe = self.job.recipe
         keys = {asset_key(recipe, stage) for stage in stages}
-        runs = self.instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
+        runs = self.instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))
         return [run for run in runs if run.job_name == name_of(recipe, kind) or keys & (run.asset_selection or set())]
 
 
 def _work_of(planned: ShardPlan) -> str:
-    return fingerprint([step.fingerprint for step in planned.steps.values()])
+    """With the time of the shard's last success, so that the failures before that one no longer count."""
+    last = list(planned.steps.values())[-1].file("outputs.json")
+    succeeded = last.stat().st_mtime_ns if last.exists() else None
+    return fingerprint([step.fingerprint for step in planned.steps.values()], succeeded)
 
 
 def _look_for_files(job: Job, planned: list[ShardPlan], first: int, seconds: float) -> int:

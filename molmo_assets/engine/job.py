@@ -46,7 +46,7 @@ class Job:
     def find(cls, home: Home, recipe: Recipe) -> "Job | None":
         """None if the recipe has had no snapshot since its `source` was last changed."""
         snapshot = read_document(home.recipe_state(recipe.name) / "snapshot.json")
-        if not snapshot or snapshot["source"] != _source_of(recipe):
+        if not snapshot or snapshot["source"] != source_fingerprint(recipe):
             return None
         store = RawStore.load(home, snapshot["store"])
         shards = tuple(Shard(**fields) for fields in snapshot["shards"])
@@ -63,7 +63,7 @@ class Job:
 
     def save(self) -> None:
         fields = {
-            "source": _source_of(self.recipe),
+            "source": source_fingerprint(self.recipe),
             "store": self.store.id,
             "commit": self.commit,
             "shards": self.listed,
@@ -158,5 +158,5 @@ class Job:
         return self.trainer_folder / split_folder(file.config, file.part, file.split) / file.house / file.path.name
 
 
-def _source_of(recipe: Recipe) -> str:
+def source_fingerprint(recipe: Recipe) -> str:
     return fingerprint(recipe.source.identity(), recipe.select.commercial_only)

@@ -11,12 +11,12 @@ from rich.filesize import decimal
 
 from molmo_assets.core.errors import FatalError, MolmoAssetsError
 from molmo_assets.engine.job import Job
-from molmo_assets.engine.raw_store import stores_of
+from molmo_assets.engine.raw_store import RawStore, stores_of
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
 from molmo_assets.recipe.registry import registered_recipes
-from molmo_assets.sources.molmobot.download_log import is_wanted
+from molmo_assets.sources.molmobot.download_log import is_wanted, remove_files
 from molmo_assets.sources.packages import Package
 
 _Hold = dict[str, int]
@@ -74,7 +74,11 @@ def release_idle(job: Job, keys: Iterable[str]) -> None:
 
 
 def held_shards(job: Job) -> list[str]:
-    folder = job.store.state / "holds" / job.recipe.name
+    return shards_held_by(job.store, job.recipe.name)
+
+
+def shards_held_by(store: RawStore, recipe: str) -> list[str]:
+    folder = store.state / "holds" / recipe
     return sorted(path.relative_to(folder).as_posix().removesuffix(".json") for path in folder.glob("*/*/[!.]*.json"))
 
 
@@ -119,20 +123,30 @@ def _make_room(job: Job, claims: dict[str, _Hold]) -> tuple[bool, int | None]:
 
 
 def _evict(job: Job, key: str) -> None:
-    own = _file(job, key)
-    if names := set(_read(job, key)):
-        files = (other / f"{key}.json" for other in (job.store.state / "holds").glob("*/"))
-        # A record that cannot be read may hold anything.
-        anything: dict[str, Any] = {"packages": names, "cameras": None}
-        others = [read_document(file) or anything for file in files if file != own and file.exists()]
-        sources = _source_folders(job.home)
+    evict(job.store, job.recipe.name, key)
 
-        def is_spared(package: str, file: Path) -> bool:
-            is_held = any(package in each["packages"] and is_wanted(file.name, each["cameras"]) for each in others)
-            return is_held or any(file.resolve().is_relative_to(folder) for folder in sources)
 
-        job.store.download_log(key, "").evict(names, is_spared)
-    own.unlink(missing_ok=True)
+def evict(store: RawStore, recipe: str, key: str) -> None:
+    """The caller has the shard's lock."""
+    remove_files(held_only_by(store, recipe, key))
+    (store.state / "holds" / recipe / f"{key}.json").unlink(missing_ok=True)
+
+
+def held_only_by(store: RawStore, recipe: str, key: str) -> list[Path]:
+    own = store.state / "holds" / recipe / f"{key}.json"
+    if not (names := set((read_document(own) or {"packages": {}})["packages"])):
+        return []
+    files = (other / f"{key}.json" for other in (store.state / "holds").glob("*/"))
+    # A record that cannot be read may hold anything.
+    anything: dict[str, Any] = {"packages": names, "cameras": None}
+    others = [read_document(file) or anything for file in files if file != own and file.exists()]
+    sources = _source_folders(store.home)
+
+    def is_spared(package: str, file: Path) -> bool:
+        is_held = any(package in each["packages"] and is_wanted(file.name, each["cameras"]) for each in others)
+        return is_held or any(file.resolve().is_relative_to(folder) for folder in sources)
+
+    return [file for package, file in store.download_log(key, "").files_of(names) if not is_spared(package, file)]
 
 
 def _source_folders(home: Home) -> set[Path]:

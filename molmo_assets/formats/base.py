@@ -119,8 +119,8 @@ class Format:
     """Whether all episodes in a folder must have the same frame rate."""
     strides_actions: ClassVar[bool] = True
     """Whether `frame_stride` drops actions along with their frames."""
-    scanned: ClassVar[str | None] = None
-    """A pattern for the files that a trainer finds by looking, and so would read even if they are not ours."""
+    scanned: ClassVar[tuple[str, ...]] = ()
+    """Patterns for the files that a trainer finds by looking, and so would read even if they are not ours."""
 
     def __init__(self, settings: Export) -> None:
         """Raises UsageError, starting with the key at fault, for settings that it cannot follow."""
@@ -203,6 +203,10 @@ class Format:
     def finish(self, group: Group) -> Finished:
         """Writes what lists the whole folder. It never opens a video."""
         return Finished()
+
+    def opening_code(self, folder: Path) -> str:
+        """One line of Python that opens a group's folder."""
+        return f"import pathlib; files = sorted(pathlib.Path({str(folder)!r}).rglob('*'))"
 
     def warnings(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
         """What `verify` should say of a folder whose files are all as they were written."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from molmo_assets.catalog.tables import EPISODES
 from molmo_assets.io.parquet import described, read_table
@@ -41,4 +42,14 @@ STATED_LENGTHS = {
 
 def read_exported_episodes(path: Path) -> list[dict[str, Any]]:
     """Each with `frames`."""
-    return [{"frames": row["steps"] - 2} | row for row in read_table(path).to_pylist()]
+    return [row | {"frames": frames_of(row)} for row in read_table(path).to_pylist()]
+
+
+def read_frames(path: Path) -> list[int]:
+    column = "frames" if "frames" in pq.read_schema(path).names else "steps"
+    return [frames_of({column: count}) for count in read_table(path, [column])[column].to_pylist()]
+
+
+def frames_of(episode: dict[str, Any]) -> int:
+    """Before any stride. The first release did not store it."""
+    return int(episode["frames"] if "frames" in episode else episode["steps"] - 2)

@@ -1,5 +1,6 @@
 """Keeps episodes that must not be mixed apart, or refuses to export them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,9 +40,12 @@ def group_folder(exported: ExportedEpisode, group_by: Sequence[str]) -> str:
     kind, words = EpisodeSchema.of(exported), []
     if "robot" in group_by:
         words.append(kind.robot)
-        if kind.robot != "franka" or len(exported.action.groups) < len(MOVE_GROUPS["franka"]):
+        is_usual = kind.robot == "franka" and len(exported.action.groups) >= len(MOVE_GROUPS["franka"])
+        if not is_usual and "task" not in group_by:
             # The other robots' action layouts differ from task to task.
             words.append(f"{len(kind.action_names)}d_{fingerprint(kind.action_names, kind.state_names)[:4]}")
+    if "task" in group_by:
+        words.append(re.sub(r"[^a-z0-9]+", "_", (exported.episode.scene.task_type or "").lower())[:60] or "no_task")
     if "fps" in group_by:
         words.append(f"{kind.fps:.5g}fps".replace(".", "_"))
     if "cameras" in group_by:
@@ -69,7 +73,10 @@ def refuse_mixture(kinds: Iterable[EpisodeSchema], export: str, group_by: Sequen
     mixed = [(key, what, found) for key, what, found in aspects if len(found) > 1]
     if mixed:
         differences = "; ".join(f"{what}: {' and '.join(sorted(found.values()))}" for _, what, found in mixed)
-        keys = ", ".join(dict.fromkeys([*group_by, *(key for key, _, _ in mixed)]))
+        needed = [key for key, _, _ in mixed]
+        # Beside `task`, `robot` no longer tells layouts apart.
+        kept = [key for key in group_by if key != "task" or not ("robot" in needed and "robot" in group_by)]
+        keys = ", ".join(dict.fromkeys([*kept, *needed]))
         raise UsageError(
             f"Export '{export}' would mix {differences}. Give it `group_by: [{keys}]` to put each kind in a "
             "folder of its own, or choose episodes of one kind."

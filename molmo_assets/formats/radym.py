@@ -28,7 +28,7 @@ _ZIPPED = {"depth": "exr", "flow": "exr", "mask": "png", "object_info": "json"}
 class Radym(Format):
     keys = frozenset({"depth", "video", "latents"})
     needs = frozenset({"poses"})
-    scanned = "views/*/rgb/*.mp4"
+    scanned = ("views/*/rgb/*.mp4",)
     conventions: ClassVar = {
         "views": "numbered in the order of `cameras`; only views that have depth get a depth folder",
         "pose": "camera to world",
@@ -99,6 +99,9 @@ class Radym(Format):
         views = zip(*(sample["fields"] for pack in group.packs() for sample in pack.samples), strict=True)
         shared = [sorted(set.intersection(*map(set, fields))) for fields in views]
         return Finished(facts={"fields_by_view": shared})
+
+    def opening_code(self, folder: Path) -> str:
+        return f"from molmo_assets import RadymDataset; data = RadymDataset({str(folder)!r})"
 
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         yield Check([folder / "views"], partial(_check_views, folder / "views", len(group["cameras"])))

@@ -1,11 +1,14 @@
 """Tells a file that was altered behind our back from one that was merely copied, or that we edited."""
 
+import os
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from molmo_assets.core.digests import sha256_of
+from molmo_assets.core.errors import DamageFound
 
 Digest = int | str
 """A CRC-32, or an export file's SHA-256."""
@@ -45,3 +48,14 @@ def trailer_of(content: bytes | memoryview, origin: int) -> bytes:
 
 def without_trailer(content: bytes) -> memoryview:
     return memoryview(content)[: -_SEAL_BYTES if content[-_SEAL_BYTES:].startswith(_SEAL) else None]
+
+
+def mark_as_suspect(path: Path) -> None:
+    """A file whose time has changed is read against its receipt, and made again if it differs."""
+    with suppress(OSError):
+        os.utime(path)
+
+
+def damage_in(path: Path) -> DamageFound:
+    mark_as_suspect(path)
+    return DamageFound(f"{path} is missing or damaged. Run the recipe again, which rebuilds it.")

@@ -12,7 +12,7 @@ from molmo_assets.io.files import write_bytes
 
 FORMAT_VERSION = 1
 REVISION = {"revision": 2}
-"""In the notes on finished work. What has a lower one is checked against later corrections: see stages/upgrading."""
+"""In the notes on finished work. What has a lower one is checked against later corrections: see pipeline/upgrading."""
 _ENDING = b',"crc32":"%08x"}\n'
 
 

@@ -83,7 +83,7 @@ def convert_folder(
     _refuse_misfits(reader, export, by_place)
     splits = sorted({split for _, split in by_place})
     for folder in set(earlier) - ({out / split for split in splits} if len(splits) > 1 else {out}):
-        raise UsageError(f"{folder} holds an export of other splits. Delete it, or give a new or empty folder.")
+        raise UsageError(f"{folder} holds an export of other splits. Give a new or empty folder.")
     recipe = Recipe.model_validate(
         {
             "name": settings.format,
@@ -143,7 +143,7 @@ class _Conversion(DirectRunner):
         rejections = [{name: row[name] for name in ("episode_id", "reason", "detail")} for row in rows]
         receipts = [
             *(receipt for each in planned for receipt in each.done.values()),
-            publish_export(job, export, self.progress),
+            publish_export(job, export, self.executor, self.progress),
         ]
         warnings = [warning for receipt in receipts for warning in receipt.warnings]
         return ConvertReport(list(folders), receipts[-1].counts, rejections, warnings)

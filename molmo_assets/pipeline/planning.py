@@ -107,8 +107,8 @@ def publish_step(job: Job, export: Export, shards: Iterable[States]) -> Step:
     ready = [each[export.shards_asset] for each in shards]
     # Some formats state their own absolute path, so a home that has moved is published again.
     source = job.recipe.source
-    terms = [source.licence, source.credit] if source.folder or source.licence or source.credit else []
-    wanted = fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.to, *terms)
+    stated = source.changed(leave_out=("poll_seconds", "settle_seconds")), job.recipe.validation.changed()
+    wanted = fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.changed(), *stated)
     return Step(wanted, job.state / export.name, job.home.root)
 
 

@@ -7,19 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from molmo_assets.compute.executor import Executor
-from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError
+from molmo_assets.core.errors import DamageFound, FatalError, MolmoAssetsError, UsageError
 from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.pins import Pins
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub
 from molmo_assets.pipeline import work
-from molmo_assets.pipeline.agenda import fan_in_steps, in_working_order, release_what_is_done
+from molmo_assets.pipeline.agenda import Merge, fan_in_steps, in_working_order, release_what_is_done
 from molmo_assets.pipeline.exporting.export import SharedDecode
+from molmo_assets.pipeline.exporting.holding import Waiting
 from molmo_assets.pipeline.exporting.publish import remove_replaced_files
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.planning import ShardPlan, plan, plan_shard
 from molmo_assets.pipeline.rejections import rejections_of, rejections_so_far, why_nothing_is_kept
+from molmo_assets.pipeline.running import end_pause
 from molmo_assets.pipeline.table import (
     CATALOG,
     DOWNLOAD,
@@ -73,29 +75,50 @@ class Runner(ABC):
     def perform(self, stages: Sequence[str], shard: str | None = None) -> list[Failure]:
         """Adds their work and failures to the report. A stage is passed over if one before it fails."""
 
-    def unrecorded(self, stage: str, keys: Collection[str | None]) -> Collection[str | None]:
-        """The shards (None for a merge) that an orchestrator has no record of, though their work may be done."""
-        return ()
+    def unrecorded(self, planned: Sequence[ShardPlan]) -> Mapping[str, Collection[str]]:
+        """By stage, the shards whose present result an orchestrator has no record of, though their work is done."""
+        return {}
+
+    def is_recorded(self, name: str, merge: Merge) -> bool:
+        return True
 
     def job(self) -> Job:
         return Job.load(self.home, self.recipe, self.pins)
 
     def all(self) -> RunReport:
+        self.begin()
+        self._shards_and_merges()
+        if damage := [failure.error for failure in self.report.failures if isinstance(failure.error, DamageFound)]:
+            self.progress.say(f"Rebuilding, since {str(damage[0]).splitlines()[0]}")
+            self.report.failures.clear()
+            self._shards_and_merges()
+        if not self.report.failures:
+            end_pause(self.job())
+        return self.report
+
+    def begin(self) -> None:
+        """The stages that say which shards there are."""
         for stage in names_of(self.recipe, "recipe"):
             for failure in self.perform([stage]):
                 # If only some of a selection's shards fail, the others go on.
                 if stage == SNAPSHOT.name or isinstance(failure.error, FatalError) or self.job().picks is None:
                     raise failure.error
+
+    def _shards_and_merges(self) -> None:
+        self.shards(self.job())
+        self.merges(self.job())
+
+    def shards(self, job: Job, only: Collection[str] | None = None, stages: Collection[str] | None = None) -> None:
+        """By default every shard, and every stage."""
         try:
-            self.shards(self.job())
+            self._work_through(job, only, stages or names_of(self.recipe, "shard"))
         finally:
             self.pins.release()
-        self.merges(self.job())
-        return self.report
 
-    def shards(self, job: Job) -> None:
+    def _work_through(self, job: Job, only: Collection[str] | None, stages: Collection[str]) -> None:
         planned = in_working_order(job, plan(job))
-        shards, due = {each.shard.key: each.shard for each in planned}, self._chains(planned)
+        shards = {each.shard.key: each.shard for each in planned}
+        due = self._chains([each for each in planned if only is None or each.shard.key in only], stages)
         self.progress.begin_shards(len(due))
         has_succeeded, misfits, misfit_configs = len(due) < len(planned), dict[str, list[str]](), set[str]()
         rejected = rejections_so_far(job, planned)
@@ -108,7 +131,7 @@ class Runner(ABC):
                 continue
             errors = [failure.error for failure in self.perform(chain, key)]
             now = plan_shard(self.job(), shards[key], check_files=False)
-            if not errors and (more := [stage for stage in now.pending if stage not in chain]):
+            if not errors and (more := [stage for stage in now.pending if stage in stages and stage not in chain]):
                 errors = [failure.error for failure in self.perform(more, key)]  # Its verdicts were corrected.
             if not rejected.kept and key not in known:
                 rejected.merge(rejections_of(job, now))
@@ -124,33 +147,36 @@ class Runner(ABC):
             self.report.failures = [failure for failure in self.report.failures if failure.shard != key]
             self.perform(chain, key)
 
-    def _chains(self, planned: Sequence[ShardPlan]) -> dict[str, list[str]]:
+    def _chains(self, planned: Sequence[ShardPlan], stages: Collection[str]) -> dict[str, list[str]]:
         """By shard with work left. Dagster orders steps only through those that it is given, so none has a gap."""
-        stages, trunk = names_of(self.recipe, "shard"), (*upstream_of(self.recipe, INDEX.name), INDEX.name)
+        in_order = [stage for stage in names_of(self.recipe, "shard") if stage in stages]
+        trunk = [stage for stage in (*upstream_of(self.recipe, INDEX.name), INDEX.name) if stage in stages]
         # Work that a lost instance no longer shows is recorded again, which costs no more than a look.
-        unrecorded = {stage: self.unrecorded(stage, [each.shard.key for each in planned]) for stage in stages}
+        unrecorded = self.unrecorded(planned)
         # Files that may be evicted are claimed first.
-        latest_start = len(trunk) if self.recipe.keep_raw else trunk.index(DOWNLOAD.name)
+        latest_start = len(trunk) if self.recipe.keep_raw else len(upstream_of(self.recipe, DOWNLOAD.name))
         chains = {}
         for each in planned:
             pending, key = each.pending, each.shard.key
-            if wanted := [stage for stage in stages if stage in pending or key in unrecorded[stage]]:
-                chains[key] = list(dict.fromkeys([*trunk[min(stages.index(wanted[0]), latest_start) :], *wanted]))
+            if wanted := [stage for stage in in_order if stage in pending or key in unrecorded.get(stage, ())]:
+                start = min(in_order.index(wanted[0]), latest_start)
+                # What builds on a result that is recorded anew would show as stale.
+                chains[key] = in_order[start:] if wanted[0] in trunk else [*trunk[start:], *wanted]
         return chains
 
     def merges(self, job: Job) -> None:
         release_what_is_done(job)
         mirrored = {export.name for export in self.recipe.exports if export.to}
-        steps, planned = fan_in_steps(job)
-        self.report.warnings += unchecked_warnings(job, planned)
+        merges, planned = fan_in_steps(job)
+        self.report.warnings += [each for each in unchecked_warnings(job, planned) if each not in self.report.warnings]
         due = [
             name
-            for name, step in steps.items()
-            if not step.is_done()
+            for name, merge in merges.items()
+            if not merge.is_done
             or self.report.work
             or name in mirrored
             or (name == CATALOG.name and why_nothing_is_kept(job, planned))  # Its check says so, every time.
-            or self.unrecorded(name, [None])
+            or not self.is_recorded(name, merge)
         ]
         if due:
             self.perform(due)
@@ -178,6 +204,8 @@ class DirectRunner(Runner):
                     context = Context(self.job(), self.hub, self.executor, self.progress)
                     receipt = work.perform(stage, context, shard, shared_decode)
                 self.report.add(stage.name, receipt.counts, receipt.warnings, reused=receipt.reused)
+            except Waiting as why:
+                self.report.warnings.append(str(why))
             except MolmoAssetsError as error:
                 failures.append(Failure(stage.name, shard, error))
         self.report.failures += failures

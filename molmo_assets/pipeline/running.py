@@ -50,6 +50,8 @@ def run_stage(
             job.pins.release()
             raise
         _failure_file(job, shard, stage).unlink(missing_ok=True)
+        if not receipt.reused and (read_document(job.state / "fatal.json") or {}).get("stage") == stage:
+            end_pause(job)
         if not job.recipe.keep_raw and not plan_shard(job, shard).pending:
             raw_cache.release(job, shard.key)
         elif stage == "validation_mask" and is_blocked(job, receipt):
@@ -97,6 +99,10 @@ def recent_fatal_error(job: Job, seconds: float) -> str | None:
     return noted["error"] if noted and time.time() - noted["at"] < seconds else None
 
 
+def end_pause(job: Job) -> None:
+    (job.state / "fatal.json").unlink(missing_ok=True)
+
+
 def _failure_file(job: Job, shard: Shard, stage: str) -> Path:
     return job.state / stage / f"{shard.key}.failure.json"
 
@@ -105,7 +111,7 @@ def _note_failure(job: Job, shard: Shard, stage: str, error: MolmoAssetsError) -
     try:
         write_document(_failure_file(job, shard, stage), {"error": str(error)})
         if isinstance(error, FatalError):
-            write_document(job.state / "fatal.json", {"error": str(error), "at": time.time()})
+            write_document(job.state / "fatal.json", {"error": str(error), "at": time.time(), "stage": stage})
     except OSError:
         return  # As on a full disk. The first error is the one to show.
 

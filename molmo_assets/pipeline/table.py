@@ -45,7 +45,7 @@ SNAPSHOT = Stage(
     (),
     "recipe",
     "huggingface",
-    "The source pinned to a commit. Materialize it first: it adds a partition for each shard.",
+    "The source pinned to a commit. It adds a partition for each shard.",
     fetches=True,
 )
 SELECTION = Stage(
@@ -96,6 +96,7 @@ VALIDATION = Stage(
     "ffmpeg",
     "A verdict on each episode, with a reason for each rejection.",
     lambda basis: (basis.steps["downloaded"].fingerprint, basis.job.fingerprints.validation),
+    fetches=True,
     uses="validate",
     shared_folder="verdicts",
 )

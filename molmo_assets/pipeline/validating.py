@@ -6,15 +6,13 @@ from itertools import chain
 
 from molmo_assets.catalog.package_table import PackageRows, PackageTable, Row
 from molmo_assets.catalog.tables import EPISODES, episode_rows, read_episodes
-from molmo_assets.compute.executor import Executor
 from molmo_assets.core.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.core.keys import EpisodeRef
-from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.parquet import write_rows
-from molmo_assets.pipeline.fetching.fetch import recordings_of
+from molmo_assets.pipeline.fetching.fetch import Context, fetch_once_more, recordings_of
 from molmo_assets.pipeline.fetching.listing import chosen_episodes, chosen_packages
 from molmo_assets.pipeline.planning import shard_steps, verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
@@ -26,6 +24,7 @@ from molmo_assets.validation.tally import Tally
 from molmo_assets.validation.verdicts import FileVerdicts
 
 WARN_ABOVE_INVALID = 0.25
+_DAMAGE = (Reason.VIDEO_DAMAGED, Reason.VIDEO_UNREADABLE, Reason.DECODER_CRASHED, Reason.H5_UNREADABLE)
 
 
 def rules_of(job: Job) -> Rules:
@@ -41,10 +40,14 @@ def rules_of(job: Job) -> Rules:
     )
 
 
-def validate_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
+def validate_shard(context: Context, shard: Shard) -> Receipt:
+    job = context.job
+
     def work(step: Step) -> Outcome:
-        packages = chosen_packages(job, shard)
-        return write_verdicts(job, shard, step, judge_packages(job, {shard: packages}, executor, progress)[shard])
+        before, known = context.bytes_read, judge_packages(context, {shard: chosen_packages(job, shard)})[shard]
+        outcome = write_verdicts(job, shard, step, known)
+        outcome.counts["bytes_fetched"] = context.bytes_read - before
+        return outcome
 
     return run_stage(job, shard, "validation_mask", work)
 
@@ -66,7 +69,8 @@ def write_verdicts(job: Job, shard: Shard, step: Step, known: PackageTable) -> O
     }
     unchecked = Tally(lacking_image_points=sum(note["unchecked"] for note in notes.values())).warnings()
     warnings = [f"{shard.key}: {warning}" for warning in (*chain(*unreadable.values()), *unchecked)]
-    if reasons.total() > WARN_ABOVE_INVALID * len(rows) and not job.recipe.select.episodes:
+    has_no_limit = job.recipe.validation.max_invalid is None and not job.recipe.select.episodes
+    if reasons.total() > WARN_ABOVE_INVALID * len(rows) and has_no_limit:
         warnings.append(f"{shard.key}: {reasons.total()} of {len(rows)} episodes are invalid.")
     misfit = next((row["detail"] for row in rows if row["reason"] in MISFITS and not counts["valid"]), None)
     found = {
@@ -79,30 +83,45 @@ def write_verdicts(job: Job, shard: Shard, step: Step, known: PackageTable) -> O
     return Outcome(counts, by_content(step.file("parquet")), found, [*warnings, misfit] if misfit else warnings)
 
 
-def judge_packages(job: Job, wanted: Wanted, executor: Executor, progress: Progress) -> dict[Shard, PackageTable]:
+def judge_packages(context: Context, wanted: Wanted) -> dict[Shard, PackageTable]:
     """Judges those without verdicts of this release. They are on disk, and the caller has their shards' locks."""
-    known, rules = {shard: PackageTable(verdicts_file(job, shard), EPISODES) for shard in wanted}, rules_of(job)
+    known = {shard: PackageTable(verdicts_file(context.job, shard), EPISODES) for shard in wanted}
+    lacking = {shard: known[shard].lacking(packages) for shard, packages in wanted.items()}
+    outdated = {shard: known[shard].outdated(packages) for shard, packages in wanted.items()}
+    decoded = {row["episode_id"] for shard in wanted for row in known[shard].rows(outdated[shard]) if row["valid"]}
+    found = _judge(context, {shard: [*lacking[shard], *outdated[shard]] for shard in wanted}, decoded)
+    for shard, findings in found.items():
+        doubted = [package for package in lacking[shard] if _looks_damaged(findings[package.name])]
+        if changed := fetch_once_more(context, shard, doubted):
+            findings |= _judge(context, {shard: changed}, set())[shard]
+        for package in outdated[shard]:
+            now, before = findings[package.name], known[shard].rows([package])
+            was_amended = known[shard].notes[package.name].get("amended")
+            now.note["amended"] = was_amended or _usable(before) != _usable(now.rows)
+        known[shard].add(findings)
+    return known
+
+
+def _judge(context: Context, wanted: Wanted, decoded: set[str]) -> dict[Shard, dict[str, PackageRows]]:
+    job, executor, progress, rules = context.job, context.executor, context.progress, rules_of(context.job)
     due = [
         (shard, package, sorted(recordings_of(job, shard, package), key=lambda file: natural_order(str(file.path))))
         for shard, packages in wanted.items()
-        for package in (*known[shard].lacking(packages), *known[shard].outdated(packages))
+        for package in packages
     ]
-    earlier = (row for shard, own in known.items() for row in own.rows(own.outdated(wanted[shard])))
     described = describe_files(job.source, (file for _, _, files in due for file in files), rules, executor)
     for denied in (each for each in described if each.is_machine_fault):
         raise MolmoAssetsError(f"{denied.file.path.parent.parent}: {denied.error}")
     progress.begin("validate", sum(len(each.episodes) for each in described), "episodes")
-    decoded = {row["episode_id"] for row in earlier if row["valid"]}
     judged = judge_described(job.source, described, rules, executor, progress, measured=True, decoded=decoded)
     found: dict[Shard, dict[str, PackageRows]] = defaultdict(dict)
     for shard, package, files in due:
-        found[shard][package.name] = finding = _finding(job, shard, package, [next(judged) for _ in files])
-        if note := known[shard].notes.get(package.name):
-            before = known[shard].rows([package])
-            finding.note["amended"] = note.get("amended") or _usable(before) != _usable(finding.rows)
-    for shard, each in found.items():
-        known[shard].add(each)
-    return known
+        found[shard][package.name] = _finding(job, shard, package, [next(judged) for _ in files])
+    return found
+
+
+def _looks_damaged(finding: PackageRows) -> bool:
+    return bool(finding.note["unreadable"]) or any(row["reason"] in _DAMAGE for row in finding.rows)
 
 
 def _usable(rows: Iterable[Row]) -> set[tuple[str, str]]:

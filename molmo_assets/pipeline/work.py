@@ -39,9 +39,11 @@ def perform(
     job, executor, progress = context.job, context.executor, context.progress
     if key is None:
         if stage.export:
-            return publish_export(job, export_of(job.recipe, stage), progress, grace_s)
+            return publish_export(job, export_of(job.recipe, stage), executor, progress, grace_s)
         if stage.name == SELECTION.name:
             return select_episodes(context)
+        if not job.out:
+            register(job.recipe, job.home)  # A run in the UI may follow an edit without a new snapshot.
         release_what_is_done(job)
         return build_catalog(job)
     shard = job.shard(key)
@@ -51,7 +53,7 @@ def perform(
         MANIFEST.name: partial(list_packages, job, shard),
         SCOUTING.name: partial(scout_shard, context, shard),
         DOWNLOAD.name: partial(download_chosen, context, shard),
-        VALIDATION.name: partial(validate_shard, job, shard, executor, progress),
+        VALIDATION.name: partial(validate_shard, context, shard),
         INDEX.name: partial(index_shard, job, shard, executor, progress),
         COLUMNS.name: partial(compute_columns, context, shard),
     }[stage.name]()

@@ -143,7 +143,7 @@ class Export(Settings):
     action: Choice[ActionKey] = "joint_pos"
     state: Choice[Literal["joints", "end_effector"]] = "joints"
     samples_per_file: Count = 100
-    group_by: Many[Choice[Literal["robot", "fps", "cameras"]]] = ()
+    group_by: Many[Choice[Literal["robot", "task", "fps", "cameras"]]] = ()
     frame_stride: Count = 1
     resize: Size | None = None
     crop: Borders | None = None

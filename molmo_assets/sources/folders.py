@@ -11,7 +11,7 @@ from pathlib import Path
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.io.file_names import escaped
 from molmo_assets.sources.base import Entry, Source
-from molmo_assets.sources.packages import NotOffered, Package
+from molmo_assets.sources.packages import NotOffered, Package, Unsettled
 
 
 @dataclass
@@ -40,9 +40,7 @@ def list_folder(source: Source, settle_s: float = 0, outputs: Iterable[Path] = (
     if not found.packages and not found.unsettled:
         raise NotOffered("folder", f"{folder} holds no {source.sought}. Check the path, and the source's format.")
     if not found.packages:
-        raise NotOffered(
-            "folder", f"everything in {folder} has changed in the last {settle_s:g} s. Wait for it to settle."
-        )
+        raise Unsettled(f"Everything in {folder} has changed in the last {settle_s:g} s. Wait for it to settle.")
     return found
 
 

@@ -49,6 +49,10 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     return [(int(piece), "") if piece.isdecimal() else (-1, piece) for piece in re.split(r"(\d+)", name)]
 
 
+class Unsettled(UsageError):
+    """A folder that is still being written."""
+
+
 class NotOffered(UsageError):
     """The source lacks what was asked for. `key` is the recipe's key for it."""
 

@@ -13,7 +13,10 @@ import pyarrow.parquet as pq
 
 from molmo_assets.core.errors import MolmoAssetsError, UsageError, suggest
 from molmo_assets.engine.job import Job
+from molmo_assets.formats.description import EPISODES_FILE
+from molmo_assets.io.checksums import mark_as_suspect
 from molmo_assets.io.home import Home
+from molmo_assets.io.parquet import read_table
 from molmo_assets.recipe.registry import registered_recipes
 
 Record = dict[str, Any]
@@ -23,6 +26,7 @@ Record = dict[str, Any]
 _NAME = re.compile(r"(?P<id>[0-9a-fA-F]{1,16})(?P<sample>(?<=\w{16})-[^.]+)?(?P<member>(?<=[^.]{16})\..*)?")
 _MEMBER_STEP = re.compile(r"\.\((-?\d{1,9}),\d+\)\.")
 _MOST_MATCHES = 20
+_LEAST_DIGITS = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ class EpisodeQuery:
             raise UsageError(
                 f"'{text}' names no episode. Give an episode_id from the catalog or the start of one, "
                 "or an exported sample's key or member name."
+            )
+        if len(name["id"]) < _LEAST_DIGITS:
+            raise UsageError(
+                f"'{text}' is too short for an episode_id: give at least {_LEAST_DIGITS} digits. For an episode's "
+                "number in a LeRobot export, use --export DIR --index N."
             )
         step = _MEMBER_STEP.search(name["member"] or "")
         prefix = name["id"].lower()
@@ -74,6 +83,24 @@ def find_episode(home: Home, id_prefix: str, recipe: str | None = None) -> Found
     return Found(found.row, in_order, [*found.notes, choice] if others else found.notes)
 
 
+def episode_at(folder: Path, index: int) -> tuple[str, Path]:
+    """The id behind a LeRobot index, and the split's folder. `folder` is that of a split, or of a group in it."""
+    split = next((each for each in (folder, folder.parent) if (each / EPISODES_FILE).is_file()), None)
+    if split is None:
+        raise UsageError(f"{folder} has no {EPISODES_FILE}. Give --export the folder that LeRobot opens.")
+    rows = read_table(split / EPISODES_FILE, ["episode_id", "episode_index", "group"])
+    own = rows.filter(pc.field("group") == ("." if split == folder else folder.name))
+    if len(rows) and not len(own):
+        groups = ", ".join(sorted(rows["group"].unique().to_pylist()))
+        raise UsageError(f"{split} holds several data sets, each with its own numbers. Give --export one of {groups}.")
+    numbers = own["episode_index"].drop_null()
+    if not len(numbers):
+        raise UsageError(f"{folder} does not number its episodes. Give an episode_id or a sample's key.")
+    if not 0 <= index < len(numbers):
+        raise UsageError(f"--index: {folder} has the episodes 0 to {len(numbers) - 1}.")
+    return own.filter(pc.field("episode_index") == index)["episode_id"][0].as_py(), split
+
+
 def rows_starting_with(path: Path, column: str, prefix: str) -> Iterator[Record]:
     """Reads the other columns only where there is a match."""
     try:
@@ -84,7 +111,8 @@ def rows_starting_with(path: Path, column: str, prefix: str) -> Iterator[Record]
                     for batch in file.read_row_group(group).filter(matches).to_batches(256):
                         yield from batch.to_pylist()
     except (pa.ArrowException, OSError, KeyError) as error:
-        raise MolmoAssetsError(f"{path} cannot be read ({error}). Delete it and run its recipe again.") from None
+        mark_as_suspect(path)
+        raise MolmoAssetsError(f"{path} cannot be read ({error}). Run its recipe again, which rebuilds it.") from None
 
 
 def _catalog_rows(home: Home, id_prefix: str) -> list[Record]:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.formats.description import EPISODES_FILE
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.home import Home
 from molmo_assets.sources.molmobot.layout import shard_path
@@ -44,9 +45,9 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
     """Also returns a sentence for each table that cannot be read."""
     row, problems, exports = found.row, [], []
     is_folder = Path(row["source"]).is_absolute()
-    package: Record = {}
+    commit, package = None, None
     try:
-        package = {} if is_folder else _package(home, row)
+        commit, package = (None, None) if is_folder else _place(found)
     except MolmoAssetsError as error:
         problems.append(str(error))
     for job in found.jobs:
@@ -58,11 +59,11 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
                 problems.append(str(error))
     lineage = Lineage(
         source=row["source"],
-        commit=found.jobs[0].commit if found.jobs else None,
-        shard=None if is_folder else shard_path(row["config"], row["split"], row["shard_id"]),
+        commit=commit,
+        shard=None if is_folder else shard_path(row["config"], row["split"], (package or row)["shard_id"]),
         package=None if is_folder else row["package"],
-        offset=package.get("offset"),
-        size=package.get("size"),
+        offset=package["offset"] if package else None,
+        size=package["size"] if package else None,
         h5=row["h5"],
         traj=row["traj"],
         exports=[each for each in exports if each],
@@ -70,19 +71,22 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
     return lineage, problems
 
 
-def _package(home: Home, row: Record) -> Record:
-    wanted = {name: row[name] for name in ("source", "config", "split", "part", "shard_id")} | {"path": row["package"]}
-    listed = rows_starting_with(home.catalog / "packages.parquet", "path", row["package"] or "")
-    matches = [each for each in listed if wanted.items() <= each.items()]
-    # Two revisions can put it at two places, and the wrong range is worse than none.
-    return matches[0] if len({(each["offset"], each["size"]) for each in matches}) == 1 else {}
+def _place(found: Found) -> tuple[str | None, Record | None]:
+    """A commit, and the package's row in that very commit's manifest. The catalog may be of an earlier one."""
+    row = found.row
+    for job in found.jobs[:1]:
+        shard = next(each for each in job.listed if (each.config, each.split) == (row["config"], row["split"]))
+        listed = rows_starting_with(job.paths.manifest_file(shard), "path", row["package"] or "")
+        own = (each for each in listed if (each["path"], each["part"]) == (row["package"], row["part"]))
+        return job.commit, next(own, None)
+    return None, None
 
 
 def _exported(recipe: str, export: str, folder: Path, episode_id: str) -> Exported | None:
     if not (folder / EXPORT_FILE).is_file():
         return None
     if (document := read_document(folder / EXPORT_FILE)) is None:
-        raise MolmoAssetsError(f"{folder / EXPORT_FILE} is damaged. Delete it and run its recipe again.")
+        raise damage_in(folder / EXPORT_FILE)
     commit = document["source"].get("commit")
     for row in rows_starting_with(folder / EPISODES_FILE, "episode_id", episode_id):
         # The table names one file for each sample. The files that go with it differ only in their folder and ending.

@@ -33,7 +33,7 @@ def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["-"] * len(heads), *rows))
 
 
-def length_histogram(steps: Iterable[int | None]) -> str:
+def length_histogram(steps: Iterable[int | None], unit: str = "steps") -> str:
     """Episodes by length, leaving out unknown ones. It is short enough for Dagster to show without a click."""
     lengths = np.fromiter((length for length in steps if length is not None), np.int64)
     if not lengths.size:
@@ -46,7 +46,7 @@ def length_histogram(steps: Iterable[int | None]) -> str:
     for start, episodes in zip(count(least // width * width, width), counts, strict=False):
         label = f"{start} to {start + width - 1}" if width > 1 else str(start)
         rows.append([label, f"{episodes:,}", _bar(episodes / max(counts))])
-    return markdown_table(["steps", "episodes", ""], rows)
+    return markdown_table([unit, "episodes", ""], rows)
 
 
 def action_ranges(names: Sequence[str], stats: Mapping[str, Sequence[float]]) -> str:

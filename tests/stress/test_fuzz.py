@@ -90,7 +90,7 @@ def test_json_rows(sample_houses, scratch, edits, column, row):
         rows[row] = np.frombuffer(text.ljust(rows.shape[1], b"\0"), np.uint8)
     file, rules = BatchFile(scratch, "config", "train", 0, "house_7"), Rules(video=None)
     verdict = judge_episode(file, describe_file(file, rules).episodes[1], rules, measured=True)
-    assert verdict.reason in (None, "row_unreadable", "not_finite", "empty_action")
+    assert verdict.reason in (None, "row_unreadable", "not_finite", "empty_action", "state_missing")
 
 
 @fuzzing
@@ -138,4 +138,4 @@ def test_mp4_boxes(sample_houses, edits):
         check_bitstream(clip)
         assert probe(clip).frames <= STORED[5].motion.steps
     except BadEpisode as why:
-        assert why.reason in ("video_unreadable", "video_damaged")
+        assert why.reason in ("video_unreadable", "video_damaged", "video_rotated")

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from molmo_assets.cli import main
+from molmo_assets.core.errors import DamageFound
 from molmo_assets.core.progress import Progress
 from molmo_assets.demo.sample import FRANKA
 from molmo_assets.io.home import Home
@@ -78,10 +79,15 @@ def start_cli(*arguments, **options):
 
 
 class RaisingRunner(DirectRunner):
+    has_mended = False
+
     def perform(self, stages, shard=None):
-        for failure in super().perform(stages, shard):
+        failures = super().perform(stages, shard)
+        is_mending = any(isinstance(each.error, DamageFound) for each in failures) and not self.has_mended
+        self.has_mended |= is_mending
+        for failure in () if is_mending else failures:
             raise failure.error
-        return []
+        return failures
 
 
 class Project:
@@ -109,11 +115,19 @@ class Project:
         with contextlib.nullcontext() if self.stores_runs else recorded_in(self.instance):
             return cli("run", self.recipe(*arguments, **keys), "--home", self.home, "--json", status=status).json
 
-    def bare(self, executor, *arguments, **keys):
+    def bare(self, executor, *arguments, goes_on=False, **keys):
         """Without Dagster, which costs more than small data's work does. Returns the work; raises the first error."""
         recipe = read_recipe(self.recipe(*arguments, **keys))
         hub = recipe.source.repo and Hub(recipe.source.repo, token=None, retry_policy=RetryPolicy(first_wait_s=0.001))
-        return RaisingRunner(Home.locate(self.home), recipe, hub, executor, Progress()).all().work
+        return (
+            (DirectRunner if goes_on else RaisingRunner)(Home.locate(self.home), recipe, hub, executor, Progress())
+            .all()
+            .work
+        )
+
+    def status(self, name="mugs"):
+        recipes = cli("status", "--home", self.home, "--json").json["recipes"]
+        return next(each for each in recipes if each["recipe"] == name)
 
     def plan(self, *arguments, **keys):
         return cli("plan", self.recipe(*arguments, **keys), "--home", self.home, "--json").json

@@ -27,7 +27,7 @@ _POST_TRAINING_FRAMES = 93
 class Cosmos(Format):
     needs = frozenset({"poses"})
     keys = frozenset({"depth", "video", "layout"})
-    scanned = "videos/*.mp4"
+    scanned = ("videos/*.mp4", "wdinfo.json")
     conventions: ClassVar = {
         "sample": "one episode from one camera; each key has its own tree of tars, paired by position",
         "camera": "a line per frame: fx fy cx cy qx qy qz qw tx ty tz, world to camera",
@@ -110,6 +110,11 @@ class Cosmos(Format):
             for path, root in roots.items()
             if root.resolve() != path.parent.resolve()
         ]
+
+    def opening_code(self, folder: Path) -> str:
+        if self.settings.layout == "folder":
+            return f"import pathlib; videos = sorted(pathlib.Path({str(folder)!r}).glob('videos/*.mp4'))"
+        return f"from molmo_assets import ShardDataset; data = ShardDataset({str(folder)!r})"
 
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         return checking.checks(folder, group, episodes, self.settings)

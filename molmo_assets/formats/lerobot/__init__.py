@@ -18,7 +18,7 @@ class LeRobot(Format):
     needs = frozenset({"actions"})
     keys = frozenset({"depth", "video", "version", "preset"})
     one_fps = True
-    scanned = "chunk-*/*.parquet"
+    scanned = ("chunk-*/*.parquet",)
     conventions: ClassVar = {
         "frames": "an episode has the frames that have an action; its video also holds the two after, unreferenced",
         "fps": "the true rate, rounded; video is stamped to match, and step_ms in the episodes' metadata is exact",
@@ -60,6 +60,10 @@ class LeRobot(Format):
 
     def finish(self, group: Group) -> Finished:
         return numbering.finish(group, self.version, with_modality=bool(self.settings.preset))
+
+    def opening_code(self, folder: Path) -> str:
+        module = "lerobot.datasets.lerobot_dataset"
+        return f"from {module} import LeRobotDataset; data = LeRobotDataset('local/data', root={str(folder)!r})"
 
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         return checking.checks(folder, episodes, self.settings.frame_stride)

@@ -10,10 +10,11 @@ import orjson
 import pyarrow as pa
 
 from molmo_assets.core.digests import Checksum, checksum_of
-from molmo_assets.core.errors import MolmoAssetsError, UsageError
+from molmo_assets.core.errors import UsageError
 from molmo_assets.formats.base import Finished, Group
 from molmo_assets.formats.lerobot import metadata, schema
 from molmo_assets.formats.lerobot.shards import video_name
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.files import link, replacing
 from molmo_assets.io.parquet import read_table, write_tables
@@ -55,7 +56,6 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
         lists = [stack.enter_context(path.open("wb")) for path in paths]
         for home, position in order.items():
             episodes = list(writer.number(home))
-            writer.is_republishing = home in published
             if version == "3.0":
                 writer.write_joined(home, position, episodes)
             else:
@@ -90,7 +90,7 @@ class _Writer:
         self.group, self.video_keys, self.earlier = group, video_keys, earlier
         self.paths, self.fps = schema.PATHS[version], schema.declared_fps(group.kind["fps"][0])
         self.episodes = self.rows = 0
-        self.is_republishing = False
+        self._last_read: tuple[str, pa.Table] = "", None
         self.tasks: dict[str, int] = {}
         self.written: dict[str, Checksum] = {}
         self.links: dict[str, Checksum] = {}
@@ -99,7 +99,7 @@ class _Writer:
     def number(self, home: str) -> Iterator[_Numbered]:
         path = self.group.folder / home / "episodes.json"
         if (stored := read_document(path)) is None:
-            raise MolmoAssetsError(f"{path} is damaged. Delete it and run again.")
+            raise damage_in(path)
         row = frame = 0
         for facts in stored["episodes"]:
             task = self.tasks.setdefault(facts["task"], len(self.tasks))
@@ -144,7 +144,7 @@ class _Writer:
         if self._is_written(name):
             return
         lengths = [episode.facts["length"] for episode in episodes]
-        table = read_table(self.group.folder / home / "rows.parquet").slice(episodes[0].row_in_pack, sum(lengths))
+        table = self._rows_of(home).slice(episodes[0].row_in_pack, sum(lengths))
         frames = np.concatenate([np.arange(length) for length in lengths])
         columns = {
             "timestamp": (frames / self.fps).astype(np.float32),
@@ -154,6 +154,14 @@ class _Writer:
             "task_index": np.repeat([episode.task for episode in episodes], lengths),
         }
         self._write(name, pa.table({column: table[column] for column in table.column_names} | columns))
+
+    def _rows_of(self, home: str) -> pa.Table:
+        if self._last_read[0] != home:
+            name = f"{home}/rows.parquet"
+            if checksum_of(self.group.folder / name) != self.group.checksum_of(name):
+                raise damage_in(self.group.folder / name)
+            self._last_read = home, read_table(self.group.folder / name)
+        return self._last_read[1]
 
     def _is_written(self, name: str) -> bool:
         """Within a generation a name keeps its content, so what the ledger lists need not be made again."""
@@ -171,10 +179,6 @@ class _Writer:
     def _link(self, private: str, public: str) -> None:
         source, target = self.group.folder / private, self.group.folder / public
         self.links[public] = self.group.checksum_of(private)
-        # A published video is deleted because it is damaged, and a hard link shares the damage.
-        if self.is_republishing and not target.exists() and checksum_of(source) != self.links[public]:
-            source.unlink()
-            raise MolmoAssetsError(f"{source} was damaged too, and is now removed. Run once more to convert it again.")
         link(source, target, or_else="copy")
 
 

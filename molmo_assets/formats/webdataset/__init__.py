@@ -22,7 +22,7 @@ class WebDataset(Format):
     needs = frozenset({"poses"})
     keys = frozenset({"buffer", "depth", "horizon", "lowdim", "latents", "quality", "check_resolution", "seed"})
     strides_actions = False
-    scanned = "*.tar"
+    scanned = ("*.tar",)
     conventions: ClassVar = {
         "members": "<key>.<label>.(<t>,<cam>).<LEN>.<ext>: t is the episode's frame number, cam indexes `cameras`",
         "pose": "4x4, world to camera",
@@ -86,6 +86,9 @@ class WebDataset(Format):
                 listed("_rc", settings.check_resolution),
             ]
         )
+
+    def opening_code(self, folder: Path) -> str:
+        return f"from molmo_assets import ShardDataset; data = ShardDataset({str(folder)!r})"
 
     def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
         keys: dict[str, list[str]] = defaultdict(list)

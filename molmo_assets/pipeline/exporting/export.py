@@ -3,6 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -20,7 +21,7 @@ from molmo_assets.formats.base import Sample
 from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import write_document
-from molmo_assets.pipeline.exporting.owned_files import note_owned
+from molmo_assets.pipeline.exporting.owned_files import file_stem, files_lock, note_owned, scratch_folder
 from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, Packing, convert_episode, pack_samples
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.rejections import Rejections
@@ -61,11 +62,14 @@ def export_shard(
                 others = _sharing_a_decode(job, shard, export, shared_decode)
                 _convert([own, *others], executor, progress)
                 shared_decode.converted |= {other.step: other for other in others}
-            return own.pack(executor, progress)
+            staged = own.pack(executor, progress)
+            until_recorded.enter_context(files_lock(job, export))
+            return own.place(staged)
         finally:
             own.clean_up()
 
-    return run_stage(job, shard, export.shards_asset, work, needs=upstream_of(job.recipe, "trajectory_index"))
+    with ExitStack() as until_recorded:
+        return run_stage(job, shard, export.shards_asset, work, needs=upstream_of(job.recipe, "trajectory_index"))
 
 
 def _sharing_a_decode(job: Job, shard: Shard, export: Export, shared_decode: SharedDecode) -> list["_ShardExport"]:
@@ -119,10 +123,8 @@ class _Group:
 class _ShardExport:
     def __init__(self, job: Job, shard: Shard, export: Export, step: Step) -> None:
         self.job, self.shard, self.export, self.step = job, shard, export, step
-        self.name = f"{shard.config}-{shard.id:05d}".replace(".", "_")
+        self.name, self.scratch = file_stem(shard), scratch_folder(job, export, shard)
         self.folder = job.paths.export_folder(export, shard.split)
-        # Inside the export, so that files can be renamed into place even if it is on another disk.
-        self.scratch = self.folder / f".converting-{self.name}"
         self.groups: dict[str, _Group] = defaultdict(_Group)
         self.episodes: dict[str, dict[str, Any]] = {}
         self.skipped: list[dict[str, str]] = []
@@ -169,7 +171,8 @@ class _ShardExport:
             }
         )
 
-    def pack(self, executor: Executor, progress: Progress) -> Outcome:
+    def pack(self, executor: Executor, progress: Progress) -> dict[str, tuple[Path, Checksum]]:
+        """By final name, where each file waits."""
         self._raise_any_error()
         size = self.export.samples_per_file
         batches = [
@@ -196,7 +199,7 @@ class _ShardExport:
                 {"bucket": batch[0][1].bucket, "facts": result.pack.facts, "samples": samples}
             )
             progress.advance()
-        return self._place(staged)
+        return staged
 
     def _raise_any_error(self) -> None:
         if self.error:
@@ -212,7 +215,7 @@ class _ShardExport:
                 f"{earlier * (is_wrong and (self.folder / EXPORT_FILE).exists())}"
             )
 
-    def _place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:
+    def place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:
         note_owned(self.job, self.export, self.shard.split, staged, self.shard)
         for name, (path, _) in staged.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)

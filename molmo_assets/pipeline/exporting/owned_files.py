@@ -1,29 +1,45 @@
 """The record of which files we put into an export. No other file is ever removed from it."""
 
+import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from filelock import Timeout
+from filelock import FileLock
 
 from molmo_assets.core.keys import EXPORT_FILE, RETIRED_FOLDER
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
+from molmo_assets.formats.base import PRIVATE_FOLDER
+from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.pipeline.exporting.standing import listed_files, strays_in
 from molmo_assets.pipeline.planning import plan_shard
 from molmo_assets.recipe.settings import Export
 
+_SET_ASIDE = ".set-aside"
 
-def _records(job: Job, export: Export) -> Path:
-    # `convert` has one export, whatever it was called when it was last interrupted.
-    return job.state / "placed" / ("out" if job.out else export.name)
+
+def files_lock(job: Job, export: Export) -> FileLock:
+    """Held by a sweep, and by a shard from the moment that it places files until its receipt lists them."""
+    return job.home.lock(f"recipes/{job.recipe.name}/{export.name}.files")
+
+
+def file_stem(shard: Shard) -> str:
+    return f"{shard.config}-{shard.id:05d}".replace(".", "_")
+
+
+def scratch_folder(job: Job, export: Export, shard: Shard) -> Path:
+    """Inside the export, so that files can be renamed into place even if it is on another disk."""
+    return job.paths.export_folder(export, shard.split) / f".converting-{file_stem(shard)}"
 
 
 def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard | None = None) -> None:
     """`shard` is None for the files of the fan-in."""
-    record = _records(job, export) / split / (f"{shard.config}-{shard.id:05d}.json" if shard else "published.json")
+    record = _folder(job, export) / split / (f"{shard.config}-{shard.id:05d}.json" if shard else "published.json")
     earlier, files = read_document(record) or {}, set(files)
     retired = {name: since for name, since in earlier.get("retired", {}).items() if name not in files}
     write_document(
@@ -33,43 +49,114 @@ def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard
 
 
 def owned_splits(job: Job, export: Export) -> list[str]:
-    return [folder.name for folder in _records(job, export).glob("*/")]
+    return sorted(folder.name for folder in _folder(job, export).glob("*/"))
 
 
-def remove_unlisted(job: Job, export: Export, split: str, grace_s: float, *, only_retired: bool = False) -> None:
-    """Removes the files that we placed earlier, and that neither export.json nor a receipt lists now.
-
-    A training job may have listed them. So for `grace_s` they stay, or move to the retired folder if
-    a trainer that starts now would find them by looking.
-    """
-    folder, shards = job.paths.export_folder(export, split), {shard.key: shard for shard in job.shards}
-    listed = (read_document(folder / EXPORT_FILE) or {"files": {}})["files"].keys()
-    for record in sorted((_records(job, export) / split).glob("*.json")):
-        placed = read_document(record)
-        if placed is None or listed >= set(placed["retired" if only_retired else "files"]):
+def adopt_published_files(job: Job, export: Export) -> None:
+    """The records may be lost, and the export itself then says what is ours."""
+    for folder in job.home.export(job.recipe.name, export.name).glob("[!.]*/"):
+        document, split = read_document(folder / EXPORT_FILE) or {}, folder.name
+        is_ours = (document.get("name"), document.get("split")) == (export.name, split)
+        if not is_ours and all(shard.split != split for shard in job.listed):
             continue
-        # A shard that is being converted right now is left for the next time.
-        with suppress(Timeout), job.lock(str(placed["shard"])).acquire(blocking=False):
-            waiting = {}
-            shard, stage = shards.get(placed["shard"]), export.shards_asset
-            if shard and stage in (planned := plan_shard(job, shard, check_files=False)).done:
-                waiting = (read_document(planned.steps[stage].file("result.json")) or {}).get("files", {})
-            placed = read_document(record) or placed
-            unwanted = [name for name in placed["files"] if name not in listed and name not in waiting]
-            unwanted = [name for name in unwanted if name in placed["retired"] or not only_retired]
-            since = {name: placed.get("retired", {}).get(name, time.time()) for name in unwanted}
-            for name in unwanted:
-                if time.time() - since[name] >= grace_s:
-                    del since[name]
-                    placed["files"].remove(name)
-                    _remove_with_empty_folders(folder, name)
-                    _remove_with_empty_folders(folder, _retired(name))
-                elif (pattern := load_format(export).scanned) and PurePosixPath(name).match(pattern):
-                    with suppress(FileNotFoundError):
-                        (folder / _retired(name)).parent.mkdir(exist_ok=True)
-                        (folder / name).replace(folder / _retired(name))
-            if unwanted:
-                write_document(record, placed | {"retired": since})
+        private = (path for below in ("", "*/") for path in folder.glob(f"{below}{PRIVATE_FOLDER}/*/*"))
+        retired = (
+            path.parent.parent / path.name for below in ("", "*/") for path in folder.glob(f"{below}{RETIRED_FOLDER}/*")
+        )
+        found = {path.relative_to(folder).as_posix() for path in (*private, *retired)}
+        found |= listed_files(folder) if is_ours else set()
+        found.difference_update(*(placed["files"] for placed in _records(job, export, split).values()))
+        if found or is_ours:
+            note_owned(job, export, split, found)
+
+
+def withdraw(job: Job, export: Export, split: str) -> None:
+    """A split without shards would go on passing for a match to the others, with older settings."""
+    for name in (EXPORT_FILE, EPISODES_FILE):
+        (job.paths.export_folder(export, split) / name).unlink(missing_ok=True)
+
+
+def sweep(job: Job, export: Export, split: str, grace_s: float) -> list[str]:
+    """Leaves nothing that a trainer would read but that neither export.json nor a receipt lists. Returns warnings."""
+    folder, warnings = job.paths.export_folder(export, split), []
+    with files_lock(job, export):
+        scratches = set(folder.glob(".converting-*"))
+        wanted, due = _wanted_files(job, export, split)
+        for scratch in scratches - {scratch_folder(job, export, shard) for shard in due}:
+            shutil.rmtree(scratch, ignore_errors=True)
+        for record, placed in _records(job, export, split).items():
+            _retire(job, export, record, placed, set(placed["files"]) - wanted, grace_s)
+        # A folder that was given to `convert` is the user's.
+        for name in () if job.out else strays_in(folder, load_format(export).scanned, wanted):
+            warnings.append(f"{folder / name} is not of this export, so it is now {_set_aside(folder, name)}.")
+        with suppress(OSError):
+            folder.rmdir()
+    return warnings
+
+
+def remove_retired(job: Job, export: Export, split: str, grace_s: float) -> None:
+    """Those whose `grace_s` is over."""
+    with files_lock(job, export):
+        records = _records(job, export, split)
+        if any(time.time() - since >= grace_s for each in records.values() for since in each["retired"].values()):
+            wanted, _ = _wanted_files(job, export, split)
+            for record, placed in records.items():
+                _retire(job, export, record, placed, placed["retired"].keys() - wanted, grace_s)
+
+
+def _folder(job: Job, export: Export) -> Path:
+    # `convert` has one export, whatever it was called when it was last interrupted.
+    return job.state / "placed" / ("out" if job.out else export.name)
+
+
+def _records(job: Job, export: Export, split: str) -> dict[Path, dict[str, Any]]:
+    paths = sorted((_folder(job, export) / split).glob("*.json"))
+    return {path: placed for path in paths if (placed := read_document(path))}
+
+
+def _wanted_files(job: Job, export: Export, split: str) -> tuple[set[str], list[Shard]]:
+    """With those of shards that are converted but not yet published; and the shards that are still to convert."""
+    wanted, due = listed_files(job.paths.export_folder(export, split)), []
+    for shard in (shard for shard in job.shards if shard.split == split):
+        planned = plan_shard(job, shard, check_files=False)
+        if export.shards_asset in planned.done:
+            wanted.update(
+                (read_document(planned.steps[export.shards_asset].file("result.json")) or {}).get("files", ())
+            )
+        else:
+            due.append(shard)
+    return wanted, due
+
+
+def _retire(
+    job: Job, export: Export, record: Path, placed: dict[str, Any], unwanted: Collection[str], grace_s: float
+) -> None:
+    """A training job may have listed them. So they stay for `grace_s`, unless a new job would find them by looking."""
+    folder, scanned = job.paths.export_folder(export, record.parent.name), load_format(export).scanned
+    since = {name: placed["retired"].get(name, time.time()) for name in unwanted}
+    for name in unwanted:
+        is_found = any(map(PurePosixPath(name).match, scanned))
+        # Only ShardDataset knows to look for a tar in the retired folder.
+        if time.time() - since[name] >= grace_s or (is_found and not name.endswith(".tar")):
+            del since[name]
+            _remove_with_empty_folders(folder, name)
+            _remove_with_empty_folders(folder, _retired(name))
+        elif is_found:
+            with suppress(FileNotFoundError):
+                (folder / _retired(name)).parent.mkdir(exist_ok=True)
+                (folder / name).replace(folder / _retired(name))
+    if unwanted or placed["retired"]:
+        files = [name for name in placed["files"] if name in since or name not in unwanted]
+        write_document(record, placed | {"files": files, "retired": since})
+
+
+def _set_aside(folder: Path, name: str) -> Path:
+    """With another ending, since some trainers search hidden folders too."""
+    target = folder / _SET_ASIDE / f"{name}{_SET_ASIDE}"
+    while target.exists():
+        target = target.with_name(f"{target.name}~")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return (folder / name).rename(target)
 
 
 def _retired(name: str) -> str:

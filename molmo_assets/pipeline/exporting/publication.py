@@ -1,7 +1,8 @@
 """Writes what lists one split of an export: export.json, episodes.parquet and the format's own metadata."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,9 +21,11 @@ from molmo_assets.formats.description import (
     EXPORTED_EPISODES,
     STATED_LENGTHS,
     TRANSFORMED_EPISODES,
+    frames_of,
 )
 from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
 from molmo_assets.formats.registry import format_version, load_format
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.parquet import table_writer
 from molmo_assets.pipeline.exporting.owned_files import note_owned
@@ -30,6 +33,35 @@ from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan
 from molmo_assets.recipe.settings import Export
 from molmo_assets.sources.base import Terms
+
+
+def results_of(export: Export, ready: Iterable[ShardPlan]) -> Iterator[dict[str, Any]]:
+    for each in ready:
+        path = each.steps[export.shards_asset].file("result.json")
+        if (result := read_document(path)) is None:
+            raise damage_in(path)
+        yield result
+
+
+@dataclass
+class _Contents:
+    """What a group holds."""
+
+    episodes: int = 0
+    frames: int = 0
+    tasks: Counter[str] = field(default_factory=Counter)
+    objects: Counter[str] = field(default_factory=Counter)
+
+    def add(self, episode: dict[str, Any], stride: int) -> None:
+        self.episodes += 1
+        self.frames += len(range(0, frames_of(episode), stride))
+        self.tasks[episode["task_type"] or "unknown"] += 1
+        self.objects[episode["object"] or "unknown"] += 1
+
+    def report(self, size: int) -> dict[str, Any]:
+        counts = {"episodes": self.episodes, "frames": self.frames, "bytes": size}
+        by_name = {"tasks": self.tasks, "objects": self.objects}
+        return {"counts": counts} | {name: dict(sorted(found.items())) for name, found in by_name.items()}
 
 
 class Publication:
@@ -47,11 +79,7 @@ class Publication:
         self.places: dict[str, tuple[str, int]] = {}
 
     def results(self) -> Iterator[dict[str, Any]]:
-        for each in self.ready:
-            path = each.steps[self.export.shards_asset].file("result.json")
-            if (result := read_document(path)) is None:
-                raise MolmoAssetsError(f"{path} is damaged. Delete it and run again.")
-            yield result
+        return results_of(self.export, self.ready)
 
     def packs(self, group: str) -> Iterator[Packed]:
         for result in self.results():
@@ -62,12 +90,15 @@ class Publication:
         kinds: dict[str, dict[EpisodeSchema, None]] = defaultdict(dict)
         stats: dict[str, Summaries] = defaultdict(Summaries)
         counts: Counter[str] = Counter(episodes=0, succeeded=0, samples=0, steps=0)
+        contents: dict[str, _Contents] = defaultdict(_Contents)
         skipped, dropped_fields = [], set()
         for result in self.results():
             for name, group in result["groups"].items():
                 kinds[name].update(dict.fromkeys(map(EpisodeSchema.from_stored, group["kinds"])))
                 stats[name].merge(Summaries.from_stored(group["stats"]))
                 counts["samples"] += sum(len(pack["samples"]) for pack in group["packs"])
+                for episode_id in {sample["episode_id"] for pack in group["packs"] for sample in pack["samples"]}:
+                    contents[name].add(result["episodes"][episode_id], self.export.frame_stride)
             for episode in result["episodes"].values():
                 counts.update(episodes=1, succeeded=bool(episode["success"]), steps=episode["steps"])
             self.packed |= result["files"]
@@ -81,7 +112,7 @@ class Publication:
         ):
             raise MolmoAssetsError(
                 f"{self.folder} keeps its earlier content, because no episode is left to export now. "
-                "See why they are invalid, or delete that folder."
+                "`molmo-assets status` says why they are invalid."
             )
         unreadable = [
             sentence
@@ -98,6 +129,10 @@ class Publication:
         self.write_episodes()
         files = {name: checksum for name, checksum in self.packed.items() if PRIVATE_FOLDER not in name.split("/")}
         files |= {name: checksum or checksum_of(self.folder / name) for name, checksum in self.written.items()}
+        for name, group in zip(sorted(kinds), groups, strict=True):
+            own = (file for path, file in files.items() if path.startswith(f"{name}/" if name else ""))
+            group |= contents[name].report(sum(file["bytes"] for file in own))
+        counts["frames"] = sum(each.frames for each in contents.values())
         if not counts["episodes"]:
             warnings.append(f"It is empty: no episode {'fits `select`' if chooses_none else 'could be exported'}.")
         if by_transforms := sum(each["reason"] == Reason.TRANSFORM for each in skipped):

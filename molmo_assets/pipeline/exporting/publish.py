@@ -1,92 +1,152 @@
-"""`<export>`: lists the converted shards as one data set for each split, with its stats and checksums."""
+"""`<export>`: lists the converted shards as one data set for each split, verifies it, and mirrors it."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from contextlib import suppress
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from molmo_assets.core.errors import MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.compute.executor import Executor
+from molmo_assets.core.errors import DamageFound, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_size_and_time
-from molmo_assets.formats.description import EPISODES_FILE
-from molmo_assets.pipeline.exporting.owned_files import owned_splits, remove_unlisted
+from molmo_assets.formats.registry import load_format
+from molmo_assets.io.documents import write_document
+from molmo_assets.pipeline.exporting import owned_files
+from molmo_assets.pipeline.exporting.holding import Waiting, require_no_loss
 from molmo_assets.pipeline.exporting.publication import Publication
-from molmo_assets.pipeline.exporting.upload import holds_a_complete_export, is_uploaded, upload_export
-from molmo_assets.pipeline.planning import ShardPlan, plan, publish_step, states_of
+from molmo_assets.pipeline.exporting.standing import standing_of
+from molmo_assets.pipeline.exporting.upload import (
+    holds_a_complete_export,
+    is_uploaded,
+    remove_other_splits,
+    upload_export,
+)
+from molmo_assets.pipeline.exporting.verify import Verification, verify_export
+from molmo_assets.pipeline.planning import ShardPlan, plan, states_of
 from molmo_assets.recipe.settings import Export
 
 GRACE_S = 24 * 3600
 """How long a refresh that nobody typed keeps the files that it replaces, for jobs that are reading them."""
 
 
-def publish_export(job: Job, export: Export, progress: Progress, grace_s: float = 0) -> Receipt:
-    """Lists whichever shards are ready, and says which are not. For `grace_s`, see `remove_unlisted`."""
-    with explaining_os_errors(job.home.root), _lock(job, export):
+def publish_export(job: Job, export: Export, executor: Executor, progress: Progress, grace_s: float = 0) -> Receipt:
+    """Lists whichever shards are ready, and says which are not. Raises Waiting if that would be a loss."""
+    with explaining_os_errors(job.home.root), publishing_lock(job, export):
         stage, shards = export.shards_asset, plan(job, check_files=False)
         for each in shards:
             if stage in each.done and not each.steps[stage].is_intact():
                 del each.done[stage]
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
-        step = publish_step(job, export, states_of(shards))
-        if export.to and _needs_uploading_again(job, export, step):
-            step.forget()
-        receipt = step.bring_up_to_date(lambda: _publish(job, export, shards, progress))
-        for split in owned_splits(job, export):
-            if split not in receipt.notes["splits"]:
-                # It would go on passing for a match to the other splits, with older settings.
-                for name in (EXPORT_FILE, EPISODES_FILE):
-                    (job.paths.export_folder(export, split) / name).unlink(missing_ok=True)
-            remove_unlisted(job, export, split, grace_s)
-        return receipt
+        standing = standing_of(job, export, states_of(shards))
+        if standing.receipt and _is_mirrored(job, export, standing.receipt):
+            return standing.receipt
+        step = standing.step
+        step.forget()
+        step.file("failure.json").unlink(missing_ok=True)
+        try:
+            return step.bring_up_to_date(lambda: _publish(job, export, shards, executor, progress, grace_s))
+        except MolmoAssetsError as error:
+            _note_failure(step, error)
+            raise
 
 
 def remove_replaced_files(job: Job, grace_s: float) -> None:
     """For exports that are up to date, and so are not published again."""
     for export in job.recipe.exports:
-        with suppress(Timeout), _lock(job, export).acquire(blocking=False):
-            for split in owned_splits(job, export):
-                remove_unlisted(job, export, split, grace_s, only_retired=True)
+        with suppress(Timeout), publishing_lock(job, export).acquire(blocking=False):
+            for split in owned_files.owned_splits(job, export):
+                owned_files.remove_retired(job, export, split, grace_s)
 
 
-def _lock(job: Job, export: Export) -> FileLock:
+def publishing_lock(job: Job, export: Export) -> FileLock:
     return job.home.lock(f"recipes/{job.recipe.name}/{export.name}")
+
+
+def verify_splits(
+    job: Job, export: Export, splits: list[str], executor: Executor, progress: Progress, *, in_full: bool = False
+) -> Verification:
+    """Unless `in_full`, files that have passed and not changed since are not read again."""
+    report = Verification()
+    for split in splits:
+        memory = job.state / "verified" / export.name / f"{split}.json"
+        if in_full:
+            memory.unlink(missing_ok=True)
+        verify_export(job.paths.export_folder(export, split), report, executor, progress, memory)
+    return report
+
+
+def _publish(
+    job: Job, export: Export, shards: list[ShardPlan], executor: Executor, progress: Progress, grace_s: float
+) -> Outcome:
+    """Every part can be done again, and the receipt comes after the last, so an interrupt leaves nothing behind."""
+    require_no_loss(job, export, shards)
+    owned_files.adopt_published_files(job, export)
+    counts, outputs, remarks, complete = Counter[str](), list[Path](), list[tuple[str, str]](), dict[str, bool]()
+    for split in sorted({each.shard.split for each in shards if export.shards_asset in each.done}):
+        publication = Publication(job, export, split, [each for each in shards if each.shard.split == split])
+        document = publication.write()
+        counts.update(document["counts"])
+        outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
+        remarks += [(f"{export.name}/{split}", warning) for warning in document["warnings"]]
+        complete[split] = document["complete"]
+    warnings = _once_for_each_kind(remarks)
+    for split in sorted({*complete, *owned_files.owned_splits(job, export)}):
+        if split not in complete:
+            owned_files.withdraw(job, export, split)
+        warnings += owned_files.sweep(job, export, split, grace_s)
+    ready = sum(export.shards_asset in each.done for each in shards)
+    if ready == len(shards) and counts["skipped"] and not counts["episodes"]:
+        raise UsageError(f"{job.recipe.label}: transforms leave every episode out of '{export.name}'. Correct them.")
+    stamps = by_size_and_time(*outputs)
+    if not job.out and (report := verify_splits(job, export, list(complete), executor, progress)).problems:
+        raise DamageFound("\n".join([*report.sentences()[:19], "Run the recipe again, which rebuilds them."]))
+    if export.to:
+        warnings += _mirror(job, export, complete, counts, progress)
+    totals = {**counts, "shards": ready, "shards_missing": len(shards) - ready}
+    return Outcome(totals, stamps, {"splits": list(complete), "scanned": load_format(export).scanned}, warnings)
+
+
+def _once_for_each_kind(remarks: list[tuple[str, str]]) -> list[str]:
+    """Warnings that differ only in their group's folder and their numbers are of one kind."""
+    kinds = defaultdict(list)
+    for place, sentence in remarks:
+        kinds[re.sub(r"^\S+: |\d+", "", sentence)].append(f"{place}: {sentence}")
+    return [
+        f"{first} So it is in {len(more)} more of its folders: see {EXPORT_FILE}." if more else first
+        for first, *more in kinds.values()
+    ]
+
+
+def _mirror(job: Job, export: Export, complete: dict[str, bool], counts: Counter[str], progress: Progress) -> list[str]:
+    warnings = []
+    for split, is_complete in complete.items():
+        folder, destination = job.paths.export_folder(export, split), _destination(export, split)
+        if not is_complete and holds_a_complete_export(destination):
+            warnings.append(f"{destination} keeps its complete export until this one is complete too.")
+        else:
+            sent = upload_export(folder, destination, progress, recipe=job.recipe.name)
+            counts.update({name: sent[name] for name in ("files_uploaded", "bytes_uploaded")})
+    remove_other_splits(folder, export.to or "", {shard.split for shard in job.listed}, recipe=job.recipe.name)
+    return warnings
 
 
 def _destination(export: Export, split: str) -> str:
     return f"{(export.to or '').rstrip('/')}/{split}"
 
 
-def _needs_uploading_again(job: Job, export: Export, step: Step) -> bool:
-    """Whether it is published here, but its destination no longer matches."""
-    earlier = step.receipt()
-    if earlier is None or not step.is_intact():
-        return False
-    return not all(
+def _is_mirrored(job: Job, export: Export, published: Receipt) -> bool:
+    return not export.to or all(
         is_uploaded(job.paths.export_folder(export, split), _destination(export, split), recipe=job.recipe.name)
-        for split in earlier.notes["splits"]
+        for split in published.notes["splits"]
     )
 
 
-def _publish(job: Job, export: Export, shards: list[ShardPlan], progress: Progress) -> Outcome:
-    counts: Counter[str] = Counter()
-    outputs, warnings, splits = [], [], []
-    for split in sorted({each.shard.split for each in shards if export.shards_asset in each.done}):
-        publication = Publication(job, export, split, [each for each in shards if each.shard.split == split])
-        document = publication.write()
-        counts.update(document["counts"])
-        if export.to and not document["complete"] and holds_a_complete_export(_destination(export, split)):
-            warnings.append(f"{_destination(export, split)} keeps its complete export until this one is complete too.")
-        elif export.to:
-            sent = upload_export(publication.folder, _destination(export, split), progress, recipe=job.recipe.name)
-            counts.update({name: sent[name] for name in ("files_uploaded", "bytes_uploaded")})
-        outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
-        warnings += [f"{export.name}/{split}: {warning}" for warning in document["warnings"]]
-        splits.append(split)
-    ready = sum(export.shards_asset in each.done for each in shards)
-    if ready == len(shards) and counts["skipped"] and not counts["episodes"]:
-        raise UsageError(f"{job.recipe.label}: transforms leave every episode out of '{export.name}'. Correct them.")
-    totals = {**counts, "shards": ready, "shards_missing": len(shards) - ready}
-    return Outcome(totals, by_size_and_time(*outputs), {"splits": splits}, warnings)
+def _note_failure(step: Step, error: MolmoAssetsError) -> None:
+    with suppress(OSError):  # As on a full disk. The first error is the one to show.
+        noted = {"fingerprint": step.fingerprint, "error": str(error), "waits": isinstance(error, Waiting)}
+        write_document(step.file("failure.json"), noted)

@@ -5,7 +5,7 @@ that is ours, with a checksum only where the stored bytes are known: a name lose
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,10 +19,12 @@ from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError, e
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
 from molmo_assets.formats.description import EPISODES_FILE
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import FORMAT_VERSION, json_bytes, read_document
 from molmo_assets.io.files import is_writable_folder, nearest_existing
 from molmo_assets.io.storage import Location
 from molmo_assets.io.storage_faults import Missing
+from molmo_assets.pipeline.exporting.standing import is_inside
 
 JOURNAL = ".molmo-assets-upload.json"
 _AT_ONCE = 6
@@ -84,11 +86,7 @@ def upload_export(folder: Path, destination: str, progress: Progress, *, recipe:
             (target / name).remove()
         progress.begin(f"upload to {target}", total, "bytes")
         _send(mirror, changed, journal, progress)
-    _at_once(lambda name: (target / name).remove(), stale)
-    if target.is_local:
-        for parent in sorted({parent for name in stale for parent in PurePosixPath(name).parents[:-1]}, reverse=True):
-            with suppress(OSError):
-                Path(target.url, parent).rmdir()
+    _remove(target, stale)
     if changed or JOURNAL in present:
         (target / JOURNAL).remove()
     return {
@@ -97,6 +95,30 @@ def upload_export(folder: Path, destination: str, progress: Progress, *, recipe:
         "files_kept": len(mirror.files) - len(changed),
         "files_removed": len(stale),
     }
+
+
+def remove_other_splits(folder: Path, destination: str, kept: Collection[str], *, recipe: str) -> None:
+    """Those of the export that `folder` is a split of. Whatever else is at the destination stays."""
+    root, owner = Location.of(destination), _owner((read_document(folder / EXPORT_FILE) or {}) | {"recipe": recipe})
+    for split in sorted(set(root.children()).difference(kept)):
+        target, own, files = root / split, owner | {"split": split}, {}
+        with suppress(MolmoAssetsError):  # It is someone else's.
+            files = _earlier_files(target, own)
+        if not files:
+            continue
+        _Journal(target / JOURNAL, own, dict.fromkeys(files)).save()
+        present = target.sizes()
+        _remove(target, [EXPORT_FILE])
+        _remove(target, [name for name in files if name in present and name != EXPORT_FILE])
+        _remove(root, [f"{split}/{JOURNAL}"])
+
+
+def _remove(target: Location, names: Collection[str]) -> None:
+    _at_once(lambda name: (target / name).remove(), names)
+    if target.is_local:
+        for parent in sorted({parent for name in names for parent in PurePosixPath(name).parents[:-1]}, reverse=True):
+            with suppress(OSError):
+                Path(target.url, parent).rmdir()
 
 
 @dataclass(frozen=True)
@@ -119,7 +141,7 @@ class _Mirror:
                 raise MolmoAssetsError(f"{folder / EXPORT_FILE} is missing or damaged. Export it again.")
             files = document["files"]
             for name in files:
-                if name.startswith("/") or ".." in name.split("/"):
+                if not is_inside(name):
                     raise MolmoAssetsError(f"{folder / EXPORT_FILE} lists {name}, outside it. Export it again.")
                 if PurePosixPath(name).name == "wdinfo.json":
                     wdinfo = orjson.loads(_unchanged(folder / name, files[name]).read_bytes())
@@ -228,5 +250,5 @@ def _is_metadata(name: str) -> bool:
 
 def _unchanged(path: Path, listed: Checksum) -> Path:
     if checksum_of(path) != listed:
-        raise MolmoAssetsError(f"{path} differs from its checksum in {EXPORT_FILE}. Delete it and export again.")
+        raise damage_in(path)
     return path

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from molmo_assets.compute.executor import Executor, TaskFailure
@@ -16,8 +16,10 @@ from molmo_assets.core.progress import Progress
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.description import EPISODES_FILE, read_exported_episodes
 from molmo_assets.formats.registry import format_version, load_format
+from molmo_assets.io.checksums import mark_as_suspect
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.tars import Damage
+from molmo_assets.pipeline.exporting.standing import is_inside, strays_in
 from molmo_assets.recipe.settings import Export
 
 
@@ -33,6 +35,9 @@ class Verification:
 
     def note(self, file: Path, kind: str, detail: str) -> None:
         self.problems.append({"file": str(file), "problem": kind, "detail": detail})
+
+    def sentences(self) -> list[str]:
+        return [f"{each['problem']}: {each['file']}: {each['detail']}" for each in self.problems]
 
 
 def verify_all(folder: Path, executor: Executor, progress: Progress) -> tuple[list[Path], Verification]:
@@ -71,12 +76,16 @@ def verify_export(
         files = {name: {"bytes": int(each["bytes"]), "sha256": each["sha256"]} for name, each in files.items()}
         report.bytes += sum(checksum["bytes"] for checksum in files.values())
         report.files, report.episodes = report.files + len(files), report.episodes + document["counts"]["episodes"]
-        if document["layout_version"] > format_version(document["format"]):
+        is_known = document["format"] in BUILT_IN["formats"]
+        if document["layout_version"] > format_version(document["format"]) and is_known:
             raise UsageError(f"{folder} was written by a later release. Upgrade molmo-assets.")
-        if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in files):
+        if not all(map(is_inside, files)):
             raise KeyError("files")
     except (KeyError, TypeError, AttributeError, ValueError):
-        return report.note(folder / EXPORT_FILE, "altered", "it is damaged, so the whole folder must go.")
+        mark_as_suspect(folder / EXPORT_FILE)
+        return report.note(folder / EXPORT_FILE, "altered", "it is damaged, so nothing else can be checked.")
+    if not is_known:
+        report.warnings.append(f"{folder}: its format, {document['format']}, is unknown. Only checksums are checked.")
     if not document.get("complete"):
         report.warnings.append(f"{folder} is incomplete: {EXPORT_FILE} names the shards that are missing.")
 
@@ -91,7 +100,10 @@ def verify_export(
             report.note(path, *(("unreadable", problem.cause) if isinstance(problem, TaskFailure) else problem))
         progress.advance(checksum["bytes"])
     _read_as_a_trainer(folder, document, report, executor, skip=bad, settled=stamps.keys() - due.keys())
-    if memory and len(report.problems) == problems_before:
+    if doubted := [Path(each["file"]) for each in report.problems[problems_before:]]:
+        for path in (*doubted, folder / EXPORT_FILE):  # So that a home no longer takes the export for up to date.
+            mark_as_suspect(path)
+    elif memory:
         write_document(memory, {"passed": list(stamps.values())})
 
 
@@ -128,12 +140,9 @@ def _checks(folder: Path, document: dict[str, Any], report: Verification) -> Ite
     # Only the keys that shape the layout: reading latents, for one, must not need torch.
     shaping = {key: document["settings"][key] for key in ("format", "frame_stride", "layout")}
     writer = load_format(Export.model_validate(shaping))
+    report.strays += [folder / name for name in strays_in(folder, writer.scanned, document["files"])]
     for group in document["groups"]:
         root = folder / group["folder"]
-        found = sorted(root.rglob(writer.scanned)) if writer.scanned else []
-        names = (path.relative_to(folder) for path in found)
-        unlisted = (name for name in names if name.as_posix() not in document["files"])
-        report.strays += [folder / name for name in unlisted if not any(part[0] == "." for part in name.parts)]
         report.warnings += writer.warnings(root, group)
         yield from writer.checks(root, group, by_group[group["folder"]])
 

@@ -22,7 +22,7 @@ from molmo_assets.io.hub.ranges import RemoteFile
 from molmo_assets.io.parquet import read_table
 from molmo_assets.pipeline.fetching.distributed_download import download_on
 from molmo_assets.pipeline.fetching.listing import chosen_packages
-from molmo_assets.pipeline.planning import plan_shard
+from molmo_assets.pipeline.planning import plan_shard, shard_steps
 from molmo_assets.pipeline.running import run_stage
 from molmo_assets.sources.molmobot.download import ByteBudget, ShardDownload, download, require_free_disk
 from molmo_assets.sources.molmobot.download_log import is_wanted
@@ -51,6 +51,17 @@ class Context:
         file = HubFile(path, shard.size, shard.content)
         return self._remotes.setdefault(shard, RemoteFile(self.hub, self.job.commit or "", file))
 
+    def failure(self, errors: Sequence[str]) -> MolmoAssetsError:
+        """Trying the pinned commit again cannot help, if the hub has since mended the fault."""
+        job, error = self.job, failure_of(errors)
+        with suppress(MolmoAssetsError):
+            if self.hub and self.hub.commit(job.recipe.source.revision) != job.commit:
+                return MolmoAssetsError(
+                    f"{error}\nThe hub has a newer commit, which may mend this. Materialize "
+                    f"{job.recipe.name}/hub_snapshot first, or use `molmo-assets run`."
+                )
+        return error
+
     @property
     def bytes_read(self) -> int:
         return sum(remote.bytes_read for remote in self._remotes.values())
@@ -66,26 +77,55 @@ def download_shard(context: Context, shard: Shard) -> Receipt:
         if job.is_folder:
             size = sum(package.size for package in packages)
             return Outcome({"packages": len(packages), "bytes": size, "bytes_fetched": 0}, {})
-        (fetch,), download_log = fetch_packages(context, {shard: packages}), job.download_log(shard)
+        (fetch,) = fetch_packages(context, {shard: packages})
         if fetch.errors:
-            raise failure_of(fetch.errors)
+            raise context.failure(fetch.errors)
         shutil.rmtree(job.paths.prefixes() / shard.key, ignore_errors=True)
-        outputs: dict[Path, Stamp] = by_content(*map(download_log.receipt, packages))
-        files = size = 0
-        for package in packages:
-            crcs = download_log.crcs(package)
-            for path, shipped_size in (download_log.contents(package) or {}).items():
-                if is_wanted(path, job.fetched_cameras):
-                    file = download_log.root / package.folder / path
-                    outputs[file] = (
-                        Stamp(None, file.stat().st_mtime_ns, crcs[path]) if is_episode_data(file.name) else Stamp()
-                    )
-                    files, size = files + 1, size + shipped_size
-        counts = {"packages": len(packages), "files": files, "bytes": size}
-        traffic = {"packages_fetched": len(fetch.fetched), "bytes_fetched": context.bytes_read - before}
-        return Outcome(counts | traffic, outputs)
+        outcome = _on_disk(job, shard, packages)
+        outcome.counts |= {"packages_fetched": len(fetch.fetched), "bytes_fetched": context.bytes_read - before}
+        return outcome
 
     return run_stage(job, shard, "downloaded", work)
+
+
+def _on_disk(job: Job, shard: Shard, packages: Sequence[Package]) -> Outcome:
+    download_log = job.download_log(shard)
+    outputs: dict[Path, Stamp] = by_content(*map(download_log.receipt, packages))
+    files = size = 0
+    for package in packages:
+        crcs = download_log.crcs(package)
+        for path, shipped_size in (download_log.contents(package) or {}).items():
+            if is_wanted(path, job.fetched_cameras):
+                file = download_log.root / package.folder / path
+                is_data = is_episode_data(file.name)
+                outputs[file] = Stamp(None, file.stat().st_mtime_ns, crcs[path]) if is_data else Stamp()
+                files, size = files + 1, size + shipped_size
+    return Outcome({"packages": len(packages), "files": files, "bytes": size}, outputs)
+
+
+def fetch_once_more(context: Context, shard: Shard, packages: Sequence[Package]) -> list[Package]:
+    """For packages that look damaged, since they may have been altered on the way. Returns those that now differ.
+
+    No package is fetched again twice. The caller has the shard's lock.
+    """
+    job, download_log = context.job, context.job.download_log(shard)
+    if job.is_folder:
+        return []
+    before = {each: download_log.crcs(each) for each in packages if not download_log.second_fetch_mark(each).exists()}
+    if not before:
+        return []
+    for package in before:
+        download_log.second_fetch_mark(package).touch()
+        download_log.receipt(package).unlink(missing_ok=True)
+    (fetch,) = fetch_packages(context, {shard: list(before)})
+    if fetch.errors:
+        raise context.failure(fetch.errors)
+    step = shard_steps(job, shard)["downloaded"]
+    if receipt := step.receipt():
+        with suppress(FileNotFoundError):  # During a selection, its other packages may have been evicted.
+            outputs = _on_disk(job, shard, chosen_packages(job, shard)).outputs
+            step.record(Outcome(receipt.counts, outputs), receipt.seconds)
+    return [package for package, crcs in before.items() if download_log.crcs(package) != crcs]
 
 
 def _claim_what_is_there(job: Job, shard: Shard) -> Receipt | None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.parquet import read_table
 from molmo_assets.pipeline.planning import shard_steps
@@ -79,5 +79,5 @@ def in_batches(package_refs: Iterable[tuple[Shard, Package]], most: int, most_by
 def _stored(job: Job, shard: Shard, stage: str, name: str) -> dict[str, Any]:
     path = shard_steps(job, shard)[stage].file(name)
     if (document := read_document(path)) is None:
-        raise MolmoAssetsError(f"{path} is gone or damaged. Delete it, and materialize {stage} again.")
+        raise damage_in(path)
     return document

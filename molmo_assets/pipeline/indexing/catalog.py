@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
+from molmo_assets.core.errors import explaining_os_errors
 from molmo_assets.core.stats import Summaries
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, by_size_and_time
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_json
 from molmo_assets.pipeline.indexing.catalog_tables import column_owners, write_catalog_tables
 from molmo_assets.pipeline.planning import PlannedHome, catalog_shares, catalog_step
@@ -55,15 +56,16 @@ def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tu
 
 
 def _merge_shares(folder: Path, shares: dict[int, tuple[Path, str]]) -> list[str]:
-    stats = Summaries()
+    stats, seen = Summaries(), set[str]()  # Two recipes may see one house in two shards.
     with IndexWriter(folder / INDEX_FILE) as index:
         for _, (file, name) in sorted(shares.items()):
             if (stored := read_document(file)) is None:
-                raise MolmoAssetsError(f"{file} is gone. Run its recipe again.")
+                raise damage_in(file)
             stats.merge(Summaries.from_stored(stored["folders"][name]["stats"]))
             for house, files in stored["folders"][name]["index"].items():
                 for path, lengths in files.items():
-                    index.add(house, path, lengths)
+                    index.add(house, path, {} if path in seen else lengths)
+                    seen.add(path)
         write_json(folder / STATS_FILE, stats.report())
     return [
         f"{folder / STATS_FILE} leaves out {name}: its width differs between episodes." for name in sorted(stats.ragged)

@@ -80,7 +80,8 @@ class _Split:
     counts: Counter[str]
     owners: dict[str, Job]
     more: list[pa.Field]
-    shard_of: dict[str, int] = field(default_factory=dict)
+    places: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """By episode: its shard, and the recipe that found it there."""
 
     def add_shard(self, listings: list[_Listing]) -> None:
         source, shard_id = listings[0].job.store.origin, listings[0].shard.id
@@ -91,13 +92,13 @@ class _Split:
             for name, by_id in ShardColumns(listing.job, listing.shard).values().items():
                 if listing.job.fingerprints.columns[name] == self.owners[name].fingerprints.columns[name]:
                     values[name] |= by_id
-        findings = ((found, each.job.recipe.source.robot) for each in listings for found in _findings(each))
-        for found, robot in sorted(findings, key=lambda each: -_STATES.index(each[0].state)):
+        findings = ((found, each.job.recipe) for each in listings for found in _findings(each))
+        for found, recipe in sorted(findings, key=lambda each: -_STATES.index(each[0].state)):
             for name, unreadable in found.unreadable.items():
                 states.setdefault(name, {"state": found.state, "unreadable_files": unreadable})
             if found.episodes:
-                named = with_robot_named(found.episodes.select(EPISODES.names), robot)
-                self._add_episodes(with_columns(named, self.more, values), shard_id)
+                named = with_robot_named(found.episodes.select(EPISODES.names), recipe.source.robot)
+                self._add_episodes(with_columns(named, self.more, values), shard_id, recipe.name)
         rows = [
             {column: getattr(package, column, None) for column in PACKAGES.names}
             | {"source": source, **states.get(name, {"state": "pending", "unreadable_files": []})}
@@ -106,16 +107,17 @@ class _Split:
         self.counts.update(packages=len(rows))
         self.packages.add(pa.Table.from_pylist(rows, PACKAGES))
 
-    def _add_episodes(self, table: pa.Table, shard_id: int) -> None:
-        ids = table["episode_id"].to_pylist()
+    def _add_episodes(self, table: pa.Table, shard_id: int, recipe: str) -> None:
+        ids, place = table["episode_id"].to_pylist(), (shard_id, recipe)
         for row, episode_id in enumerate(ids):
-            if self.shard_of.get(episode_id, shard_id) != shard_id:
+            # Recipes with snapshots of different ages may well see one house in two shards.
+            if (first := self.places.get(episode_id, place))[0] != shard_id and first[1] == recipe:
                 raise MolmoAssetsError(
-                    f"{table['h5'][row]} is in shard {self.shard_of[episode_id]} and in shard {shard_id}, so one "
-                    "replaced the other on disk. If the repo has changed, run every recipe of this home again."
+                    f"{table['h5'][row]} is in shard {first[0]} and in shard {shard_id}, so one replaced the other "
+                    "on disk. The repo must hold each house once: choose another `source.revision`."
                 )
-        table = table.filter(pa.array([episode_id not in self.shard_of for episode_id in ids], pa.bool_()))
-        self.shard_of.update(dict.fromkeys(ids, shard_id))
+        table = table.filter(pa.array([episode_id not in self.places for episode_id in ids], pa.bool_()))
+        self.places.update(dict.fromkeys(ids, place))
         self.counts.update(episodes=len(table), valid=pc.sum(table["valid"]).as_py() or 0)
         self.episodes.add(table)
 

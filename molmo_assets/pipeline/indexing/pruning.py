@@ -24,9 +24,12 @@ def prune_trainer_folder(job: Job) -> None:
     listings = list(folder.glob("*/*/*.outputs.json"))
     departed = [path for path in listings if path.relative_to(folder).as_posix().rsplit(".", 2)[0] not in keys]
     records = [*folder.glob("*/*/*.dropped.json"), *departed]
-    if not records or not all(_STAGE in each.done for each in plan(job, check_files=False)):
+    swept = folder / "swept.json"  # It goes with the records, if those are lost.
+    if (not records and swept.exists()) or not all(_STAGE in each.done for each in plan(job, check_files=False)):
         return
-    unwanted = set().union(*(_listed(job, record) for record in records))
+    present = job.home.trainer(job.recipe.name).glob("*/part*/*/*/*")
+    unwanted = {path for path in present if path.suffix in (".h5", ".mp4")}
+    unwanted.update(*(_listed(job, record) for record in records))
     for listing in set(listings) - set(departed):
         unwanted -= _listed(job, listing)
     for path in unwanted:
@@ -36,6 +39,7 @@ def prune_trainer_folder(job: Job) -> None:
     for record in records:
         record.with_name(record.name.replace("outputs", "receipt")).unlink(missing_ok=True)
         record.unlink(missing_ok=True)
+    write_document(swept, {})
 
 
 def _listed(job: Job, record: Path) -> set[Path]:

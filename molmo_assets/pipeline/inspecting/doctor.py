@@ -20,7 +20,7 @@ from molmo_assets.io.files import is_writable_folder, nearest_existing
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import TOKEN_VARIABLE, Hub, find_token
 from molmo_assets.io.hub.retries import RetryPolicy
-from molmo_assets.recipe.registry import registered_recipes
+from molmo_assets.recipe.registry import current_recipes
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.sources.molmobot.layout import RELEASE
 from molmo_assets.video.choice import GPU_DECODERS, Availability, available_decoders
@@ -44,7 +44,7 @@ class Diagnosis:
 
 def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Diagnosis]:
     """`served_here` are the repos that need no hub."""
-    registered = registered_recipes(home)
+    registered = current_recipes(home)
     local = [recipe for recipe in registered.recipes if recipe.compute.executor == "local"]
     sources = [recipe.source for recipe in registered.recipes]
     repos = sorted({(each.repo, each.revision) for each in sources if each.repo and each.repo not in served_here})

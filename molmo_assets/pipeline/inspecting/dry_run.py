@@ -13,6 +13,7 @@ from molmo_assets.catalog.tables import EPISODES, SCOUTED
 from molmo_assets.engine import raw_cache
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
+from molmo_assets.pipeline.exporting.standing import standing_of
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan, choice_fingerprints, plan_shard, selection_step, verdicts_file
 from molmo_assets.pipeline.running import last_failure
@@ -82,6 +83,10 @@ def dry_run(job: Job) -> dict[str, Any]:
         "episodes_known": len(successes),
         "failed_share": successes.count(False) / len(successes) if successes else None,
         "left_out": dict(sum((outlook.left_out for outlook in outlooks.values()), Counter()).most_common()),
+        "exports": [
+            {"name": export.name, "up_to_date": not (why := standing_of(job, export).why_not), "why_not": why}
+            for export in job.recipe.exports
+        ],
         "warnings": warnings,
     }
 

@@ -1,16 +1,19 @@
-"""Where a recipe stands, from its receipts alone."""
+"""Where a recipe stands, without asking the hub."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from molmo_assets.engine.job import Job
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.home import Home
-from molmo_assets.pipeline.inspecting.status_cache import COUNTED, split_statuses
-from molmo_assets.pipeline.planning import States, catalog_share, is_in_catalog, plan, publish_step, selection_step
+from molmo_assets.pipeline.exporting.standing import Standing, standing_of
+from molmo_assets.pipeline.inspecting.status_cache import COUNTED, split_statuses, totals_of
+from molmo_assets.pipeline.planning import States, catalog_share, is_in_catalog, plan, selection_step
 from molmo_assets.pipeline.rejections import why_nothing_is_kept
 from molmo_assets.recipe.settings import Export, Recipe
+
+_MOST_PACKAGES_LOOKED_AT = 5000
+"""For more, looking at every raw file takes too long. `plan` and `run` always do."""
 
 
 def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
@@ -19,8 +22,7 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         return head | {"state": "not run", "shards": None}
     splits = split_statuses(job)
     shards = [states for split in splits for states in split.states]
-    counts = sum((Counter(split.counts) for split in splits), Counter[str]())
-    reasons = sum((Counter(split.reasons) for split in splits), Counter[str]())
+    counts, reasons = totals_of(splits)
     failures = [failure for split in splits for failure in split.failures]
     if not shards and (failure := read_document(selection_step(job).file("failure.json"))):
         is_current = failure["fingerprint"] == selection_step(job).fingerprint
@@ -29,10 +31,18 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
     if is_judged and not counts["kept"] and (why := why_nothing_is_kept(job, plan(job, check_files=False))):
         failures.append({"shard": "every shard", "stage": "validation_mask", "error": why})
     folders = sorted({name for split in splits for name in split.trainer_folders})
-    exports = [_export(job, export, shards) for export in recipe.exports]
+    standings = [(export, standing_of(job, export, shards)) for export in recipe.exports]
+    exports = [_export(job, *each) for each in standings]
+    failures += [
+        {"shard": "every shard", "stage": export.name, "error": str(standing.why_not)}
+        for export, standing in standings
+        if standing.has_failed
+    ]
     is_merged = is_in_catalog(job, catalog_share(job, shards))
-    is_done = is_merged and all(split.is_done for split in splits) and all(each["complete"] for each in exports)
+    is_done = is_merged and all(split.is_done for split in splits) and all(each["up_to_date"] for each in exports)
     is_done &= not recipe.select.episodes or selection_step(job).is_done()
+    if is_done and sum(shard.packages for shard in job.shards) <= _MOST_PACKAGES_LOOKED_AT:
+        is_done = not any(each.pending for each in plan(job))
     return head | {
         "state": "failed" if failures else "up to date" if is_done else "incomplete",
         "commit": job.commit,
@@ -55,10 +65,16 @@ def _shards_done_by_stage(shards: Sequence[States]) -> dict[str, int]:
     return done
 
 
-def _export(job: Job, export: Export, shards: Sequence[States]) -> dict[str, Any]:
-    step = publish_step(job, export, shards)
-    receipt = step.receipt() if step.is_intact() else None
+def _export(job: Job, export: Export, standing: Standing) -> dict[str, Any]:
+    receipt = standing.receipt
     folders = [str(job.paths.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
     is_complete = receipt is not None and not receipt.counts["shards_missing"]
     facts = {"name": export.name, "format": export.format, "complete": is_complete, "folders": folders, "to": export.to}
-    return facts | (receipt.counts if receipt else {})
+    return (
+        facts | {"up_to_date": not standing.why_not, "why_not": standing.why_not} | (receipt.counts if receipt else {})
+    )
+
+
+def abandoned_recipes(home: Home, known: Collection[str]) -> list[str]:
+    """Those whose file is gone, but whose records, and so whose claims on raw files, are not."""
+    return sorted(folder.name for folder in (home.state / "recipes").glob("*/") if folder.name not in known)

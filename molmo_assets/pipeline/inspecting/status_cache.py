@@ -54,6 +54,12 @@ def split_statuses(job: Job) -> list[SplitStatus]:
     return splits
 
 
+def totals_of(splits: Sequence[SplitStatus]) -> tuple[Counter[str], Counter[str]]:
+    """The counts, and the rejections by reason."""
+    counts = sum((Counter(split.counts) for split in splits), Counter[str]())
+    return counts, sum((Counter(split.reasons) for split in splits), Counter[str]())
+
+
 def _folder_times(job: Job, place: str) -> list[int]:
     times = [0]
     for folder in (job.state / stage / place for stage in names_of(job.recipe, "shard")):

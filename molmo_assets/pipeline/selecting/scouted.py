@@ -9,7 +9,7 @@ from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import write_document
-from molmo_assets.pipeline.fetching.fetch import Context, download_shard, failure_of
+from molmo_assets.pipeline.fetching.fetch import Context, download_shard
 from molmo_assets.pipeline.fetching.listing import chosen_packages, listed_packages
 from molmo_assets.pipeline.planning import choice_fingerprints
 from molmo_assets.pipeline.rejections import Rejections
@@ -53,7 +53,7 @@ def compute_columns(context: Context, shard: Shard) -> Receipt:
         packages, before = listed_packages(job, shard), context.bytes_read
         for _attempt in range(2):
             if errors := scout_packages(context, {shard: packages}, EpisodeFilter(job)):
-                raise failure_of(errors[shard])
+                raise context.failure(errors[shard])
             if not finds_more_on_disk(job, shard, packages):
                 break
         shutil.rmtree(job.paths.prefixes() / shard.key, ignore_errors=True)
@@ -68,7 +68,7 @@ def _by_filter(context: Context, shard: Shard, step: Step) -> Outcome:
     job, episode_filter, before = context.job, EpisodeFilter(context.job), context.bytes_read
     packages = episode_filter.worth_scouting(shard, listed_packages(job, shard))
     if errors := scout_packages(context, {shard: packages}, episode_filter):
-        raise failure_of(errors[shard])
+        raise context.failure(errors[shard])
     known = PackageTable(job.paths.scouted_file(shard), SCOUTED)
     found = episode_filter.candidates(shard, known, packages)
     episodes = [row["episode_id"] for rows in found.by_package.values() for row in rows]

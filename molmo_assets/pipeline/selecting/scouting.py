@@ -217,9 +217,10 @@ class _Scout:
 
 
 def _looks_damaged(result: ScoutedFile | TaskFailure) -> bool:
-    signs = Reason.H5_UNREADABLE, Reason.READER_ERROR
+    """Altered bytes can give any rejection."""
     return isinstance(result, ScoutedFile) and (
-        bool(result.verdicts.error) or any(each.reason in signs for each in result.verdicts.episodes)
+        bool(result.verdicts.error)
+        or any(each.reason not in (None, Reason.SHIPPED_MASK) for each in result.verdicts.episodes)
     )
 
 

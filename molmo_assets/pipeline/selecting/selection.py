@@ -65,7 +65,9 @@ class _Selection:
             job.pins.release()
             raw_cache.release_idle(job, [key for key in raw_cache.held_shards(job) if key not in by_shard])
         if failed := [each["error"] for each in by_shard.values() if "error" in each]:
-            raise MolmoAssetsError(f"The selection is incomplete, and nothing was substituted.\n{failure_of(failed)}")
+            raise MolmoAssetsError(
+                f"The selection is incomplete, and nothing was substituted.\n{self.context.failure(failed)}"
+            )
         counts = {
             "episodes": len(picks),
             "houses": len({(pick.shard.config, pick.house) for pick in picks}),
@@ -131,7 +133,7 @@ class _Selection:
             else {s: f.errors for s, f in zip(wanted, fetch_packages(self.context, wanted), strict=True)}
         )
         whole = {shard: packages for shard, packages in wanted.items() if not errors.get(shard)}
-        judge_packages(self.job, whole, self.context.executor, self.context.progress)
+        judge_packages(self.context, whole)
         for shard, packages in whole.items():
             finds_more_on_disk(self.job, shard, packages)  # The next draw then scouts the shard anew.
         return errors

@@ -23,7 +23,7 @@ def upgrade_verdicts(context: Context, shard: Shard) -> None:
     packages, known = chosen_packages(job, shard), PackageTable(verdicts_file(job, shard), EPISODES)
     outdated = known.outdated(packages)
     if outdated and steps["downloaded"].is_done():
-        known = judge_packages(job, {shard: packages}, context.executor, context.progress)[shard]
+        known = judge_packages(context, {shard: packages})[shard]
     elif not step.outdated_receipt():
         return
     elif known.lacking(packages) or _rejected_for_depth(known, outdated):

@@ -1,10 +1,9 @@
 """The record of which files each package of a shard holds, and so of what is still to fetch."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.io.checksums import has_digest
@@ -19,6 +18,15 @@ Contents = dict[str, int]
 def is_wanted(path: str, cameras: Collection[str] | None) -> bool:
     camera = camera_of_video(PurePosixPath(path).name)
     return cameras is None or camera is None or camera in cameras
+
+
+def remove_files(files: Collection[Path]) -> None:
+    # h5 files go first, so that none is ever left without its videos, or beside another upload's.
+    for file in sorted(files, key=lambda file: file.suffix != ".h5"):
+        file.unlink(missing_ok=True)
+    for house in {file.parent for file in files}:
+        with suppress(OSError):
+            house.rmdir()
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,9 @@ class DownloadLog:
     def receipt(self, package: Package) -> Path:
         name = fingerprint(package.part, package.path, package.offset, package.size)
         return self.folder / self.content[:24] / f"{name}.json"
+
+    def second_fetch_mark(self, package: Package) -> Path:
+        return self.receipt(package).with_suffix(".twice")
 
     def contents(self, package: Package) -> Contents | None:
         receipt = read_document(self.receipt(package))
@@ -78,22 +89,11 @@ class DownloadLog:
             for path, size in receipt["files"].items()
         )
 
-    def evict(self, names: Collection[str], is_spared: Callable[[str, Path], bool]) -> None:
-        """Removes those packages' files. Their receipts stay, and tell what fetching them again would bring."""
+    def files_of(self, names: Collection[str]) -> Iterator[tuple[str, Path]]:
+        """Of those packages, in any upload. Receipts outlive their files, and tell what fetching would bring."""
         for receipt in filter(None, map(read_document, self.folder.glob("*/*.json"))):
             if receipt["package"] in names:
-                folder = self.root / receipt["folder"]
-                unwanted = [name for name in receipt["files"] if not is_spared(receipt["package"], folder / name)]
-                self._remove_files(receipt | {"files": unwanted})
-
-    def _remove_files(self, receipt: dict[str, Any]) -> None:
-        folder = self.root / receipt["folder"]
-        # h5 files go first, so that none is ever left without its videos, or beside another upload's.
-        for name in sorted(receipt["files"], key=lambda name: not name.endswith(".h5")):
-            (folder / name).unlink(missing_ok=True)
-        for house in {(folder / name).parent for name in receipt["files"]} - {folder}:
-            with suppress(OSError):
-                house.rmdir()
+                yield from ((receipt["package"], self.root / receipt["folder"] / name) for name in receipt["files"])
 
     def earlier_uploads(self) -> list[Path]:
         """The receipts of packages on disk that came from another upload of this shard."""
@@ -106,7 +106,7 @@ class DownloadLog:
             receipt = read_document(path)
             if receipt and is_gone(receipt["package"]):
                 if not keep_files:
-                    self._remove_files(receipt)
+                    remove_files([self.root / receipt["folder"] / name for name in receipt["files"]])
                 path.unlink(missing_ok=True)
 
     def retire_departed(self, listed: Iterable[Package], shard_id: int) -> None:
