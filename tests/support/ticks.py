@@ -74,7 +74,8 @@ class Daemon:
         """The problems that its latest result shows."""
         key = dg.AssetCheckKey(dg.AssetKey([self.recipe.stem, stage]), name)
         evaluation = self.instance.event_log_storage.get_latest_asset_check_execution_by_key([key])[key].evaluation
-        assert evaluation.passed != bool(problems := evaluation.metadata["problems"].value)
+        problems = evaluation.metadata["problems"].value
+        assert evaluation.passed != bool(problems)
         return "\n".join(problems)
 
     def page(self, stage):
