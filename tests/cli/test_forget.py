@@ -14,7 +14,7 @@ def test_it_asks_and_frees_only_what_no_other_recipe_holds(project, town, villag
     project.bare(executor, **QUICK)
     for answer in ("", "\n", "n\n"):
         asked = forget(project, "mugs", answer=answer, status=2).err
-    assert ("5 raw files" in asked, "Its exports stay" in asked, houses_on_disk(project)) == (True, True, [0, 1])
+    assert ("9 raw files" in asked, "Its exports stay" in asked, houses_on_disk(project)) == (True, True, [0, 1])
     with Home(project.home).run_lock("mugs"):
         assert "is being run" in forget(project, "mugs", "-y", status=2).err
     forget(project, project.folder / "mugs.yaml", answer="y\n")
@@ -33,7 +33,7 @@ def test_status_suggests_it_for_a_recipe_whose_file_is_gone(project, village):
     project.run(**QUICK)
     (project.home / "recipes/mugs.yaml").unlink()
     assert "`molmo-assets forget mugs`" in cli("status", "--home", project.home).err
-    assert forget(project, "mugs", "-y", "--json").json["raw_files"] == 5
+    assert forget(project, "mugs", "-y", "--json").json["raw_files"] == 9
     assert (houses_on_disk(project), cli("status", "--home", project.home).err) == ([], "")
     assert project.run(**QUICK)["work"].keys() >= {"downloaded", "validation_mask", "cosmos_shards"}
 

@@ -68,13 +68,13 @@ def test_verify_of_something_else(tmp_path):
     assert "export.json: it is damaged" in cli("verify", tmp_path, status=1).out
 
 
-def test_verify_is_an_asset_check_that_fails_the_run(hub, project, executor):
+def test_a_file_that_fails_verify_is_rebuilt_by_the_next_run(hub, project, executor):
     project.bare(executor, source={"parts": [1]})
-    decay(victim := largest(project.export()))
-    (failure,) = project.run(source={"parts": [1]}, status=1)["failures"]
-    assert (failure["stage"], f"altered: {victim}" in failure["error"]) == ("verify cosmos", True)
-    victim.unlink()
-    assert project.run(source={"parts": [1]})["state"] == "up to date"
+    content = (victim := largest(project.export())).read_bytes()
+    decay(victim)
+    cli("verify", project.export(), status=1)
+    assert project.status()["state"] != "up to date"
+    assert (project.run(source={"parts": [1]})["state"], victim.read_bytes()) == ("up to date", content)
 
 
 def test_verify_sees_strays_a_split_without_its_listing_and_a_stale_root(exports, tmp_path):

@@ -56,8 +56,8 @@ def test_requests_are_capped_failures_are_bounded_and_the_export_says_what_is_mi
         dg.AssetKey(["mugs", "cosmos"])
     ).asset_materialization.metadata
     assert [shown[name].value for name in ("complete", "shards_missing", "share_of_shards")] == [False, 2, 1 / 3]
-    assert [daemon.turn(HUB) for _ in range(3)] == [[0, 2], [0], []]
-    assert "failed 3 times" in daemon.tick(HUB)[1]
+    assert [daemon.turn(HUB) for _ in range(2)] == [[0, 2], [0]]
+    assert "failed 3 times" in daemon.failure_of(HUB)
     assert [daemon.turn(REFRESH) for _ in range(2)] == [[PUBLISH], []]
     assert (houses_in(project), len(project.document()["missing_shards"])) == ([2, 3, 4, 5], 1)
 
@@ -140,7 +140,7 @@ def test_a_scheduled_round_is_carried_to_its_end_only_while_the_schedule_is_on(
     assert not (project.home / "state/recipes/mugs/scheduled.json").exists()
 
 
-def test_an_export_waits_for_changed_shards_but_not_for_those_given_up(
+def test_an_export_waits_for_changed_shards_and_says_so_when_one_fails(
     town, town_root, project, start, tmp_path, executor, monkeypatch
 ):
     def publish(*houses):
@@ -157,15 +157,15 @@ def test_an_export_waits_for_changed_shards_but_not_for_those_given_up(
     assert (daemon.turn(REFRESH), houses_in(project)) == ([], [0, 1, 2])
     town.fail((418, {}), where="00001.tar", times=99)
     daemon.launch([second])
-    assert (daemon.turn(REFRESH), houses_in(project), project.document()["complete"]) == ([PUBLISH], [3], False)
+    assert (daemon.turn(REFRESH), houses_in(project), project.document()["complete"]) == ([PUBLISH], [0, 1, 2], True)
+    assert "would drop episodes" in daemon.check("cosmos", "up_to_date")
 
 
 def test_an_error_that_every_shard_would_meet_pauses_the_sensor(town, start):
     town.fail((402, {}), where=".tar", times=99)
     daemon = start()
     daemon.launch(daemon.tick(HUB)[0][:1])
-    requests, why = daemon.tick(HUB)
-    assert (requests, why[:6]) == ([], "Paused")
+    assert daemon.failure_of(HUB).startswith("Paused")
 
 
 def test_a_lost_listing_is_published_again_but_not_while_run_is_at_work(town, project, start, executor):
@@ -184,5 +184,5 @@ def test_mounted_recipes_merge_and_the_home_comes_to_know_them(town, project, st
     assert len(merged.resolve_all_asset_keys()) == 16
 
 
-def test_a_hub_that_cannot_be_reached_is_a_reason_and_not_a_crash(start):
-    assert "cannot be reached" in start().tick(HUB)[1]
+def test_a_hub_that_cannot_be_reached_fails_the_tick_with_the_reason(start):
+    assert "cannot be reached" in start().failure_of(HUB)

@@ -24,7 +24,7 @@ def test_all_checks_pass_and_the_materializations_show_small_tables_and_pictures
         results = [*daemon.launch(daemon.tick("mugs_hub_sensor")[0]), *daemon.launch(daemon.tick("mugs_refresh")[0])]
         events = instance.get_latest_materialization_events(instance.all_asset_keys())
     names = ("package_count", "invalid_share", "index_matches_masks", "train_val_overlap", "keeps_episodes", "verify")
-    assert outcomes(results) == dict.fromkeys(names, True)
+    assert outcomes(results) == dict.fromkeys([*names, "up_to_date"], True)
     done = {key.path[1]: event.asset_materialization for key, event in events.items()}
     assert len(done) == 8
     assert all(each.tags["dagster/data_version"] and each.tags["dagster/code_version"] for each in done.values())
@@ -51,7 +51,7 @@ def test_too_many_invalid_episodes_block_what_follows(hub, project):
             instance,
         )
         (result,) = daemon.launch(daemon.tick("mugs_hub_sensor")[0])
-        assert daemon.tick("mugs_hub_sensor")[0] == []
+        assert "blocked" in daemon.failure_of("mugs_hub_sensor")
     assert outcomes([result]) == {"package_count": True, "invalid_share": False}
     assert [each.asset_key.path[1] for each in result.get_asset_materialization_events()][-1] == "validation_mask"
     assert not project.export().exists()

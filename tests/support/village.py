@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from molmo_assets.demo.packing import house_package, write_split
 from molmo_assets.demo.sample import FRANKA
 from tests.support.town import house_of
-from tests.support.truth import WRIST
+from tests.support.truth import SHOULDER, WRIST
 
 QUICK = {"cameras": [WRIST], "validate": {"video": "structure"}}
 
@@ -17,6 +17,8 @@ QUICK = {"cameras": [WRIST], "validate": {"video": "structure"}}
 def write_village(root, town_root):
     for number in range(8):
         house = shutil.copytree(house_of(town_root, number), root / f"house_{number}")
+        # The town's short video is the shoulder's.
+        next(house.glob(f"*2_{SHOULDER}_*")).replace(next(house.glob(f"*2_{WRIST}_batch*")))
         for video in house.glob("*.mp4"):
             if WRIST not in video.name:
                 video.unlink()
