@@ -47,7 +47,7 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
     is_folder = Path(row["source"]).is_absolute()
     commit, package = None, None
     try:
-        commit, package = (None, None) if is_folder else _place(found)
+        commit, package = (None, None) if is_folder else _place(home, found)
     except MolmoAssetsError as error:
         problems.append(str(error))
     for job in found.jobs:
@@ -71,7 +71,7 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
     return lineage, problems
 
 
-def _place(found: Found) -> tuple[str | None, Record | None]:
+def _place(home: Home, found: Found) -> tuple[str | None, Record | None]:
     """A commit, and the package's row in that very commit's manifest. The catalog may be of an earlier one."""
     row = found.row
     for job in found.jobs[:1]:
@@ -79,7 +79,11 @@ def _place(found: Found) -> tuple[str | None, Record | None]:
         listed = rows_starting_with(job.paths.manifest_file(shard), "path", row["package"] or "")
         own = (each for each in listed if (each["path"], each["part"]) == (row["package"], row["part"]))
         return job.commit, next(own, None)
-    return None, None
+    wanted = {name: row[name] for name in ("source", "config", "split", "part", "shard_id")} | {"path": row["package"]}
+    listed = rows_starting_with(home.catalog / "packages.parquet", "path", row["package"] or "")
+    matches = [each for each in listed if wanted.items() <= each.items()]
+    # Two revisions can put it at two places, and the wrong range is worse than none.
+    return None, matches[0] if len({(each["offset"], each["size"]) for each in matches}) == 1 else None
 
 
 def _exported(recipe: str, export: str, folder: Path, episode_id: str) -> Exported | None:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import Counter
 
 import dagster as dg
 import pytest
@@ -13,35 +14,46 @@ from tests.support import truth
 from tests.support.browser import chromium, open_tab
 from tests.support.commands import cli
 from tests.support.server import serving
-from tests.support.stress import scaled
 from tests.support.town import exported, house_of, pack_town
+from tests.support.village import QUICK
 from tests.support.workers import eventually
 
 SHARD = f"{FRANKA}/train/00000"
 ASSETS = "{assetNodes {assetKey {path} assetMaterializations(limit: 1) {runId} partitionStats {numMaterialized}}}"
-PATIENCE_S = 240
+PATIENCE_S = 70
 
 
-def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, project, tmp_path):
+def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, project):
     project.stores_runs = True
     project.run(source={"max_shards": 2, "poll_seconds": 5}, validate={"video": "structure"})
-    (project.home / "recipes/broken.yaml").write_text("name: [")
-    with serving(project.home, "demo") as server:
-        every_asset_is_materialized(server, project)
-        with dg.DagsterInstance.from_config(str(project.home / "dagster")) as instance:
-            if scaled(False, True):  # test_automation.py has the short form, without a daemon.
-                only_a_changed_shard_is_fetched(server, instance, town, town_root, project)
-            a_partition_is_launched_in_a_browser(server, instance, project)
+    (project.home / "recipes/broken.yaml").write_text("name: broken\nsource: [")
+    project.recipe("new", source={"max_shards": 1}, select={"episodes": 2}, **QUICK).rename(
+        project.home / "recipes/new.yaml"
+    )
+    with (
+        serving(project.home, "demo") as server,
+        dg.DagsterInstance.from_config(str(project.home / "dagster")) as instance,
+        chromium() as browser,
+        open_tab(browser, "about:blank") as tab,
+    ):
+        tab.page.set_default_timeout(PATIENCE_S * 1000)
+        only_what_has_run_is_green(server, project)
+        only_a_changed_shard_is_fetched(server, instance, town, town_root, project)
+        a_broken_recipe_shows_with_its_line(server, tab.page)
+        materialize_all_is_enough_for_a_new_recipe(server, instance, project, tab.page)
+        an_edit_shows_as_stale_without_a_reload(server, project, tab.page)
+        a_partition_is_launched(server, instance, project, tab.page)
     with pytest.raises(requests.ConnectionError):
         requests.get(f"{server.url}/server_info", timeout=5)
     report = cli("demo", "--home", project.home, "--no-ui", "--json").json
     assert (report["work"].keys() - {"catalog"}, report["synthetic"], "synthetic" in server.said) == (set(), True, True)
 
 
-def every_asset_is_materialized(server, project):
+def only_what_has_run_is_green(server, project):
     nodes = server.ask(ASSETS)
     demo = [node for node in nodes if node["assetKey"]["path"][0] == "demo"]
-    assert (len(demo), len(nodes), all(node["assetMaterializations"] for node in nodes)) == (14, 22, True)
+    green = Counter(node["assetKey"]["path"][0] for node in nodes if node["assetMaterializations"])
+    assert (len(demo), green) == (14, {"demo": 14, "mugs": 8})
     assert {node["partitionStats"]["numMaterialized"] for node in demo if node["partitionStats"]} == {6}
     assert truth.serials_in_cosmos(project.export(recipe="demo")) == truth.FRANKA_TRAIN | truth.RBY1_TRAIN | {13, 14}
 
@@ -74,26 +86,55 @@ def only_a_changed_shard_is_fetched(server, instance, town, town_root, project):
     assert project.document()["complete"]
 
 
-def a_partition_is_launched_in_a_browser(server, instance, project):
-    def launched():
-        runs = instance.get_runs(dg.RunsFilter(job_name="__ASSET_JOB", statuses=[dg.DagsterRunStatus.SUCCESS]))
-        return runs and runs[0]
+def wait_in(page, condition):
+    return eventually(lambda: page.wait_for_timeout(500) or condition(), PATIENCE_S)  # A sleep would stall the page.
 
+
+def launched(instance, partition):
+    wanted = dg.RunsFilter(job_name="__ASSET_JOB", tags={"dagster/partition": partition})
+    return next((run for run in instance.get_runs(wanted) if run.is_finished), None)
+
+
+def a_broken_recipe_shows_with_its_line(server, page):
+    page.goto(f"{server.url}/assets/broken_recipes/broken")
+    page.get_by_text(re.compile(r"broken\.yaml.*line 2")).first.wait_for()
+
+
+def materialize_all_is_enough_for_a_new_recipe(server, instance, project, page):
+    page.goto(f"{server.url}/asset-groups/new")
+    page.get_by_role("button", name="Materialize all").click()
+    page.get_by_role("button", name=re.compile("^Launch")).click()
+    assert wait_in(page, lambda: launched(instance, "all")).is_success
+    assert (len(exported(project, recipe="new")), project.status("new")["state"]) == (2, "up to date")
+
+
+def an_edit_shows_as_stale_without_a_reload(server, project, page):
+    def stale():
+        nodes = server.ask('{assetNodes(assetKeys: [{path: ["new", "cosmos"]}]) {staleStatus}}')
+        return nodes == [{"staleStatus": "STALE"}]
+
+    assert not stale()
+    with (project.home / "recipes/new.yaml").open("r+") as file:
+        edited = file.read().replace("format: cosmos", "{format: cosmos, frame_stride: 2}")
+        file.seek(0)
+        file.write(edited)
+    wait_in(page, stale)
+    page.goto(f"{server.url}/asset-groups/new")
+    page.get_by_text("Unsynced").first.wait_for()
+
+
+def a_partition_is_launched(server, instance, project, page):
     for verdicts in project.home.glob(f"state/sources/molmo*/verdicts/{SHARD}/*.receipt.json"):
         verdicts.unlink()
-    address = f"{server.url}/assets/demo/validation_mask?view=partitions&partition={SHARD}"
-    with chromium() as browser, open_tab(browser, address) as tab:
-        page = tab.page
-        page.set_default_timeout(PATIENCE_S * 1000)
-        page.get_by_role("button", name="Materialize").first.click()
-        page.get_by_role("button", name="Launch 1 run").click()
-        run = eventually(lambda: page.wait_for_timeout(500) or launched(), PATIENCE_S)  # A sleep would stall the page.
-        assert run.tags["dagster/partition"] == SHARD
-        page.goto(address)
-        page.get_by_role("link", name=run.run_id[:8]).wait_for()
-        for name, value in {"valid": "4", "invalid": "1", "reused": "false"}.items():
-            assert page.get_by_role("row", name=f"{name} {value}", exact=True).inner_text().split() == [name, value]
-        page.get_by_role("row", name="contact_sheet").get_by_text("[Show Markdown]").click()
-        sheet = page.get_by_role("dialog")
-        sheet.get_by_text("Pick up the tomato").first.wait_for()
-        assert sheet.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 300)") == [True] * 4
+    page.goto(address := f"{server.url}/assets/demo/validation_mask?view=partitions&partition={SHARD}")
+    page.get_by_role("button", name="Materialize").first.click()
+    page.get_by_role("button", name="Launch 1 run").click()
+    assert (run := wait_in(page, lambda: launched(instance, SHARD))).is_success
+    page.goto(address)
+    page.get_by_role("link", name=run.run_id[:8]).wait_for()
+    for name, value in {"valid": "4", "invalid": "1", "reused": "false"}.items():
+        assert page.get_by_role("row", name=f"{name} {value}", exact=True).inner_text().split() == [name, value]
+    page.get_by_role("row", name="contact_sheet").get_by_text("[Show Markdown]").click()
+    sheet = page.get_by_role("dialog")
+    sheet.get_by_text("Pick up the tomato").first.wait_for()
+    assert sheet.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 300)") == [True] * 4

@@ -227,6 +227,5 @@ def test_a_damaged_video_that_is_deleted_comes_back_whole(hub, project):
     content = video.read_bytes()
     decay(video)
     video.unlink()
-    assert "Run once more" in project.run(**keys, status=1)["failures"][0]["error"]
     project.run(**keys)
     assert video.read_bytes() == content

@@ -50,8 +50,8 @@ def test_it_stops_early_when_all_fail_for_one_reason_and_can_be_told_to_go_on(sp
         assert "24 video_unreadable, such as house_0/trajectories_batch_1_of_1.h5 traj_0: " in failure["error"]
         assert (houses_on_disk(project), state_of(project)) == (list(range(6)), "failed")
     with open_instance(Home(project.home)) as instance:
-        requests, why_not = Daemon(project.recipe(cameras=[WRIST]), project.home, instance).tick("mugs_hub_sensor")
-    assert (requests, "stopped early" in why_not) == ([], True)
+        daemon = Daemon(project.recipe(cameras=[WRIST]), project.home, instance)
+        assert "stopped early" in daemon.failure_of("mugs_hub_sensor")
     report = project.run(cameras=[WRIST], validate={"max_invalid": 1})
     assert (report["state"], report["exports"][0]["episodes"]) == ("up to date", 16)
 

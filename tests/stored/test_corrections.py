@@ -1,10 +1,12 @@
 """Homes in which 0.2 left wrong results. Those are redone, and nothing else."""
 
+import io
 import json
 import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.stored.write_uncorrected import RECIPES
@@ -30,12 +32,36 @@ def converted(report):
     return {stage: count for stage, count in report["work"].items() if stage.endswith("_shards")}
 
 
+def contents(name, content):
+    """Numbers are numbers here: another processor wrote the stored home, and its last bits differ."""
+    if name.endswith(".tar"):
+        with tarfile.open(fileobj=io.BytesIO(content)) as tar:
+            return {each.name: contents(each.name, tar.extractfile(each).read()) for each in tar}
+    if name.endswith(".npz"):
+        return {key: values.tolist() for key, values in np.load(io.BytesIO(content)).items()}
+    if name.endswith(".json"):
+        return json.loads(content)
+    return np.loadtxt(io.BytesIO(content)).tolist() if name.endswith(".camera") else content
+
+
+def nearly(value):
+    if isinstance(value, dict):
+        return {key: nearly(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(nearly, value))
+    return pytest.approx(value, rel=2e-7, abs=1e-12) if isinstance(value, float) else value
+
+
 def assert_as_in_a_new_home(project, executor, name, keys, exports):
     (project.folder / "new").mkdir(exist_ok=True)
     (new := Project(project.folder / "new")).bare(executor, name, **keys)
     for export in exports:
-        assert truth.checksums(project.export(export, name)) == truth.checksums(new.export(export, name))
-        assert project.document(export, name)["groups"] == new.document(export, name)["groups"]
+        ours, fresh = (
+            {file: contents(file, (folder / file).read_bytes()) for file in truth.checksums(folder)}
+            for folder in (project.export(export, name), new.export(export, name))
+        )
+        assert ours == nearly(fresh)
+        assert project.document(export, name)["groups"] == nearly(new.document(export, name)["groups"])
 
 
 def test_only_the_shards_that_a_correction_changes_are_converted_again(stored, hub, executor):
@@ -71,7 +97,7 @@ def test_coarse_quantiles_are_made_finer_without_converting(stored, executor):
     ours, fresh = (
         home.rglob("RBY1*/part0/train/aggregated_stats.json") for home in (project.home, project.folder / "new")
     )
-    assert json.loads(next(ours).read_text()) == json.loads(next(fresh).read_text())
+    assert json.loads(next(ours).read_text()) == nearly(json.loads(next(fresh).read_text()))
 
 
 def test_a_filter_on_the_object_scouts_again_where_the_name_told_nothing(stored):

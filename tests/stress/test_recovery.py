@@ -166,14 +166,10 @@ def test_every_hub_fault_mixed(clean, town, town_root, project, executor, kind, 
     assert payloads(project) == expected
 
 
-def test_damage_on_the_way_without_a_checksum_is_rejected_and_the_manuals_remedy_mends_it(town, project, executor):
+def test_damage_on_the_way_without_a_checksum_is_mended_by_a_second_fetch(town, project, executor):
     town.fail("garble_inside", times=2)
     project.bare(executor, source={"max_shards": 1})
-    assert {row["reason"] for row in project.catalog()} == {None, "h5_unreadable"}
-    for pattern in ("raw/*/*/*/house_*", "state/sources/*/verdicts/*/*/00000", "exports/mugs"):
-        for folder in project.home.glob(pattern):
-            shutil.rmtree(folder)
-    project.bare(executor, source={"max_shards": 1})
+    assert not town.faults
     assert exported(project) == [(house, traj) for house in (0, 1) for traj in VALID]
 
 

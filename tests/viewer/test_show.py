@@ -7,13 +7,16 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import requests
 import zstandard
 
 from tests.support.commands import cli
 from tests.support.editing import edit, replace
 from tests.support.hubs import REPO
 from tests.support.pages import change_row, copy_of, id_of, show
+from tests.support.ticks import Daemon
 from tests.support.truth import SHOULDER, STORED, WRIST, decode, read_joint_mark, read_mark
+from tests.support.village import QUICK
 
 
 @pytest.fixture
@@ -83,11 +86,35 @@ def test_a_prefix_a_key_or_a_member_name_finds_the_episode(finished, bare, tmp_p
     assert f"No export has a sample {key}-0099" in show(bare, f"{key}-0099", tmp_path)["warnings"][-1]
 
 
+def test_a_lerobot_index_finds_its_episode(bare, tmp_path):
+    def shown(index, status=0):
+        flags = "--export", bare.export("lerobot"), "--index", index, "--out", tmp_path / "page.html", "--json"
+        return cli("show", *flags, "--home", bare.home, status=status).json
+
+    last = pq.read_table(max(bare.export("lerobot").glob("meta/episodes/*/*"))).to_pylist()[-1]
+    assert shown(last["episode_index"])["episode_id"] == last["episode_id"]
+    assert str(bare.export("lerobot")) in shown(last["episode_index"] + 1, status=2)["error"]
+
+
+def test_the_commit_and_the_range_belong_together_after_a_new_snapshot(project, town, village, executor, tmp_path):
+    village(train=[[0, 2]])
+    project.bare(executor, exports=[], **QUICK)
+    commit = village(train=[[2, 0]])
+    assert Daemon(project.folder / "mugs.yaml", project.home, project.instance).materialize("hub_snapshot").success
+    episode = next(row["episode_id"] for row in project.catalog() if row["house"] == "house_0")
+    lineage = show(project, episode, tmp_path)["lineage"]
+    shard = requests.get(f"{town.endpoint}/datasets/{REPO}/resolve/{commit}/{lineage['shard']}", timeout=30).content
+    package = zstandard.decompress(shard[lineage["offset"] :][: lineage["size"]], 2**26)
+    with tarfile.open(fileobj=io.BytesIO(package)) as tar:
+        assert (lineage["commit"], {name.partition("/")[0] for name in tar.getnames()}) == (commit, {"house_0"})
+
+
 def test_a_name_that_finds_no_one_episode_is_a_usage_error(bare, tmp_path):
     change_row(bare, 1, episode_id="abc0000000000001")
     change_row(bare, 6, episode_id="abc0000000000002")
     for name, advice in {
-        "abc": "abc0000000000001, abc0000000000002. Give more digits",
+        "0": "--export DIR --index N",
+        "abc0": "abc0000000000001, abc0000000000002. Give more digits",
         "abcd": "has no episode abcd",
         "": "names no episode",
         "%' OR 1": "names no episode",
