@@ -1,5 +1,7 @@
 """`forget`, with Dagster's records of the recipe."""
 
+from contextlib import ExitStack
+
 import dagster as dg
 from filelock import Timeout
 
@@ -13,23 +15,21 @@ from molmo_assets.recipe.settings import identifier
 def forget_recipe(forgetting: Forgetting) -> None:
     home, name = forgetting.home, forgetting.name
     busy = UsageError(f"{name} is being run. Wait for that to end, or stop it, and then forget it.")
-    try:
-        with (
-            explaining_os_errors(home.root),
-            home.run_lock(name).acquire(blocking=False),
-            open_instance(home) as instance,
-        ):
-            close_abandoned_runs(instance, name)
-            if _is_served(forgetting) and _has_unfinished_runs(instance, name):
-                raise busy
-            forgetting.carry_out()
-            # A later recipe of this name must not start out green.
-            if keys := instance.get_asset_keys(prefix=[name]):
-                instance.wipe_assets([key for key in keys if key.path[0] == name])
-            for key in instance.get_dynamic_partitions(partitions := f"{identifier(name)}_shards"):
-                instance.delete_dynamic_partition(partitions, key)
-    except Timeout:
-        raise busy from None
+    with explaining_os_errors(home.root), ExitStack() as stack:
+        try:
+            stack.enter_context(home.run_lock(name).acquire(blocking=False))
+        except Timeout:
+            raise busy from None
+        instance = stack.enter_context(open_instance(home))
+        close_abandoned_runs(instance, name)
+        if _is_served(forgetting) and _has_unfinished_runs(instance, name):
+            raise busy
+        forgetting.carry_out()
+        # A later recipe of this name must not start out green.
+        if keys := instance.get_asset_keys(prefix=[name]):
+            instance.wipe_assets([key for key in keys if key.path[0] == name])
+        for key in instance.get_dynamic_partitions(partitions := f"{identifier(name)}_shards"):
+            instance.delete_dynamic_partition(partitions, key)
 
 
 def _is_served(forgetting: Forgetting) -> bool:

@@ -1,7 +1,7 @@
 """Which recipes Dagster can load, and how the others show."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import dagster as dg
 from dagster._utils.schedules import is_valid_cron_string
@@ -46,7 +46,7 @@ def broken_definitions(broken: Mapping[str, str]) -> dg.Definitions:
         check = dg.AssetCheckSpec("readable", asset=key, description="The recipe can be used. If not, correct it.")
 
         @dg.asset(key=key, description=as_text(problems[key]), group_name=_BROKEN, check_specs=[check])
-        def broken_recipe() -> Iterator[dg.MaterializeResult[None]]:
+        def broken_recipe() -> tuple[None, dg.AssetCheckResult]:
             raise dg.Failure(problems[key], allow_retries=False)
 
         return broken_recipe

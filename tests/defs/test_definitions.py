@@ -5,7 +5,12 @@ import dagster as dg
 import pytest
 
 from molmo_assets import MolmoAssetsError, build_definitions
+from molmo_assets.core.errors import UsageError
+from molmo_assets.defs.definitions import standalone_definitions
+from molmo_assets.defs.resources import HubResource
 from molmo_assets.demo.sample import FRANKA
+from molmo_assets.demo.source import DEMO_RECIPE
+from molmo_assets.io.home import Home
 
 ROOT = Path(__file__).parents[2]
 
@@ -89,3 +94,14 @@ def test_dagster_dev_finds_the_demo_in_a_fresh_checkout(tmp_path, monkeypatch):
     definitions = runpy.run_path(str(ROOT / "definitions.py"))["defs"]
     dg.Definitions.validate_loadable(definitions)
     assert "demo/cosmos" in graph(definitions)
+
+
+def test_a_broken_recipe_is_an_asset_that_fails_with_its_line(project):
+    (project.home / "recipes").mkdir(parents=True)
+    (project.home / "recipes/typo.yaml").write_text("name: typo\nsource: [")
+    with pytest.raises(UsageError, match=r"typo.yaml.*line 2"):
+        standalone_definitions(Home(project.home), DEMO_RECIPE, HubResource(home=str(project.home)))
+    project.recipe().rename(project.home / "recipes/mugs.yaml")
+    definitions = standalone_definitions(Home(project.home), DEMO_RECIPE, HubResource(home=str(project.home)))
+    result = dg.materialize([definitions.resolve_assets_def(["broken_recipes", "typo"])], raise_on_error=False)
+    assert "line 2" in result.get_step_failure_events()[0].step_failure_data.user_failure_data.description

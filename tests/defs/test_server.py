@@ -129,7 +129,8 @@ def a_partition_is_launched(server, instance, project, page):
     page.goto(address := f"{server.url}/assets/demo/validation_mask?view=partitions&partition={SHARD}")
     page.get_by_role("button", name="Materialize").first.click()
     page.get_by_role("button", name="Launch 1 run").click()
-    assert (run := wait_in(page, lambda: launched(instance, SHARD))).is_success
+    run = wait_in(page, lambda: launched(instance, SHARD))
+    assert run.is_success
     page.goto(address)
     page.get_by_role("link", name=run.run_id[:8]).wait_for()
     for name, value in {"valid": "4", "invalid": "1", "reused": "false"}.items():

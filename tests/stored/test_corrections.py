@@ -61,7 +61,10 @@ def assert_as_in_a_new_home(project, executor, name, keys, exports):
             for folder in (project.export(export, name), new.export(export, name))
         )
         assert ours == nearly(fresh)
-        assert project.document(export, name)["groups"] == nearly(new.document(export, name)["groups"])
+        ours, fresh = (each.document(export, name)["groups"] for each in (project, new))
+        for group in (*ours, *fresh):
+            del group["counts"]["bytes"]  # A listing holds its own path.
+        assert ours == nearly(fresh)
 
 
 def test_only_the_shards_that_a_correction_changes_are_converted_again(stored, hub, executor):

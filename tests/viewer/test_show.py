@@ -122,8 +122,8 @@ def test_a_name_that_finds_no_one_episode_is_a_usage_error(bare, tmp_path):
     }.items():
         assert advice in show(bare, name, tmp_path, status=2)["error"]
     assert "Did you mean 'mugs'" in show(bare, 5, tmp_path, "--recipe", "mug", status=2)["error"]
-    assert "has no catalog" in cli("show", "abc", "--home", tmp_path / "none", status=2).err
-    assert "is a folder" in cli("show", "abc", "--home", bare.home, "--out", tmp_path, status=2).err
+    assert "has no catalog" in cli("show", "abcd", "--home", tmp_path / "none", status=2).err
+    assert "is a folder" in cli("show", "abcd", "--home", bare.home, "--out", tmp_path, status=2).err
     assert not (tmp_path / "page.html").exists()
 
 

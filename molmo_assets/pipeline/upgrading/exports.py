@@ -22,6 +22,7 @@ from molmo_assets.pipeline.exporting.export import CONVERSION_TIMEOUT_S, convers
 from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, converted
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.planning import ShardPlan
+from molmo_assets.pipeline.validating import judged_episodes
 from molmo_assets.recipe.settings import Export
 from molmo_assets.sources.molmobot.intrinsics import StoredIntrinsics
 from molmo_assets.transforms.views import FrameCache
@@ -70,8 +71,10 @@ def upgrade_export(context: Context, export: Export, shard: Shard, step: Step, d
     elif has_coarse_quantiles:
         for name, group in result["groups"].items():
             group["stats"] |= stats[name].stored()
-        write_document(step.file("result.json"), result)
-        outputs |= by_content(step.file("result.json"))
+    for row in judged_episodes(context.job, shard):
+        result["episodes"].get(row["episode_id"], {})["object"] = row["object"]
+    write_document(step.file("result.json"), result)
+    outputs |= by_content(step.file("result.json"))
     step.record(Outcome(receipt.counts, outputs, notes, receipt.warnings), receipt.seconds)
 
 

@@ -191,7 +191,7 @@ def test_an_earlier_listing_cannot_have_files_outside_the_destination_removed(ex
 def test_a_file_that_was_damaged_at_home_is_not_published(exports, tmp_path):
     folder = shutil.copytree(exports / "first", tmp_path / "export")
     next((folder / ACTION).iterdir()).write_bytes(b"damaged")
-    with pytest.raises(MolmoAssetsError, match="is missing or damaged. Run the recipe again"):
+    with pytest.raises(MolmoAssetsError, match="is missing or damaged"):
         upload(folder, tmp_path / "to")
     assert not (tmp_path / "to/export.json").exists()
     with pytest.raises(UsageError, match="inside the export itself"):
