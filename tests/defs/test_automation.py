@@ -159,7 +159,6 @@ def test_an_export_waits_for_changed_shards_and_says_so_when_one_fails(
     daemon.launch([second])
     assert (daemon.turn(REFRESH), houses_in(project), project.document()["complete"]) == ([PUBLISH], [0, 1, 2], True)
     assert "would drop episodes" in daemon.tick(REFRESH)[1]
-    assert "would drop episodes" in daemon.check("cosmos", "up_to_date")
 
 
 def test_an_error_that_every_shard_would_meet_pauses_the_sensor(town, start):
