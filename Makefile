@@ -3,18 +3,23 @@ VENV ?= .venv
 LEROBOT_ENV ?= .venv-lerobot
 FETCH_T5 := import huggingface_hub as h; print(h.snapshot_download("google-t5/t5-small", allow_patterns=["*.json", "*.model", "model.safetensors"]))
 BIN := $(VENV)/bin
+# These start servers and whole programs, so each takes long.
+JOURNEYS := tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Workers and commands start hundreds of times, and would compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-installs test-install-newest test-install-oldest test-latents conformance bench stress
+.PHONY: demo test test-journeys lint test-installs test-install-newest test-install-oldest test-latents conformance bench stress
 
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(JOURNEYS)) $(ARGS)
+
+test-journeys: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(JOURNEYS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -20,7 +20,8 @@ from tests.support.workers import eventually
 
 SHARD = f"{FRANKA}/train/00000"
 ASSETS = "{assetNodes {assetKey {path} assetMaterializations(limit: 1) {runId} partitionStats {numMaterialized}}}"
-PATIENCE_S = 70
+PATIENCE_S = 240
+NEW = "locations/molmo_assets.cli.location/asset-groups/new"
 
 
 def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, project):
@@ -40,9 +41,10 @@ def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, pr
         only_what_has_run_is_green(server, project)
         only_a_changed_shard_is_fetched(server, instance, town, town_root, project)
         a_broken_recipe_shows_with_its_line(server, tab.page)
-        materialize_all_is_enough_for_a_new_recipe(server, instance, project, tab.page)
-        an_edit_shows_as_stale_without_a_reload(server, project, tab.page)
         a_partition_is_launched(server, instance, project, tab.page)
+        if scaled(False, True):  # A backfill takes minutes. test_green.py has the short form.
+            materialize_all_is_enough_for_a_new_recipe(server, instance, project, tab.page)
+            an_edit_shows_as_stale_without_a_reload(server, project, tab.page)
     with pytest.raises(requests.ConnectionError):
         requests.get(f"{server.url}/server_info", timeout=5)
     report = cli("demo", "--home", project.home, "--no-ui", "--json").json
@@ -101,10 +103,12 @@ def a_broken_recipe_shows_with_its_line(server, page):
 
 
 def materialize_all_is_enough_for_a_new_recipe(server, instance, project, page):
-    page.goto(f"{server.url}/asset-groups/new")
+    page.goto(f"{server.url}/{NEW}")
     page.get_by_role("button", name="Materialize all").click()
     page.get_by_role("button", name=re.compile("^Launch")).click()
-    assert wait_in(page, lambda: launched(instance, "all")).is_success
+    (backfill,) = wait_in(page, instance.get_backfills)
+    wait_in(page, lambda: instance.get_backfill(backfill.backfill_id).status.value != "REQUESTED")
+    assert instance.get_backfill(backfill.backfill_id).status.value == "COMPLETED_SUCCESS"
     assert (len(exported(project, recipe="new")), project.status("new")["state"]) == (2, "up to date")
 
 
@@ -119,7 +123,7 @@ def an_edit_shows_as_stale_without_a_reload(server, project, page):
         file.seek(0)
         file.write(edited)
     wait_in(page, stale)
-    page.goto(f"{server.url}/asset-groups/new")
+    page.goto(f"{server.url}/{NEW}")
     page.get_by_text("Unsynced").first.wait_for()
 
 
