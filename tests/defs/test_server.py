@@ -14,6 +14,7 @@ from tests.support import truth
 from tests.support.browser import chromium, open_tab
 from tests.support.commands import cli
 from tests.support.server import serving
+from tests.support.stress import scaled
 from tests.support.town import exported, house_of, pack_town
 from tests.support.village import QUICK
 from tests.support.workers import eventually
