@@ -24,9 +24,11 @@ def convert(
     depth: Annotated[bool, typer.Option("--depth", help="Also export depth.")] = False,
     resize: Annotated[str | None, typer.Option(metavar="HxW", help="-1 for one side keeps the shape.")] = None,
     crop: Annotated[str | None, typer.Option(metavar="T,B,L,R", help="Pixels to cut, before the resize.")] = None,
-    video: Annotated[str | None, typer.Option(metavar="copy|transcode", help="[default: copy]")] = None,
+    video: Annotated[
+        str | None, typer.Option(metavar="copy|transcode", help="[default: copy; for lerobot, transcode]")
+    ] = None,
     action: Annotated[str | None, typer.Option(metavar="KEY", help="[default: joint_pos]")] = None,
-    state: Annotated[str | None, typer.Option(metavar="joints|end_effector", help="[default: joints]")] = None,
+    state: Annotated[str | None, typer.Option(metavar="KIND", help="joints, end_effector or aligned.")] = None,
     frame_stride: Annotated[int | None, typer.Option(metavar="K", help="Keep every Kth frame.")] = None,
     samples_per_file: Annotated[int | None, typer.Option(metavar="N", help="[default: 100]")] = None,
     group_by: Annotated[list[str] | None, typer.Option(metavar="KEY...", help="robot, task, fps, cameras.")] = None,
@@ -40,9 +42,12 @@ def convert(
     latents_only: Annotated[bool, typer.Option("--latents-only", help="webdataset: and no pictures.")] = False,
     vae: Annotated[str | None, typer.Option(metavar="MODEL", help="A Wan VAE: hub name or folder.")] = None,
     text_encoder: Annotated[str | None, typer.Option(metavar="MODEL", help="A T5: hub name or folder.")] = None,
-    layout: Annotated[str | None, typer.Option(metavar="shards|folder", help="cosmos.")] = None,
+    layout: Annotated[str | None, typer.Option(metavar="shards|folder|action", help="cosmos.")] = None,
     version: Annotated[str | None, typer.Option(metavar="3.0|2.1", help="lerobot.")] = None,
-    preset: Annotated[str | None, typer.Option(metavar="groot", help="lerobot.")] = None,
+    preset: Annotated[str | None, typer.Option(metavar="groot|openpi", help="lerobot.")] = None,
+    features: Annotated[
+        list[str] | None, typer.Option(metavar="KEY...", help="lerobot: intrinsics, poses, end_effector, phase.")
+    ] = None,
     video_check: Annotated[
         VideoCheck | None,
         typer.Option(case_sensitive=False, help="[default: full, or structure for videos that `validate` has decoded]"),
@@ -74,12 +79,16 @@ def convert(
     if as_json:
         invalid = {"invalid": len(report.rejections), "rejections": report.rejections}
         return show_json(
-            {"format": export.format, "folders": report.folders, **counts, **invalid, "warnings": report.warnings}
+            {"format": export.format, "folders": report.folders, "train_with": report.train_with}
+            | counts
+            | invalid
+            | {"warnings": report.warnings}
         )
     show(
         f"Wrote {counted(counts['episodes'], 'episode')} as {counted(counts['samples'], 'sample')} "
         f"({decimal(counts['bytes'])}); left out {len(report.rejections):,} invalid and {counts['skipped']:,} unfit.",
         *map(str, report.folders),
+        *(f"Train with: {command}" for command in report.train_with),
     )
 
 

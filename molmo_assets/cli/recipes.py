@@ -1,6 +1,7 @@
 """The commands that work on a home: demo, run, status, ui and forget."""
 
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -165,7 +166,9 @@ def _show_status(standing: dict[str, Any]) -> None:
         episodes = f"{standing['chosen']:,} chosen; their packages hold {episodes}"
     stages = ", ".join(f"{stage} {done}/{standing['shards']}" for stage, done in standing["stages"].items())
     show(f"  shards    {stages}", f"  episodes  {episodes}")
-    show(*(f"  train on  {folder}" for folder in standing["trainer_folders"]))
+    for part, own in groupby(map(Path, standing["trainer_folders"]), lambda split: split.parent):
+        show(f"  MolmoBot  {part} ({', '.join(split.name for split in own)})")
+    show(*(f"  train     {command}" for command in standing["trainer_commands"] if not standing["exports"]))
     for export in standing["exports"]:
         if not export["folders"]:
             show(f"  export    {export['name']}: NOT UP TO DATE: {export['why_not']}")
@@ -178,4 +181,5 @@ def _show_status(standing: dict[str, Any]) -> None:
             f"  export    {export['name']}: {amounts}{skipped}{missing}",
             *(f"            {f}" for f in export["folders"]),
             *([f"            also at {export['to']}"] if export["to"] else []),
+            *(f"  train     {command}" for command in export["train_with"]),
         )

@@ -108,6 +108,10 @@ class Episode:
     """How many frames each video holds. By default, `frames` and `last_frames` are all."""
     image_points: Callable[[], Sequence[ImagePoints] | None] | None = None
     """Gives them by frame. They are costly to read."""
+    phases: Sequence[str] = ()
+    """By frame, what the policy was doing, such as `grasp`."""
+    base_poses: Floats | None = None
+    """(frames, 7): the robot's base in the world, as xyz and a wxyz quaternion."""
 
     def __post_init__(self) -> None:
         if not self.video_length:

@@ -46,3 +46,13 @@ def intrinsic_matrices(intrinsics: Floats) -> Floats:
     matrices = np.tile(np.eye(3), (len(intrinsics), 1, 1))
     matrices[:, [0, 1, 0, 1], [0, 1, 2, 2]] = intrinsics
     return matrices
+
+
+def euler_xyz(rotations: Floats) -> Floats:
+    """(N, 3, 3) to (N, 3): roll, pitch and yaw, such that R = Rz(yaw) Ry(pitch) Rx(roll)."""
+    (xx, xy, xz), (yx, yy, yz), (zx, _, _) = rotations.transpose(1, 2, 0)
+    yaw = np.arctan2(yx, xx)
+    # Roll is worked out from the yaw as found, so that the two still fit where the pitch is a right angle.
+    cos, sin = np.cos(yaw), np.sin(yaw)
+    roll = np.arctan2(sin * xz - cos * yz, cos * yy - sin * xy)
+    return np.stack([roll, np.arctan2(-zx, np.hypot(xx, yx)), yaw], axis=1)

@@ -30,3 +30,8 @@ def is_gripper(group: str) -> bool:
 
 def is_arm(group: str) -> bool:
     return group.endswith("arm")
+
+
+def measured_joint(robot: str, group: str) -> int | None:
+    """For a group that takes a command of one number: the joint that follows it."""
+    return 0 if is_gripper(group) else {("rby1", "torso"): 1}.get((robot, group))

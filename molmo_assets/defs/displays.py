@@ -17,6 +17,7 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Receipt
 from molmo_assets.engine.shards import Shard
 from molmo_assets.engine.stage import Stage
+from molmo_assets.formats.card import with_data
 from molmo_assets.formats.description import EPISODES_FILE, read_frames
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import read_document
@@ -103,7 +104,7 @@ def _rejections(job: Job, rejected: Sequence[Mapping[str, Any]]) -> dict[str, An
 
 def of_export(job: Job, export: Export, receipt: Receipt) -> dict[str, Any]:
     ready, missing = receipt.counts["shards"], receipt.counts["shards_missing"]
-    contents, openings, ranges, lengths = [], [], [], list[int]()
+    contents, openings, commands, ranges, lengths = [], [], [], [], list[int]()
     for split in receipt.notes["splits"]:
         folder = job.paths.export_folder(export, split)
         lengths += (len(range(0, frames, export.frame_stride)) for frames in read_frames(folder / EPISODES_FILE))
@@ -112,6 +113,8 @@ def of_export(job: Job, export: Export, receipt: Receipt) -> dict[str, Any]:
             amounts = counts["episodes"], counts["frames"], decimal(counts["bytes"])
             contents.append([title, *amounts, _commonest(group["tasks"]), _commonest(group["objects"])])
             openings.append(f"    {load_format(export).opening_code(folder / group['folder'])}")
+            if group["train_with"]:
+                commands.append(f"    {with_data(group['train_with'], folder / group['folder'])}")
             if group["action_names"]:
                 ranges.append(
                     f"**{as_text(title)}**\n\n{action_ranges(group['action_names'], group['stats']['action'])}"
@@ -122,6 +125,7 @@ def of_export(job: Job, export: Export, receipt: Receipt) -> dict[str, Any]:
         "share_of_shards": ready / (ready + missing),
         "steps": None,  # The source's. Beside `frames` they would mislead.
         "contents": _md(table(["folder", "episodes", "frames", "size", "tasks", "objects"], contents)),
+        "train_with": _md("\n".join(commands)) if commands else None,
         "open_with": _md("\n".join(openings)) if openings else None,
         "lengths": _md(length_histogram(lengths, "frames")),
         "action_ranges": _md("\n\n".join(ranges)) if ranges else None,

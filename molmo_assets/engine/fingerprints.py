@@ -6,7 +6,7 @@ from functools import cached_property
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.plugins import plugin_fingerprints
 from molmo_assets.core.user_code import UserCode
-from molmo_assets.formats.registry import format_version
+from molmo_assets.formats.registry import corrections_of, format_version
 from molmo_assets.recipe.settings import Recipe, TrustedMasks
 
 
@@ -42,8 +42,9 @@ class Fingerprints:
         return {
             each.name: fingerprint(
                 format_version(each.format),
-                each.changed(leave_out=("name", "to")),
+                each.changed(leave_out=("name", "to", "private")),
                 self.recipe.cameras,
+                *corrections_of(each),
                 *self.robot_name,
                 *plugin_fingerprints("formats", each.format),
                 *((code.fingerprint, code.options) for code in self.transform_code),

@@ -13,9 +13,10 @@ from molmo_assets.core.episode import Camera, Episode
 from molmo_assets.core.errors import BadEpisode, Reason, UsageError
 from molmo_assets.core.stats import Summaries
 from molmo_assets.core.user_code import UserCodeError, explaining_user_code
-from molmo_assets.core.vectors import RELATIVE_KEYS, Vectors
+from molmo_assets.core.vectors import AXES, RELATIVE_KEYS, Vectors
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.recipe.settings import Export, Settings, options_of
+from molmo_assets.transforms.aligning import aligned_state
 from molmo_assets.transforms.views import CameraView, ExportedEpisode, FrameCache
 from molmo_assets.validation.checks import check_steps
 from molmo_assets.video.container import probe
@@ -23,7 +24,7 @@ from molmo_assets.video.framing import Framing
 from molmo_assets.video.types import Clip
 
 PRIVATE_FOLDER = ".shards"
-"""For files that only `finish` gives their public names. export.json leaves it out."""
+"""For files that only `finish` gives their public names. They lie outside the export, which others may upload."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class Group:
     stats: Summaries
     packs: Callable[[], Iterator[Packed]]
     checksum_of: Callable[[str], Checksum]
-    """Of a file that `pack` wrote."""
+    path_of: Callable[[str], Path]
+    """Both are of a file that `pack` wrote."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ class Format:
     """Whether `frame_stride` drops actions along with their frames."""
     scanned: ClassVar[tuple[str, ...]] = ()
     """Patterns for the files that a trainer finds by looking, and so would read even if they are not ours."""
+    hub_tag: str | None = None
+    """The tag that its reader looks for on the hub."""
 
     def __init__(self, settings: Export) -> None:
         """Raises UsageError, starting with the key at fault, for settings that it cannot follow."""
@@ -128,6 +132,8 @@ class Format:
         self.options: Any = options_of(self.Options, settings.options, "options")
         if self.strides_actions and settings.frame_stride > 1 and settings.action in RELATIVE_KEYS:
             raise UsageError("frame_stride: it would drop steps of a relative action. Use an absolute `action`.")
+        if settings.state == "aligned" and settings.action in AXES:
+            raise UsageError(f"state: `aligned` is of joints, and {settings.action} is not. Use `action: joint_pos`.")
 
     @property
     def decodes(self) -> bool:
@@ -154,7 +160,11 @@ class Format:
                 episode, views, nothing, nothing, stride, dropped_fields=dropped if loses_flow else set()
             )
         action = chosen_vectors(episode.actions, self.settings.action, "actions", Reason.ACTIONS_MISSING)
-        state = chosen_vectors(episode.states, self.settings.state, "states", Reason.STATE_MISSING)
+        is_aligned = self.settings.state == "aligned"
+        state = chosen_vectors(
+            episode.states, "joints" if is_aligned else self.settings.state, "states", Reason.STATE_MISSING
+        )
+        state = aligned_state(state, action, episode.robot) if is_aligned else state
         check_steps(episode, {"action": action, "state": state})
         return ExportedEpisode(
             episode, views, action, state, stride, dropped_fields={*action.warnings, *state.warnings}
@@ -207,6 +217,14 @@ class Format:
     def opening_code(self, folder: Path) -> str:
         """One line of Python that opens a group's folder."""
         return f"import pathlib; files = sorted(pathlib.Path({str(folder)!r}).rglob('*'))"
+
+    def training_command(self, group: Mapping[str, Any]) -> str | None:
+        """For a shell in which DATA is the group's folder. None if the format has no public trainer."""
+        return None
+
+    def training_notes(self, group: Mapping[str, Any]) -> list[str]:
+        """What someone who trains on the group has to know, for its README."""
+        return []
 
     def warnings(self, folder: Path, group: Mapping[str, Any]) -> list[str]:
         """What `verify` should say of a folder whose files are all as they were written."""

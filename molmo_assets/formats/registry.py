@@ -23,12 +23,18 @@ COMMON_KEYS = {
     "resize",
     "crop",
     "to",
+    "private",
     "options",
 }
 
 
 def format_version(name: str) -> int:
     return _LAYOUT_VERSIONS.get(name, 1)
+
+
+def corrections_of(settings: Export) -> list[str]:
+    """Ingredients of a fingerprint, for settings whose files an earlier release wrote wrongly."""
+    return ["DROID's axes"] if settings.preset == "groot" else []
 
 
 def load_format(settings: Export) -> "Format":

@@ -57,6 +57,7 @@ class ConvertReport:
     counts: dict[str, int]
     rejections: list[dict[str, str]]
     warnings: list[str]
+    train_with: list[str]
 
 
 def convert_folder(
@@ -146,7 +147,7 @@ class _Conversion(DirectRunner):
             publish_export(job, export, self.executor, self.progress),
         ]
         warnings = [warning for receipt in receipts for warning in receipt.warnings]
-        return ConvertReport(list(folders), receipts[-1].counts, rejections, warnings)
+        return ConvertReport(list(folders), receipts[-1].counts, rejections, warnings, receipts[-1].notes["train_with"])
 
 
 def _earlier_exports(source: Path, out: Path) -> list[Path]:

@@ -75,6 +75,8 @@ def require_a_fitting_export(source: SourceSettings, export: Export) -> None:
         raise UsageError(
             f"format: {export.format} needs {lacking}, and a {source.format} source has none. Use another format."
         )
+    if export.layout == "action" and "actions" not in offers:
+        raise UsageError(f"layout: a {source.format} source has no actions or states. Use another layout.")
     for key in sorted(export.changed().keys() & {"action", "state", "horizon"} if "actions" not in offers else ()):
         raise UsageError(f"{key}: a {source.format} source has no actions or states. Remove the key.")
     if export.format == "webdataset" and export.latents and export.depth and "depth latents" not in offers:

@@ -147,7 +147,7 @@ def _explain_problems(path: Path, content: bytes, problems: list[ErrorDetails]) 
     lines = []
     # An unknown key often explains a missing one, so it comes first.
     for problem in sorted(problems, key=lambda problem: problem["type"] != "extra_forbidden"):
-        location = [part for part in problem["loc"] if part not in (ANY_ROBOT, "[key]")]
+        location = [part for part in problem["loc"] if part not in (ANY_ROBOT, "[key]", "[list]", "[map]")]
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
         where = f"{path}, line {_line_of(root, location)}: {key}" if location else str(path)
         lines.append(f"{where}: {_explain(problem)}")

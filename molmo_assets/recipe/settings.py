@@ -33,6 +33,7 @@ from molmo_assets.recipe.values import (
     Name,
     OnOrOff,
     Pairs,
+    Parts,
     RepoId,
     Seed,
     Size,
@@ -81,13 +82,20 @@ class SourceSettings(Settings):
     revision: Annotated[StrictStr, Field(min_length=1)] = "main"
     configs: Some[StrictStr] | None = None
     splits: Some[StrictStr] = ("train",)
-    parts: Some[Whole] | None = None
+    parts: Parts | None = None
     max_shards: Count | None = None
     poll_seconds: Count = 30
     settle_seconds: Whole = 60
     robot: Choice[Name] | None = None
     licence: Text | None = None
     credit: Text | None = None
+
+    @property
+    def chosen_configs(self) -> tuple[str, ...] | None:
+        return self.configs or (tuple(self.parts) if isinstance(self.parts, dict) else None)
+
+    def parts_of(self, config: str) -> tuple[int, ...] | None:
+        return self.parts.get(config) if isinstance(self.parts, dict) else self.parts
 
     def identity(self) -> dict[str, Any]:
         """The keys that say which data it is."""
@@ -97,6 +105,9 @@ class SourceSettings(Settings):
     def _has_one_origin(self) -> Self:
         if (self.repo is None) == (self.folder is None):
             raise ValueError("give exactly one of 'repo' and 'folder'.")
+        for config in self.parts if isinstance(self.parts, dict) and self.configs else ():
+            if config not in (self.configs or ()):
+                raise ValueError(f"parts: '{config}' is not among `configs`. Add it there, or leave `configs` out.")
         return self
 
 
@@ -141,7 +152,7 @@ class Export(Settings):
     name: Name
     cameras: Cameras | None = None
     action: Choice[ActionKey] = "joint_pos"
-    state: Choice[Literal["joints", "end_effector"]] = "joints"
+    state: Choice[Literal["joints", "end_effector", "aligned"]] = "joints"
     samples_per_file: Count = 100
     group_by: Many[Choice[Literal["robot", "task", "fps", "cameras"]]] = ()
     frame_stride: Count = 1
@@ -150,6 +161,7 @@ class Export(Settings):
     depth: StrictBool = False
     video: Choice[Literal["copy", "transcode"]] = "copy"
     to: Annotated[StrictStr, Field(min_length=1)] | None = None
+    private: StrictBool = True
     latents: Annotated[Latents | None, OnOrOff] = None
     buffer: Choice[Text] = "-1"
     horizon: Annotated[Count, Field(le=10_000)] = 16
@@ -157,9 +169,10 @@ class Export(Settings):
     quality: Annotated[Count, Field(le=100)] = 90
     check_resolution: Size | None = None
     seed: Seed = 0
-    layout: Choice[Literal["shards", "folder"]] = "shards"
+    layout: Choice[Literal["shards", "folder", "action"]] = "shards"
     version: LeRobotVersion | None = None
-    preset: Choice[Literal["groot"]] | None = None
+    preset: Choice[Literal["groot", "openpi"]] | None = None
+    features: Many[Choice[Literal["intrinsics", "poses", "end_effector", "phase"]]] = ()
     options: dict[str, JsonValue] = {}
 
     @model_validator(mode="before")
@@ -170,6 +183,15 @@ class Export(Settings):
         if isinstance(given, dict) and given.get("name") is None:
             name = str(given.get("format")).lower()
             return given | {"name": name if re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*", name) else "export"}
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _encoded_if_read_at_random(cls, given: Any) -> Any:
+        fields = {"format": given} if isinstance(given, str) else given
+        if isinstance(fields, dict) and fields.get("video") is None:
+            format, layout = (str(fields.get(key)).lower() for key in ("format", "layout"))
+            return fields | {"video": "transcode"} if format == "lerobot" or layout == "action" else given
         return given
 
     @property

@@ -7,9 +7,11 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     ByteSize,
+    Discriminator,
     Field,
     StrictInt,
     StrictStr,
+    Tag,
 )
 
 from molmo_assets.core.errors import suggest
@@ -125,6 +127,11 @@ Choice = Annotated[_T, BeforeValidator(_lower_case)]
 """One of some fixed words, in any letter case."""
 Whole = Annotated[StrictInt, Field(ge=0, le=10**9)]
 Count = Annotated[Whole, Field(ge=1)]
+Parts = Annotated[
+    Annotated[Some[Whole], Tag("[list]")] | Annotated[dict[StrictStr, Some[Whole]], Field(min_length=1), Tag("[map]")],
+    Discriminator(lambda given: "[map]" if isinstance(given, dict) else "[list]"),
+]
+"""For every config, or by config."""
 Bytes = Annotated[ByteSize, Field(gt=0, le=10**18), BeforeValidator(_plain_size)]
 ColumnName = Annotated[StrictStr, AfterValidator(_column_name)]
 Size = Annotated[tuple[int, int], BeforeValidator(_size)]

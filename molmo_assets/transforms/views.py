@@ -17,9 +17,10 @@ from molmo_assets.core.stats import Summaries
 from molmo_assets.core.vectors import Floats, Vectors
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import probe
+from molmo_assets.video.cutting import copy_start
 from molmo_assets.video.decoders import load_decoder
 from molmo_assets.video.depth import check_depth_video, decode_depth
-from molmo_assets.video.encode import h264, write_video
+from molmo_assets.video.encode import RANDOM_READS, h264, write_video
 from molmo_assets.video.framing import Framer, Framing
 from molmo_assets.video.pyav import PyAVDecoder, as_picture
 from molmo_assets.video.types import Clip, Picture
@@ -138,6 +139,13 @@ class CameraView:
             return self.camera.video
         write_video(spare_path, self.pictures("yuv420p"), self.size, fps, h264(keyframe_every))
         return spare_path
+
+    def exact_video(self, path: Path, fps: int, *, transcode: bool) -> Path:
+        """With the exported frames and no others, for a trainer that reads them at random."""
+        is_start = self.framing.changes_nothing and not self.is_trimmed and self.times[-1] == len(self.times) - 1
+        if transcode or not (is_start and copy_start(Clip(self.camera.video), len(self.times), path, fps)):
+            write_video(path, self.pictures("yuv420p"), self.size, fps, RANDOM_READS)
+        return path
 
     def _frames(self, video: Path) -> Iterator[av.VideoFrame]:
         every, wanted = self.frame_cache.frames(video, self.video_length), set(self.times)

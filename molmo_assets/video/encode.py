@@ -25,6 +25,11 @@ def h264(keyframe_every: int) -> Codec:
     return Codec("libx264", "yuv420p", {"crf": "18", "preset": "superfast", "g": str(keyframe_every)})
 
 
+RANDOM_READS = Codec(
+    "libx264", "yuv420p", {"crf": "23", "preset": "superfast", "tune": "fastdecode", "g": "4", "bf": "0"}
+)
+"""For trainers that read one frame at a time, each of which takes decoding from the keyframe before it."""
+
 _X265 = "lossless=1:bframes=0:keyint=8:open-gop=0:info=0:pools=none:frame-threads=1:log-level=none"
 LOSSLESS_12_BIT = Codec("libx265", "gray12le", {"preset": "ultrafast", "x265-params": _X265})
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+from av.bitstream import BitStreamFilterContext
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import BadEpisode, Reason
@@ -33,7 +34,7 @@ def coding_of(clip: Clip) -> Coding:
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is trimmed, so it needs `video: transcode`.")
         codec = stream.codec_context
         setup = fingerprint(codec.name, (codec.extradata or b"").hex())
-        delay = max(index - place for index, place in enumerate(_places(packets)))
+        delay = max(index - place for index, place in enumerate(places_of(packets)))
         return Coding(setup, codec.codec.canonical_name, codec.pix_fmt or "", len(packets), delay)
 
 
@@ -48,11 +49,13 @@ def join(target: Path, clips: Sequence[Clip], fps: int, delay: int) -> None:
             # Only the first clip describes the stream, which takes decoding a picture.
             with open_video(clip, to_decode=not output.streams) as (container, stream):
                 packets = [packet for packet in container.demux(stream) if packet.size]
-                joined = (
-                    output.streams.video[0] if output.streams else output.add_stream_from_template(stream, opaque=True)
-                )
+                if not output.streams:
+                    joined = output.add_stream_from_template(stream, opaque=True)
+                    if stream.codec_context.name == "h264":
+                        # Tools that join files take a packet's length from the rate in the stream's own header.
+                        BitStreamFilterContext(f"h264_metadata=tick_rate={2 * fps}", stream, joined)
             joined.time_base = tick
-            for index, (packet, place) in enumerate(zip(packets, _places(packets), strict=True)):
+            for index, (packet, place) in enumerate(zip(packets, places_of(packets), strict=True)):
                 packet.pts = (before + place) * _TICKS_PER_FRAME
                 packet.dts = (before + index - delay) * _TICKS_PER_FRAME
                 packet.stream, packet.time_base, packet.duration = joined, tick, _TICKS_PER_FRAME
@@ -60,7 +63,7 @@ def join(target: Path, clips: Sequence[Clip], fps: int, delay: int) -> None:
             before += len(packets)
 
 
-def _places(packets: "Sequence[av.Packet[av.VideoStream]]") -> list[int]:
+def places_of(packets: "Sequence[av.Packet[av.VideoStream]]") -> list[int]:
     """For each packet, which frame it shows."""
     place_at = {time: place for place, time in enumerate(sorted(packet.pts or 0 for packet in packets))}
     return [place_at[packet.pts or 0] for packet in packets]

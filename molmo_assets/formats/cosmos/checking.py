@@ -33,6 +33,12 @@ def checks(
     for episode in episodes:
         for key, file in zip(episode["keys"], episode["files"], strict=True):
             held[Path(file)][key] = episode["steps"], episode["frames"]
+    if settings.layout == "action":
+        for file, samples in held.items():
+            ((key, lengths),) = samples.items()
+            videos = [folder / loose_path("video", f"{key}-{name.replace('.', '_')}") for name in group["cameras"]]
+            yield Check([folder / file, *videos], partial(expected.check_annotation, folder, file, lengths))
+        return
     if settings.layout == "folder":
         for key, lengths in (sample for samples in held.values() for sample in samples.items()):
             paths = {name: folder / loose_path(name, key) for name in EXTENSIONS}
@@ -69,6 +75,14 @@ class _Expected:
             metas = json.loads(contents["metas"])
             frames = self.check_sample(key, contents, samples[key])
             expect(f"{key}: nb_frames, height and width", (metas["nb_frames"], metas["height"], metas["width"]), frames)
+
+    def check_annotation(self, folder: Path, file: Path, lengths: _Lengths) -> None:
+        stored = json.loads((folder / file).read_bytes())
+        frames, steps = (len(range(0, length, self.stride)) for length in lengths)
+        shapes = np.shape(stored["state"]), np.shape(stored["continuous_gripper_state"])
+        expect("the shapes of its states", shapes, ((steps, 6), (steps,)))
+        for path in (video["video_path"] for video in stored["videos"]):
+            expect(f"the number of frames in {path}", probe(Clip(folder / path)).frames, frames)
 
     def check_files(self, paths: Mapping[str, Path], lengths: _Lengths) -> None:
         self.check_sample(paths["video"].stem, {name: path.read_bytes() for name, path in paths.items()}, lengths)

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from molmo_assets.formats.base import Check, Mismatch, expect
-from molmo_assets.formats.lerobot import schema
 from molmo_assets.io.parquet import read_table
 from molmo_assets.video.container import open_video
 from molmo_assets.video.types import Clip
@@ -86,8 +85,9 @@ def _check_rows(path: Path, episodes: Sequence[_Row], info: _Row) -> None:
     for name, values in wanted.items():
         if not np.allclose(table[name].to_numpy(), values, rtol=0, atol=TOLERANCE_S):
             raise Mismatch(f"its {name} column does not match the episodes that it should hold")
-    for name in (schema.STATE, schema.ACTION):
-        expect(f"the width of {name}", [np.size(table[name][0].as_py())], info["features"][name]["shape"])
+    for name, feature in info["features"].items():
+        if feature["dtype"] != "video":
+            expect(f"the width of {name}", [np.size(table[name][0].as_py())], feature["shape"])
 
 
 def _check_video(path: Path, spans: Sequence[tuple[float, int]], fps: int, shape: list[int]) -> None:

@@ -1,72 +1,78 @@
 """GR00T: its DROID embodiment for Franka, and `meta/modality.json` for any robot."""
 
-from collections.abc import Sequence
-from itertools import count, groupby
+import hashlib
+import json
+from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from molmo_assets.core.errors import BadEpisode, Reason
-from molmo_assets.core.geometry import rotations_from_wxyz
-from molmo_assets.core.vectors import Floats, Vectors
-from molmo_assets.formats.base import chosen_vectors
-from molmo_assets.transforms.views import ExportedEpisode
-from molmo_assets.validation.checks import check_steps
+from molmo_assets.core.vectors import Vectors
+from molmo_assets.formats import droid
+from molmo_assets.formats.lerobot import schema
 
-SIZE = (180, 320)
-_CLOSED_POSITION, _CLOSED_COMMAND = 0.824033, 255.0
+VIDEO_KEYS = {
+    droid.WRIST: f"{schema.IMAGES}wrist_left",
+    droid.EXTERIOR_1: f"{schema.IMAGES}exterior_1_left",
+    droid.EXTERIOR_2: f"{schema.IMAGES}exterior_2_left",
+}
+OWN_STATS = "meta/relative_stats.json"
+"""GR00T writes it on first use, and never notices that episodes have come or gone."""
 _NAMES = (
     *(f"eef_9d_{axis}" for axis in ("x", "y", "z", "r00", "r01", "r02", "r10", "r11", "r12")),
-    "gripper_position_0",
-    *(f"joint_position_{joint}" for joint in range(7)),
+    droid.GRIPPER_NAME,
+    *droid.JOINT_NAMES,
 )
+_FLANGE_FROM_HAND = np.array([[0, 0, -1], [-1, 0, 0], [0, 1, 0]])
+"""The pre-trained model names the hand's axes in its own way."""
 
 
-def usual_cameras(cameras: Sequence[str]) -> list[str]:
-    """A wrist camera and two others; DROID's own are ZED 2s, so their likenesses come first."""
-    others = sorted((name for name in cameras if "wrist" not in name), key=lambda name: "zed2" not in name)
-    return [name for name in cameras if "wrist" in name][:1] + others[:2]
+def vectors(joints: Vectors, closed: float) -> Vectors:
+    """A state or an action: position, the rotation's first two rows, the gripper, and 7 joints."""
+    values = droid.joints_and_gripper(joints, closed)
+    poses = droid.flange_poses(values[:, :7])
+    rows = (poses[:, :2, :3] @ _FLANGE_FROM_HAND).reshape(-1, 6)
+    columns = np.hstack([poses[:, :3, 3], rows, values[:, 7:], values[:, :7]])
+    return Vectors(columns, _NAMES, filled_rows=joints.filled_rows)
 
 
-def view_names(cameras: Sequence[str]) -> list[str]:
-    wrist, numbers = next((name for name in cameras if "wrist" in name), None), count(1)
-    return ["wrist_left" if name == wrist else f"exterior_{next(numbers)}_left" for name in cameras]
-
-
-def droid_vectors(exported: ExportedEpisode) -> tuple[Vectors, Vectors]:
-    """State and action: position, the rotation's first two rows, the gripper from 0 to 1, and 7 joints."""
-    poses = (
-        chosen_vectors(exported.episode.states, "end_effector", "states", Reason.STATE_MISSING),
-        chosen_vectors(exported.episode.actions, "ee_pose", "actions", Reason.ACTIONS_MISSING),
-    )
-    check_steps(exported.episode, {"end_effector": poses[0], "ee_pose": poses[1]})
-    if (len(exported.state.names), len(exported.action.names), poses[1].names[0]) != (9, 8, "arm_x"):
-        raise BadEpisode(Reason.ACTIONS_MISSING, "it lacks the 7 joints, gripper or arm pose that DROID has.")
-
-    def droid(pose: Floats, joints: Vectors, closed: float) -> Vectors:
-        rows = rotations_from_wxyz(pose[:, 3:7])[:, :2].reshape(-1, 6)
-        values = np.hstack([pose[:, :3], rows, joints.values[:, 7:8] / closed, joints.values[:, :7]])
-        if not np.isfinite(values).all():
-            raise BadEpisode(Reason.NOT_FINITE, "an end effector pose has a quaternion of zeros.")
-        return Vectors(values, _NAMES, filled_rows=joints.filled_rows)
-
-    return droid(poses[0].values, exported.state, _CLOSED_POSITION), droid(
-        poses[1].values, exported.action, _CLOSED_COMMAND
-    )
-
-
-def modality(state_names: Sequence[str], action_names: Sequence[str], video_keys: Sequence[str]) -> dict[str, Any]:
-    return {
-        "state": _slices(state_names),
-        "action": _slices(action_names),
-        "video": {key.rpartition(".")[2]: {"original_key": key} for key in video_keys},
+def documents(features: Mapping[str, Any], stats: Mapping[str, Any]) -> dict[str, Any]:
+    roles = {key: role for role, key in VIDEO_KEYS.items()}
+    videos = (key for key, feature in features.items() if feature["dtype"] == "video")
+    modality = {
+        "state": _slices(features[schema.STATE]["names"]),
+        "action": _slices(features[schema.ACTION]["names"]),
+        "video": {roles.get(key, key.removeprefix(schema.IMAGES)): {"original_key": key} for key in videos},
         "annotation": {
             name: {"original_key": "task_index"} for name in ("language.language_instruction", "human.task_description")
         },
     }
+    # GR00T would rewrite stats that hold anything else, or that lack its marks.
+    floats = {key: feature for key, feature in features.items() if feature["dtype"] == "float32"}
+    marks = {key: _mark(key, feature) for key, feature in floats.items()}
+    return {
+        "meta/modality.json": modality,
+        "meta/stats.json": {key: stats[key] for key in floats} | {"__fingerprints__": marks},
+    }
 
 
-def _slices(names: Sequence[str]) -> dict[str, dict[str, int]]:
+def training_command(robot: str) -> str:
+    embodiment = "OXE_DROID_RELATIVE_EEF_RELATIVE_JOINT"
+    if robot != "franka":
+        embodiment = "NEW_EMBODIMENT --modality-config-path YOUR_CONFIG.py"
+    return (
+        'uv run bash examples/finetune.sh --base-model-path nvidia/GR00T-N1.7-3B --dataset-path "$DATA" '
+        f"--embodiment-tag {embodiment} --output-dir checkpoints"
+    )
+
+
+def _mark(key: str, feature: Mapping[str, Any]) -> str:
+    text = json.dumps({"dtype": feature["dtype"], "feature": key, "shape": feature["shape"]}, separators=(",", ":"))
+    return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def _slices(names: list[str]) -> dict[str, dict[str, int]]:
     slices, start = {}, 0
     for group, members in groupby(names, key=lambda name: name.rpartition("_")[0]):
         slices[group] = {"start": start, "end": (start := start + len(list(members)))}

@@ -1,4 +1,4 @@
-"""The files that describe a whole LeRobot data set: info, tasks, stats, the card, and GR00T's modality."""
+"""The files that describe a whole LeRobot data set: info, tasks, stats, and those of its preset."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,35 +7,13 @@ from typing import Any
 
 import orjson
 import pyarrow as pa
-import yaml
 
 from molmo_assets.formats.base import Group
-from molmo_assets.formats.lerobot import groot, schema
+from molmo_assets.formats.lerobot import groot, openpi, schema
 from molmo_assets.io.documents import write_json
 from molmo_assets.io.files import write_bytes
 from molmo_assets.io.parquet import write_tables
-
-_CARD = """\
----
-{licence_field}task_categories: [robotics]
-tags: [LeRobot, MolmoBot]
-configs:
-- config_name: default
-  data_files: data/*/*.parquet
----
-
-# {title} ({split})
-
-{episodes:,} simulated {robot} episodes with {rows:,} frames, in LeRobot format v{version}, made by molmo-assets.
-
-- `action` at a frame is the action taken from that frame. `meta/info.json` names every dimension.
-- A step is {step_ms:g} ms. LeRobot wants a whole frame rate, so {fps} fps is declared.
-- Episodes that failed their task are included: each episode's `success` is in its metadata.
-
-## Licence and credit
-
-{credit}
-"""
+from molmo_assets.recipe.settings import Export
 
 
 @dataclass(frozen=True)
@@ -45,16 +23,22 @@ class Totals:
     tasks: Sequence[str]
 
 
-def write(group: Group, version: str, videos: Mapping[str, Any], totals: Totals, *, with_modality: bool) -> list[str]:
+def write(group: Group, version: str, features: Mapping[str, Any], totals: Totals, settings: Export) -> list[str]:
     """Returns the files written. info.json comes last, since readers start from it."""
-    kind, true_fps = group.kind, group.kind["fps"][0]
-    fps = schema.declared_fps(true_fps)
+    kind, texts = group.kind, {}
+    videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
     renamed = {schema.STATE if name == "state" else name: summary for name, summary in group.stats.by_name.items()}
-    documents: dict[str, Any] = {
-        "meta/stats.json": {name: schema.stats_of(name, summary, totals.rows) for name, summary in renamed.items()}
+    stats = {
+        key: schema.stats_of(summary, totals.rows, is_video=key in videos)
+        for key, summary in renamed.items()
+        if key in features
     }
-    if with_modality:
-        documents["meta/modality.json"] = groot.modality(kind["state_names"], kind["action_names"], list(videos))
+    documents: dict[str, Any] = {"meta/stats.json": stats}
+    if settings.preset == "groot":
+        documents |= groot.documents(features, stats)
+    if settings.preset == "openpi":
+        documents[openpi.NORM_STATS_FILE] = openpi.norm_stats(group.stats)
+        texts[openpi.CONFIG_FILE] = openpi.config(settings.horizon)
     sizes = {"total_videos": totals.episodes * len(videos), "total_chunks": math.ceil(totals.episodes / schema.CHUNK)}
     documents["meta/info.json"] = {
         "codebase_version": f"v{version}",
@@ -64,28 +48,17 @@ def write(group: Group, version: str, videos: Mapping[str, Any], totals: Totals,
         "total_tasks": len(totals.tasks),
         **(sizes if version == "2.1" else {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}),
         "chunks_size": schema.CHUNK,
-        "fps": fps,
+        "fps": schema.declared_fps(kind["fps"][0]),
         "splits": {"train": f"0:{totals.episodes}"},
         **schema.PATHS[version],
-        "features": schema.features(kind, videos),
+        "features": features,
     }
-    facts = {"robot": kind["robot"], "version": version, "step_ms": 1000 / true_fps, "fps": fps}
-    facts |= _card_terms(group.attribution)
-    card = _CARD.format(title=group.title, split=group.split, episodes=totals.episodes, rows=totals.rows, **facts)
-    write_bytes(group.folder / "README.md", card.encode())
+    for name, text in texts.items():
+        write_bytes(group.folder / name, text)
     tasks = _write_tasks(group, version, totals.tasks)
     for name, document in documents.items():
         write_json(group.folder / name, document)
-    return ["README.md", tasks, *documents]
-
-
-def _card_terms(attribution: Mapping[str, str | None]) -> dict[str, str]:
-    licence, credit = attribution["licence"], attribution["credit"]
-    hub_name = licence and ("odc-by" if licence.upper().startswith("ODC-BY") else licence.lower())
-    return {
-        "licence_field": yaml.safe_dump({"license": hub_name}) if hub_name else "",
-        "credit": credit or licence or "The source states neither.",
-    }
+    return [*texts, tasks, *documents]
 
 
 def _write_tasks(group: Group, version: str, tasks: Sequence[str]) -> str:

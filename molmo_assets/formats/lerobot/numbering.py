@@ -1,6 +1,6 @@
 """Gives the shards' episodes their numbers and public files. A ledger keeps the order, so additions only append."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any
@@ -12,14 +12,19 @@ import pyarrow as pa
 from molmo_assets.core.digests import Checksum, checksum_of
 from molmo_assets.core.errors import UsageError
 from molmo_assets.formats.base import Finished, Group
-from molmo_assets.formats.lerobot import metadata, schema
+from molmo_assets.formats.lerobot import groot, metadata, schema
 from molmo_assets.formats.lerobot.shards import video_name
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.files import link, replacing
 from molmo_assets.io.parquet import read_table, write_tables
+from molmo_assets.recipe.settings import Export
 
 LEDGER = "meta/molmo_assets_ledger.json"
+_SPARE_FRAMES = (
+    "Some of its videos are from release 0.2, with spare frames. LeRobot trains on them, but its merge, upgrade and "
+    "streaming fail. To convert them anew, give the export another `name`."
+)
 _V2_LISTS = ("meta/episodes.jsonl", "meta/episodes_stats.jsonl")
 
 
@@ -35,9 +40,9 @@ class _Numbered:
     frame_in_video: int
 
 
-def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
-    packs = {pack.facts["home"]: pack.facts["videos"] for pack in group.packs()}
-    videos = _same_videos(packs)
+def finish(group: Group, version: str, settings: Export) -> Finished:
+    packs = {pack.facts["home"]: pack.facts for pack in group.packs()}
+    features = _same_features(group, packs.values())
     ledger = read_document(group.folder / LEDGER) or {"generation": 0, "packs": {}, "files": 0, "written": {}}
     published = set(ledger["packs"])
     # A file number is never used twice, so a job that is running never finds other episodes in a video.
@@ -50,7 +55,10 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
         ledger = {"generation": ledger["generation"] + 1, **numbers, "written": {}}
         write_document(group.folder / LEDGER, ledger)
 
-    writer = _Writer(group, version, list(videos), ledger["written"])
+    if settings.preset == "groot" and (added or not ledger["written"]):
+        (group.folder / groot.OWN_STATS).unlink(missing_ok=True)
+    videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
+    writer = _Writer(group, version, videos, ledger["written"])
     with ExitStack() as stack:
         paths = [stack.enter_context(replacing(group.folder / name)) for name in _V2_LISTS if version == "2.1"]
         lists = [stack.enter_context(path.open("wb")) for path in paths]
@@ -61,11 +69,12 @@ def finish(group: Group, version: str, *, with_modality: bool) -> Finished:
             else:
                 writer.write_apart(home, episodes, *lists)
     totals = metadata.Totals(writer.episodes, writer.rows, list(writer.tasks))
-    described = metadata.write(group, version, videos, totals, with_modality=with_modality)
+    described = metadata.write(group, version, features, totals, settings)
     fields = {"generation": ledger["generation"], "version": version, **numbers, "written": writer.written}
     write_document(group.folder / LEDGER, fields)
     files = writer.links | writer.written | dict.fromkeys([*described, *_V2_LISTS[: len(paths)], LEDGER])
-    return Finished(files, {"generation": ledger["generation"], "version": version}, _warnings(group), writer.places)
+    warnings = _warnings(group) + [_SPARE_FRAMES] * any("columns" not in facts for facts in packs.values())
+    return Finished(files, {"generation": ledger["generation"], "version": version}, warnings, writer.places)
 
 
 def _warnings(group: Group) -> list[str]:
@@ -75,14 +84,17 @@ def _warnings(group: Group) -> list[str]:
     return [f"{rounding}. Another frame_stride may fit a whole rate better."] if off > 0.02 else []
 
 
-def _same_videos(packs: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    kinds = {", ".join(f"{key} {video['shape']}" for key, video in videos.items()) for videos in packs.values()}
+def _same_features(group: Group, packs: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    each = (schema.features(group.kind, pack) for pack in packs)
+    kinds = {frozenset(f"{key} {feature['shape']}" for key, feature in own.items()): own for own in each}
     if len(kinds) > 1:
+        shared = frozenset.intersection(*kinds)
+        apart = sorted(", ".join(sorted(kind - shared)) or "neither" for kind in kinds)
         raise UsageError(
-            f"A LeRobot data set has one set of videos, but these episodes have: {'; and '.join(sorted(kinds))}. "
-            "Give the export a `resize`, or remove `depth`."
+            f"A LeRobot data set has one set of features, but these episodes have: {'; and '.join(apart)}. "
+            "Give the export a `resize`, or remove `depth` or `features`."
         )
-    return next(iter(packs.values()))
+    return next(iter(kinds.values()))
 
 
 class _Writer:
@@ -97,7 +109,7 @@ class _Writer:
         self.places: dict[str, tuple[str, int]] = {}
 
     def number(self, home: str) -> Iterator[_Numbered]:
-        path = self.group.folder / home / "episodes.json"
+        path = self.group.path_of(f"{home}/episodes.json")
         if (stored := read_document(path)) is None:
             raise damage_in(path)
         row = frame = 0
@@ -105,7 +117,7 @@ class _Writer:
             task = self.tasks.setdefault(facts["task"], len(self.tasks))
             yield _Numbered(facts, self.episodes, task, self.rows, row, frame)
             self.episodes, self.rows = self.episodes + 1, self.rows + facts["length"]
-            # The video also holds the frames that have no action, and later offsets must count them.
+            # A video from release 0.2 also holds the frames that have no action.
             row, frame = row + facts["length"], frame + facts["video_frames"]
 
     def write_joined(self, home: str, position: int, episodes: list[_Numbered]) -> None:
@@ -158,9 +170,9 @@ class _Writer:
     def _rows_of(self, home: str) -> pa.Table:
         if self._last_read[0] != home:
             name = f"{home}/rows.parquet"
-            if checksum_of(self.group.folder / name) != self.group.checksum_of(name):
-                raise damage_in(self.group.folder / name)
-            self._last_read = home, read_table(self.group.folder / name)
+            if checksum_of(path := self.group.path_of(name)) != self.group.checksum_of(name):
+                raise damage_in(path)
+            self._last_read = home, read_table(path)
         return self._last_read[1]
 
     def _is_written(self, name: str) -> bool:
@@ -177,7 +189,7 @@ class _Writer:
         self.written[name] = checksum_of(self.group.folder / name)
 
     def _link(self, private: str, public: str) -> None:
-        source, target = self.group.folder / private, self.group.folder / public
+        source, target = self.group.path_of(private), self.group.folder / public
         self.links[public] = self.group.checksum_of(private)
         link(source, target, or_else="copy")
 

@@ -24,34 +24,36 @@ PATHS = {
 }
 EPISODES_PATH = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 INDEX_COLUMNS = ("frame_index", "episode_index", "index", "task_index")
+TEXT_FEATURE = {"dtype": "string", "shape": [1], "names": None}
 
 
 def declared_fps(fps: float) -> int:
     return max(1, round(fps))
 
 
-def vector_column(values: NDArray[np.float32]) -> pa.Array:
+def column_of(values: NDArray[Any]) -> pa.Array:
     """LeRobot keeps a feature of shape [1] as a plain column."""
     flat = pa.array(values.ravel())
-    return flat if values.shape[1] == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+    return flat if values.size == len(values) else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
 
 
-def features(kind: Mapping[str, Any], videos: Mapping[str, Any]) -> dict[str, Any]:
-    def vector(names: Sequence[str]) -> dict[str, Any]:
-        return {"dtype": "float32", "shape": [len(names)], "names": list(names)}
+def vector_feature(names: Sequence[str]) -> dict[str, Any]:
+    return {"dtype": "float32", "shape": [len(names)], "names": list(names)}
 
+
+def features(kind: Mapping[str, Any], pack: Mapping[str, Any]) -> dict[str, Any]:
+    usual = {STATE: vector_feature(kind["state_names"]), ACTION: vector_feature(kind["action_names"])}
     return {
-        STATE: vector(kind["state_names"]),
-        ACTION: vector(kind["action_names"]),
-        **videos,
+        **pack.get("columns", usual),  # Release 0.2 had no others.
+        **pack["videos"],
         "timestamp": {"dtype": "float32", "shape": [1], "names": None},
         **{name: {"dtype": "int64", "shape": [1], "names": None} for name in INDEX_COLUMNS},
     }
 
 
-def stats_of(name: str, summary: Summary, frames: int) -> dict[str, Any]:
-    """An image's stats are by channel, in the shape (channels, 1, 1)."""
+def stats_of(summary: Summary, frames: int, *, is_video: bool) -> dict[str, Any]:
+    """A video's stats are by channel, in the shape (channels, 1, 1)."""
     report = summary.report(tuple(QUANTILES))
-    shape = (-1, 1, 1) if name.startswith(IMAGES) else (-1,)
+    shape = (-1, 1, 1) if is_video else (-1,)
     values = {stat: np.reshape(report[stat], shape).tolist() for stat in ("min", "max", "mean", "std", *QUANTILES)}
     return values | {"count": [frames]}

@@ -1,7 +1,8 @@
 """What a shard writes alone: joined videos, and rows and episode facts that have no numbers yet."""
 
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ import pyarrow as pa
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.stats import Summary
+from molmo_assets.core.vectors import Vectors
 from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.base import PRIVATE_FOLDER, Pack, Sample
 from molmo_assets.formats.lerobot import schema
+from molmo_assets.formats.lerobot.features import Column
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.io.documents import write_document
 from molmo_assets.io.parquet import versioned, write_tables
@@ -34,46 +37,60 @@ _DEPTH_INFO = {
     "video.shift": 0.0,
     "video.use_log": False,
 }
-_KEYFRAME_EVERY = 8  # Policies read single frames at random.
-_SAMPLED_PIXELS = 4096
+_SAMPLED_KEYFRAMES, _SAMPLED_PIXELS = 4, 4096
 
 
-def convert(exported: ExportedEpisode, names: Sequence[str], settings: Export, scratch: Scratch) -> Sample:
-    fps = schema.declared_fps(exported.fps)
+def convert(
+    exported: ExportedEpisode,
+    views: Mapping[str, CameraView],
+    columns: Mapping[str, Column],
+    settings: Export,
+    scratch: Scratch,
+) -> Sample:
+    fps, length = schema.declared_fps(exported.fps), exported.frames
+    written = {
+        view.camera.name: view.exact_video(scratch.new_path(), fps, transcode=settings.video == "transcode")
+        for view in exported.views
+    }
     videos: dict[str, tuple[Path, CameraView, bool]] = {}
-    for name, view in zip(names, exported.views, strict=True):
-        video = view.video(
-            scratch.new_path(), fps, transcode=settings.video == "transcode", keyframe_every=_KEYFRAME_EVERY
-        )
-        videos[schema.IMAGES + name] = video, view, False
+    for key, view in views.items():
+        videos[key] = written[view.camera.name], view, False
         if settings.depth and view.camera.depth_video:
-            videos[f"{schema.IMAGES}{name}_depth"] = _depth_video(view, scratch.new_path(), fps), view, True
+            videos[f"{key}_depth"] = _depth_video(view, scratch.new_path(), fps), view, True
 
-    state, action = exported.at_frames(exported.state), exported.at_frames(exported.action)
-    places = np.arange(len(action))[:, None]
-    more = {"timestamp": Summary.of(places / fps), "frame_index": Summary.of(places)}
-    more |= {key: _picture_summary(video, is_depth) for key, (video, _, is_depth) in videos.items()}
-    summaries = {schema.STATE: Summary.of(state), schema.ACTION: Summary.of(action), **more}
+    arrays = {
+        name: column.values.astype(np.float32) if isinstance(column, Vectors) else np.array(column)
+        for name, column in columns.items()
+    }
+    places = np.arange(length)[:, None]
+    summaries = {name: Summary.of(values) for name, values in arrays.items() if values.ndim == 2}
+    summaries |= {"timestamp": Summary.of(places / fps), "frame_index": Summary.of(places)}
+    summaries |= {key: _picture_summary(video, is_depth) for key, (video, _, is_depth) in videos.items()}
     episode = {
         "episode_id": exported.episode.ref.id,
         "task": exported.instruction,
         "success": exported.episode.success,
         "step_ms": round(1000 / exported.fps, 6),
-        "length": len(action),
-        "video_frames": exported.frames,
-        "stats": {name: schema.stats_of(name, summary, len(action)) for name, summary in summaries.items()},
+        "length": length,
+        "video_frames": length,
+        "stats": {name: schema.stats_of(each, length, is_video=name in videos) for name, each in summaries.items()},
     }
-    exported.more_stats.by_name.update(more)
+    exported.more_stats.by_name |= {n: each for n, each in summaries.items() if n not in (schema.STATE, schema.ACTION)}
 
     codings = {key: remux.coding_of(Clip(video)) for key, (video, _, _) in videos.items()}
     features = {key: _feature(view, codings[key], fps, is_depth) for key, (_, view, is_depth) in videos.items()}
+    described = {
+        name: schema.vector_feature(column.names) if isinstance(column, Vectors) else schema.TEXT_FEATURE
+        for name, column in columns.items()
+    }
     members = {
-        "rows": scratch.put(npz_bytes(state=state, action=action)),
+        "rows": scratch.put(npz_bytes(**arrays)),
+        "columns": scratch.put(orjson.dumps(described)),
         "episode": scratch.put(orjson.dumps(episode)),
         "videos": scratch.put(orjson.dumps({key: [features[key], codings[key].delay] for key in videos})),
         **{key: Blob.of_file(video) for key, (video, _, _) in videos.items()},
     }
-    bucket = fingerprint([(key, coding.setup) for key, coding in codings.items()])
+    bucket = fingerprint([(key, coding.setup) for key, coding in codings.items()], list(columns))
     return Sample(exported.episode.ref.id, scratch.put_members(members), bucket)
 
 
@@ -87,8 +104,7 @@ def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool) ->
     tables = []
     for held in members:
         with np.load(io.BytesIO(held["rows"].read())) as rows:
-            columns = {schema.STATE: rows["state"], schema.ACTION: rows["action"]}
-        tables.append(pa.table({name: schema.vector_column(values) for name, values in columns.items()}))
+            tables.append(pa.table({name: schema.column_of(values) for name, values in rows.items()}))
     write_tables(folder / files[0], tables, versioned(tables[0].schema))
     write_document(folder / files[1], {"episodes": [orjson.loads(held["episode"].read()) for held in members]})
 
@@ -98,7 +114,8 @@ def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool) ->
             files.append(f"{home}/{video_name(key, run.start)}")
             clips = [Clip(Path(members[index][key].path)) for index in run]
             remux.join(folder / files[-1], clips, feature["info"]["video.fps"], max(videos[i][key][1] for i in run))
-    return Pack(files, [files[0]] * len(samples), {"home": home, "videos": features})
+    facts = {"home": home, "videos": features, "columns": orjson.loads(members[0]["columns"].read())}
+    return Pack(files, [files[0]] * len(samples), facts)
 
 
 def video_name(key: str, first_episode: int) -> str:
@@ -119,7 +136,7 @@ def _picture_summary(video: Path, is_depth: bool) -> Summary:
     with open_video(Clip(video), to_decode=False) as (container, stream):
         step = max(1, int((stream.codec_context.width * stream.codec_context.height / _SAMPLED_PIXELS) ** 0.5))
         keyframes = [packet for packet in container.demux(stream) if packet.is_keyframe]
-        for packet in (*keyframes, None):
+        for packet in (*keyframes[:: math.ceil(len(keyframes) / _SAMPLED_KEYFRAMES)], None):
             for frame in stream.codec_context.decode(packet):
                 picture = frame.to_ndarray(format="gray12le" if is_depth else "rgb24", threads=1)
                 pixels.append(picture[step // 2 :: step, step // 2 :: step].reshape(-1, 1 if is_depth else 3))

@@ -21,7 +21,7 @@ from molmo_assets.formats.base import Sample
 from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import write_document
-from molmo_assets.pipeline.exporting.owned_files import file_stem, files_lock, note_owned, scratch_folder
+from molmo_assets.pipeline.exporting.owned_files import file_stem, files_lock, note_owned, place_of, scratch_folder
 from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, Packing, convert_episode, pack_samples
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.rejections import Rejections
@@ -217,9 +217,10 @@ class _ShardExport:
 
     def place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:
         note_owned(self.job, self.export, self.shard.split, staged, self.shard)
+        places = {name: place_of(self.job, self.export, self.shard.split, name) for name in staged}
         for name, (path, _) in staged.items():
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(self.folder / name)
+            places[name].parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, places[name])
         groups = {
             name: {"kinds": list(group.kinds), "stats": group.stats.stored(), "packs": group.packs}
             for name, group in self.groups.items()
@@ -240,6 +241,6 @@ class _ShardExport:
         warnings = [f"Export '{self.export.name}' left out {each['detail']}" for each in self.unfit[:_WARNINGS_SHOWN]]
         outputs = by_content(result)
         for name, checksum in files.items():
-            path = self.folder / name
+            path = places[name]
             outputs[path] = Stamp(checksum["bytes"], path.stat().st_mtime_ns, checksum["sha256"])
         return Outcome(counts, outputs, {"content": fingerprint(files)}, warnings)

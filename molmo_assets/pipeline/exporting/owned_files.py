@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -37,6 +38,16 @@ def scratch_folder(job: Job, export: Export, shard: Shard) -> Path:
     return job.paths.export_folder(export, shard.split) / f".converting-{file_stem(shard)}"
 
 
+def place_of(job: Job, export: Export, split: str, name: str) -> Path:
+    """Private files lie beside the split's folder, so that no tool uploads them with it. `convert` removes its own."""
+    root = job.paths.export_folder(export, split)
+    return (_private_root(root) if PRIVATE_FOLDER in name.split("/") and not job.out else root) / name
+
+
+def _private_root(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}")
+
+
 def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard | None = None) -> None:
     """`shard` is None for the files of the fan-in."""
     record = _folder(job, export) / split / (f"{shard.config}-{shard.id:05d}.json" if shard else "published.json")
@@ -59,11 +70,12 @@ def adopt_published_files(job: Job, export: Export) -> None:
         is_ours = (document.get("name"), document.get("split")) == (export.name, split)
         if not is_ours and all(shard.split != split for shard in job.listed):
             continue
-        private = (path for below in ("", "*/") for path in folder.glob(f"{below}{PRIVATE_FOLDER}/*/*"))
         retired = (
             path.parent.parent / path.name for below in ("", "*/") for path in folder.glob(f"{below}{RETIRED_FOLDER}/*")
         )
-        found = {path.relative_to(folder).as_posix() for path in (*private, *retired)}
+        found = {path.relative_to(folder).as_posix() for path in retired}
+        for root, below in product((folder, _private_root(folder)), ("", "*/")):
+            found |= {path.relative_to(root).as_posix() for path in root.glob(f"{below}{PRIVATE_FOLDER}/*/*")}
         found |= listed_files(folder) if is_ours else set()
         found.difference_update(*(placed["files"] for placed in _records(job, export, split).values()))
         if found or is_ours:
@@ -139,8 +151,10 @@ def _retire(
         # Only ShardDataset knows to look for a tar in the retired folder.
         if time.time() - since[name] >= grace_s or (is_found and not name.endswith(".tar")):
             del since[name]
-            _remove_with_empty_folders(folder, name)
-            _remove_with_empty_folders(folder, _retired(name))
+            remove_with_empty_folders(folder, name)
+            remove_with_empty_folders(folder, _retired(name))
+            if place_of(job, export, record.parent.name, name) != folder / name:
+                remove_with_empty_folders(folder.parent, f"{_private_root(folder).name}/{name}")
         elif is_found:
             with suppress(FileNotFoundError):
                 (folder / _retired(name)).parent.mkdir(exist_ok=True)
@@ -163,7 +177,7 @@ def _retired(name: str) -> str:
     return str(PurePosixPath(name).with_name(RETIRED_FOLDER) / PurePosixPath(name).name)
 
 
-def _remove_with_empty_folders(folder: Path, name: str) -> None:
+def remove_with_empty_folders(folder: Path, name: str) -> None:
     (folder / name).unlink(missing_ok=True)
     with suppress(OSError):
         for parent in PurePosixPath(name).parents[:-1]:

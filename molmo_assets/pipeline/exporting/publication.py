@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from molmo_assets.core.plugins import BUILT_IN
 from molmo_assets.core.stats import Summaries
 from molmo_assets.engine.job import Job
 from molmo_assets.formats.base import PRIVATE_FOLDER, Group, Packed
+from molmo_assets.formats.card import CARD_FILE, write_card
 from molmo_assets.formats.description import (
     CONVENTIONS,
     EPISODES_FILE,
@@ -28,7 +29,7 @@ from molmo_assets.formats.registry import format_version, load_format
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.parquet import table_writer
-from molmo_assets.pipeline.exporting.owned_files import note_owned
+from molmo_assets.pipeline.exporting.owned_files import note_owned, place_of
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan
 from molmo_assets.recipe.settings import Export
@@ -58,8 +59,8 @@ class _Contents:
         self.tasks[episode["task_type"] or "unknown"] += 1
         self.objects[episode["object"] or "unknown"] += 1
 
-    def report(self, size: int) -> dict[str, Any]:
-        counts = {"episodes": self.episodes, "frames": self.frames, "bytes": size}
+    def report(self) -> dict[str, Any]:
+        counts = {"episodes": self.episodes, "frames": self.frames}
         by_name = {"tasks": self.tasks, "objects": self.objects}
         return {"counts": counts} | {name: dict(sorted(found.items())) for name, found in by_name.items()}
 
@@ -74,6 +75,7 @@ class Publication:
         self.ready = [each for each in shards if export.shards_asset in each.done]
         self.missing = [each.shard.key for each in shards if export.shards_asset not in each.done]
         self.states_lengths = bool(job.recipe.transforms) or job.recipe.source.format not in BUILT_IN["sources"]
+        self.title = job.recipe.name if export.name == export.format else export.name
         self.packed: dict[str, Checksum] = {}
         self.written: dict[str, Checksum | None] = {}
         self.places: dict[str, tuple[str, int]] = {}
@@ -85,6 +87,10 @@ class Publication:
         for result in self.results():
             for pack in result["groups"].get(group, {}).get("packs", ()):
                 yield Packed(pack["bucket"], pack["facts"], pack["samples"])
+
+    def path_of(self, name: str) -> Path:
+        path = place_of(self.job, self.export, self.split, name)
+        return self.folder / name if not path.exists() and (self.folder / name).exists() else path  # As 0.2 had it.
 
     def write(self) -> dict[str, Any]:
         kinds: dict[str, dict[EpisodeSchema, None]] = defaultdict(dict)
@@ -127,11 +133,14 @@ class Publication:
         warnings: list[str] = sorted(dropped_fields)
         groups = [self.finish_group(name, list(kinds[name]), stats[name], warnings) for name in sorted(kinds)]
         self.write_episodes()
+        for name, group in zip(sorted(kinds), groups, strict=True):
+            group |= contents[name].report()
+        self.write_cards(groups)
         files = {name: checksum for name, checksum in self.packed.items() if PRIVATE_FOLDER not in name.split("/")}
         files |= {name: checksum or checksum_of(self.folder / name) for name, checksum in self.written.items()}
         for name, group in zip(sorted(kinds), groups, strict=True):
             own = (file for path, file in files.items() if path.startswith(f"{name}/" if name else ""))
-            group |= contents[name].report(sum(file["bytes"] for file in own))
+            group["counts"]["bytes"] = sum(file["bytes"] for file in own)
         counts["frames"] = sum(each.frames for each in contents.values())
         if not counts["episodes"]:
             warnings.append(f"It is empty: no episode {'fits `select`' if chooses_none else 'could be exported'}.")
@@ -196,20 +205,29 @@ class Publication:
         finished = self.format.finish(
             Group(
                 folder=self.folder / name,
-                title=self.job.recipe.name if self.export.name == self.export.format else self.export.name,
+                title=self.title,
                 split=self.split,
                 kind=kind,
                 attribution=self.attribution,
                 stats=stats,
                 packs=lambda: self.packs(name),
                 checksum_of=lambda path: self.packed[within(path)],
+                path_of=lambda path: self.path_of(within(path)),
             )
         )
         note_owned(self.job, self.export, self.split, map(within, finished.files))
         self.written |= {within(path): checksum for path, checksum in finished.files.items()}
         self.places |= finished.places
         warnings += [f"{name}: {warning}" if name else warning for warning in finished.warnings]
-        return {"folder": name or ".", **kind, **finished.facts, "stats": stats.report()}
+        group = {"folder": name or ".", **kind, **finished.facts}
+        return group | {"train_with": self.format.training_command(group), "stats": stats.report()}
+
+    def write_cards(self, groups: list[dict[str, Any]]) -> None:
+        """One for the split, and one for each group, which is a data set that may be passed on alone."""
+        for name, own in ({each["folder"]: [each | {"folder": "."}] for each in groups} | {".": groups}).items():
+            if write_card(self.folder / name, f"{self.title} ({self.split})", own, self.format, self.attribution):
+                self.written[path := str(PurePosixPath(name, CARD_FILE))] = None
+                note_owned(self.job, self.export, self.split, [path])
 
     def write_episodes(self) -> None:
         schema = TRANSFORMED_EPISODES if self.states_lengths else EXPORTED_EPISODES

@@ -13,6 +13,7 @@ from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_size_and_time
+from molmo_assets.formats.card import with_data
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting import owned_files
@@ -87,6 +88,7 @@ def _publish(
     require_no_loss(job, export, shards)
     owned_files.adopt_published_files(job, export)
     counts, outputs, remarks, complete = Counter[str](), list[Path](), list[tuple[str, str]](), dict[str, bool]()
+    commands: list[str] = []
     for split in sorted({each.shard.split for each in shards if export.shards_asset in each.done}):
         publication = Publication(job, export, split, [each for each in shards if each.shard.split == split])
         document = publication.write()
@@ -94,6 +96,11 @@ def _publish(
         outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
         remarks += [(f"{export.name}/{split}", warning) for warning in document["warnings"]]
         complete[split] = document["complete"]
+        commands += [
+            with_data(group["train_with"], publication.folder / group["folder"])
+            for group in document["groups"]
+            if group["train_with"] and (split == "train" or "train" not in job.recipe.source.splits)
+        ]
     warnings = _once_for_each_kind(remarks)
     for split in sorted({*complete, *owned_files.owned_splits(job, export)}):
         if split not in complete:
@@ -108,7 +115,8 @@ def _publish(
     if export.to:
         warnings += _mirror(job, export, complete, counts, progress)
     totals = {**counts, "shards": ready, "shards_missing": len(shards) - ready}
-    return Outcome(totals, stamps, {"splits": list(complete), "scanned": load_format(export).scanned}, warnings)
+    notes = {"splits": list(complete), "scanned": load_format(export).scanned, "train_with": commands}
+    return Outcome(totals, stamps, notes, warnings)
 
 
 def _once_for_each_kind(remarks: list[tuple[str, str]]) -> list[str]:

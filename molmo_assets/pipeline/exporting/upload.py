@@ -145,7 +145,9 @@ class _Mirror:
                     raise MolmoAssetsError(f"{folder / EXPORT_FILE} lists {name}, outside it. Export it again.")
                 if PurePosixPath(name).name == "wdinfo.json":
                     wdinfo = orjson.loads(_unchanged(folder / name, files[name]).read_bytes())
-                    rewritten[name] = json_bytes(wdinfo | {"root": str((target / name).parent)})
+                    root = str((target / name).parent)
+                    # Cosmos takes the bucket from its own config.
+                    rewritten[name] = json_bytes(wdinfo | {"root": root.split("/", 3)[3] if target.is_s3 else root})
                     files[name] = checksum_of_bytes(rewritten[name])
         document["counts"]["bytes"] = sum(file["bytes"] for file in files.values())
         document |= {"recipe": recipe} if recipe else {}

@@ -21,7 +21,7 @@ from molmo_assets.sources.packages import Package
 def list_packages(job: Job, shard: Shard) -> Receipt:
     def work(step: Step) -> Outcome:
         rows = read_table(job.paths.manifest_file(shard))
-        rows = in_parts(rows.filter(pc.field("shard_id") == shard.id), job.recipe.source.parts)
+        rows = in_parts(rows.filter(pc.field("shard_id") == shard.id), job.recipe.source.parts_of(shard.config))
         packages = packages_of(rows, shard.config, shard.split)
         write_document(step.file("packages.json"), {"packages": packages})
         counts = {
@@ -44,7 +44,7 @@ def every_package(job: Job, only: tuple[str, str] | None = None) -> Iterator[tup
         if only not in (None, (config, split)):
             continue
         own = list(shards)
-        rows = in_parts(read_table(job.paths.manifest_file(own[0])), job.recipe.source.parts)
+        rows = in_parts(read_table(job.paths.manifest_file(own[0])), job.recipe.source.parts_of(shard.config))
         packages = by_shard(packages_of(rows, config, split))
         yield from ((shard, packages[shard.id]) for shard in own)
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -81,7 +82,7 @@ def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None, keep: bo
         release = Release(hub, commit)
         commercial = _commercial_list(home, recipe, release) if recipe.select.commercial_only else None
         manifests = {}
-        for pair in release.choose(source.configs, source.splits):
+        for pair in release.choose(source.chosen_configs, source.splits):
             manifests[pair] = name = fingerprint([file.content for file in release.manifests[pair]])
             if not _is_stored(home, name):
                 _store_manifest(home, name, release.manifest(*pair))
@@ -127,7 +128,7 @@ def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, sett
     waiting = {shard: own for shard, own in known if any(package.path in found.unsettled for package in own)}
     contents = {shard.key: shard.content for shard in waiting}
     houses = found.packages | {(s.config, s.split): found.packages[s.config, s.split] for s in waiting}
-    wanted = choose_splits(houses, recipe.source.configs, recipe.source.splits, str(folder))
+    wanted = choose_splits(houses, recipe.source.chosen_configs, recipe.source.splits, str(folder))
     sizes = {"/".join(pair): math.ceil(len(houses[pair]) / HOUSES_PER_BUCKET) for pair in wanted}
     if earlier and waiting:  # More buckets would move its houses.
         sizes |= earlier.store.buckets
@@ -158,14 +159,18 @@ def _store_manifest(home: Home, name: str, rows: pa.Table) -> None:
 def _shards(
     home: Home, recipe: Recipe, manifests: _Manifests, identify: Callable[[list[Package]], HubFile]
 ) -> Iterator[Shard]:
-    offered_parts = set()
+    source, offered_parts = recipe.source, defaultdict[str, set[int]](set)
     for (config, split), name in manifests.items():
         rows = read_table(manifest_file(home, name))
-        offered_parts.update(rows["part"].unique().to_pylist())
-        shards = by_shard(packages_of(in_parts(rows, recipe.source.parts), config, split))
+        offered_parts[config].update(rows["part"].unique().to_pylist())
+        shards = by_shard(packages_of(in_parts(rows, source.parts_of(config)), config, split))
         for shard_id, packages in list(shards.items())[: recipe.source.max_shards]:
             file = identify(packages)
             listed = fingerprint([(each.path, each.part, each.offset, each.size) for each in packages])
             size = sum(package.size for package in packages)
             yield Shard(config, split, shard_id, file.content, file.size, name, listed, len(packages), size)
-    require_parts(recipe.source.parts, offered_parts)
+    if isinstance(source.parts, dict):
+        for config, offered in offered_parts.items():
+            require_parts(source.parts_of(config), offered, config)
+    else:
+        require_parts(source.parts, set().union(*offered_parts.values()))

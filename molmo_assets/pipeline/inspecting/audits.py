@@ -30,7 +30,7 @@ WHERE t.split = 'train' AND v.split <> 'train' AND v.valid AND t.valid ORDER BY 
 
 def packages_against_manifest(job: Job, shard: Shard) -> list[str]:
     rows = read_table(job.paths.manifest_file(shard))
-    rows = in_parts(rows.filter(pc.field("shard_id") == shard.id), job.recipe.source.parts)
+    rows = in_parts(rows.filter(pc.field("shard_id") == shard.id), job.recipe.source.parts_of(shard.config))
     listed = packages_of(rows, shard.config, shard.split)
     due = chosen_packages(job, shard) if job.recipe.select.is_used else listed
     if job.is_folder:

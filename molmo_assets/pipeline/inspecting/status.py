@@ -11,6 +11,7 @@ from molmo_assets.pipeline.inspecting.status_cache import COUNTED, split_statuse
 from molmo_assets.pipeline.planning import States, catalog_share, is_in_catalog, plan, selection_step
 from molmo_assets.pipeline.rejections import why_nothing_is_kept
 from molmo_assets.recipe.settings import Export, Recipe
+from molmo_assets.sources.molmobot.trainer.command import trainer_commands
 
 _MOST_PACKAGES_LOOKED_AT = 5000
 """For more, looking at every raw file takes too long. `plan` and `run` always do."""
@@ -53,6 +54,7 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         "reasons": dict(reasons.most_common()),
         "failures": failures,
         "trainer_folders": [str(job.trainer_folder / name) for name in folders if is_merged],
+        "trainer_commands": trainer_commands([job.trainer_folder / name for name in folders if is_merged]),
         "exports": exports,
     }
 
@@ -70,6 +72,7 @@ def _export(job: Job, export: Export, standing: Standing) -> dict[str, Any]:
     folders = [str(job.paths.export_folder(export, split)) for split in receipt.notes["splits"]] if receipt else []
     is_complete = receipt is not None and not receipt.counts["shards_missing"]
     facts = {"name": export.name, "format": export.format, "complete": is_complete, "folders": folders, "to": export.to}
+    facts["train_with"] = receipt.notes["train_with"] if receipt else []
     return (
         facts | {"up_to_date": not standing.why_not, "why_not": standing.why_not} | (receipt.counts if receipt else {})
     )

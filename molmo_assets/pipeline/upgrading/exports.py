@@ -17,8 +17,10 @@ from molmo_assets.engine.receipts import Outcome, Step, by_content
 from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.grouping import EpisodeSchema
 from molmo_assets.io.documents import is_outdated, read_document, write_document
+from molmo_assets.io.files import link
 from molmo_assets.io.tars import read_tar
 from molmo_assets.pipeline.exporting.export import CONVERSION_TIMEOUT_S, conversion_of
+from molmo_assets.pipeline.exporting.owned_files import place_of, remove_with_empty_folders
 from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, converted
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.planning import ShardPlan
@@ -75,7 +77,15 @@ def upgrade_export(context: Context, export: Export, shard: Shard, step: Step, d
         result["episodes"].get(row["episode_id"], {})["object"] = row["object"]
     write_document(step.file("result.json"), result)
     outputs |= by_content(step.file("result.json"))
+    folder = context.job.paths.export_folder(export, shard.split)
+    places = {name: place_of(context.job, export, shard.split, name) for name in result["files"]}
+    moved = [name for name, place in places.items() if place != folder / name and folder / name in outputs]
+    for name in moved:
+        link(folder / name, places[name], or_else="copy")
+        outputs[places[name]] = outputs.pop(folder / name)
     step.record(Outcome(receipt.counts, outputs, notes, receipt.warnings), receipt.seconds)
+    for name in moved:
+        remove_with_empty_folders(folder, name)
 
 
 def _summaries(result: _Result) -> Iterator[Summary]:

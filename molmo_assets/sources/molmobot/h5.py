@@ -23,7 +23,7 @@ from molmo_assets.sources.molmobot.intrinsics import StoredIntrinsics
 from molmo_assets.sources.molmobot.json_rows import parse_rows, stored_text
 from molmo_assets.sources.molmobot.layout import DEPTH_SUFFIX, BatchFile
 from molmo_assets.sources.molmobot.log import GroupRow, Log
-from molmo_assets.sources.molmobot.scenes import parse_scene_fields, scene_of
+from molmo_assets.sources.molmobot.scenes import parse_scene_fields, phase_names, scene_of
 
 MASK = "valid_traj_mask"
 SHIPPED_MASK = "shipped_valid_traj_mask"
@@ -136,6 +136,8 @@ class Trajectory:
                 qvel=qvel,
                 stored_actions=actions,
                 end_effectors=self._end_effectors(),
+                base_poses=self._poses("robot_base_pose"),
+                phases=self._phases(),
             )
 
     @cached_property
@@ -299,13 +301,22 @@ class Trajectory:
             world_from_camera=self._matrices(name, "cam2world_gl", (4, 4)),
         )
 
+    def _extra(self, name: str, *row_shape: int) -> NDArray[Any] | None:
+        """None unless it is as expected, since most training needs none of these."""
+        stored = self.group.get(f"obs/extra/{name}")
+        fits = isinstance(stored, h5py.Dataset) and stored.shape == (self.steps, *row_shape)
+        return np.asarray(stored[()]) if fits and stored.dtype.kind in "fiu" else None
+
+    def _poses(self, name: str) -> Floats | None:
+        return None if (stored := self._extra(name, 7)) is None else stored.astype(np.float64)
+
+    def _phases(self) -> list[str]:
+        numbers = self._extra("policy_phase")
+        return [] if numbers is None else phase_names(self.scene_fields, numbers.tolist())
+
     def _end_effectors(self) -> dict[str, Floats]:
-        stored = {name: self.group.get(f"obs/extra/{name}") for name in _END_EFFECTORS}
-        poses = {
-            name.removesuffix("_pose"): np.asarray(dataset[()], dtype=np.float64)
-            for name, dataset in stored.items()
-            if isinstance(dataset, h5py.Dataset) and dataset.shape == (self.steps, 7) and dataset.dtype.kind in "fiu"
-        }
+        stored = {name.removesuffix("_pose"): self._poses(name) for name in _END_EFFECTORS}
+        poses = {name: found for name, found in stored.items() if found is not None}
         if "tcp" in poses and (self.robot == "rby1" or "left_tcp" in poses):
             poses = {"left_tcp": poses.pop("tcp")} | poses  # It is the left hand's, whichever arm does the work.
         return poses

@@ -43,6 +43,8 @@ class Log:
     """T rows for each action key, as logged: use `actions`."""
     end_effectors: Mapping[str, Floats]
     """(T, 7) by name: xyz and a wxyz quaternion, in the robot's base frame."""
+    base_poses: Floats | None = None
+    phases: Sequence[str] = ()
 
     def actions(self, key: str) -> Sequence[GroupRow]:
         """T - 2 rows; row t is the action taken from frame t."""

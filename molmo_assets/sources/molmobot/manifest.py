@@ -58,11 +58,11 @@ def choose_splits(
     return [pair for pair in pairs if splits is None or pair[1] in splits]
 
 
-def require_parts(parts: Collection[int] | None, offered: Collection[int]) -> None:
+def require_parts(parts: Collection[int] | None, offered: Collection[int], holder: str = "what was chosen") -> None:
     for part in parts or ():
         if part not in offered:
             choices = ", ".join(map(str, sorted(offered)))
-            raise NotOffered("parts", f"there is no part {part} in what was chosen. Choose from: {choices}.")
+            raise NotOffered("parts", f"there is no part {part} in {holder}. Choose from: {choices}.")
 
 
 class Release:

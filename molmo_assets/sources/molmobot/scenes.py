@@ -1,7 +1,7 @@
 """`obs_scene`: one JSON object about the task, any field of which may be absent or odd."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from molmo_assets.core.episode import Scene
@@ -39,6 +39,15 @@ def scene_of(fields: Mapping[str, Any]) -> Scene:
         receptacle_id=asset_of(receptacle),
         object_phrases=phrases,
     )
+
+
+def phase_names(fields: Mapping[str, Any], numbers: Iterable[float]) -> list[str]:
+    """Each policy numbers its phases in its own way, so only the names can be compared."""
+    stated = fields.get("policy_phases")
+    names = (
+        {number: _text(name) for name, number in stated.items() if _is_number(number)} if type(stated) is dict else {}
+    )
+    return [(names.get(number) or "unknown").lower() for number in numbers]
 
 
 def _is_number(value: Any) -> bool:

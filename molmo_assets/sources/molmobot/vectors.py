@@ -202,4 +202,6 @@ def episode_of(log: Log) -> Episode:
         robot=log.robot,
         scene=log.scene,
         success=log.success,
+        phases=log.phases,
+        base_poses=None if log.base_poses is None else _continuous(log.base_poses),
     )

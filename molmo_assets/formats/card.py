@@ -1,0 +1,60 @@
+"""A data set's README, which is also its card on the hub."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from molmo_assets.formats.base import Format
+from molmo_assets.io.files import write_bytes
+
+CARD_FILE = "README.md"
+_MARK = "made by molmo-assets"
+_FOR_ALL = (
+    "The action at a frame is the one taken from that frame.",
+    "Episodes that failed their task may be included: `episodes.parquet` has each one's `success`.",
+)
+_Group = Mapping[str, Any]
+"""A group's entry in export.json."""
+
+
+def write_card(
+    folder: Path, title: str, groups: Sequence[_Group], format: Format, attribution: Mapping[str, str | None]
+) -> bool:
+    """False if the user has put a README of their own there, which stays."""
+    if (path := folder / CARD_FILE).is_file() and _MARK.encode() not in path.read_bytes():
+        return False
+    licence, is_lerobot = attribution["licence"], format.settings.format == "lerobot"
+    fields: dict[str, Any] = {"task_categories": ["robotics"], "tags": ["LeRobot"] * is_lerobot + ["molmo-assets"]}
+    if licence:
+        fields["license"] = "odc-by" if licence.upper().startswith("ODC-BY") else licence.lower()
+    if is_lerobot and [group["folder"] for group in groups] == ["."]:
+        fields["configs"] = [{"config_name": "default", "data_files": "data/*/*.parquet"}]
+    parts = [
+        f"---\n{yaml.safe_dump(fields)}---",
+        f"# {title}",
+        f"A {format.settings.format} data set, {_MARK}. {' '.join(_FOR_ALL)}",
+        *(_section(group, format) for group in groups),
+        f"## Licence and credit\n\n{attribution['credit'] or licence or 'The source states neither.'}",
+    ]
+    write_bytes(path, ("\n\n".join(parts) + "\n").encode())
+    return True
+
+
+def with_data(command: str, folder: PurePosixPath | Path) -> str:
+    return f"DATA={shlex.quote(str(folder))}; {command}"
+
+
+def _section(group: _Group, format: Format) -> str:
+    folder, counts = PurePosixPath("/path/to/this/folder", group["folder"]), group["counts"]
+    command = format.training_command(group)
+    code = f"sh\n{with_data(command, folder)}" if command else f"python\n{format.opening_code(Path(folder))}"
+    notes = [
+        f"{counts['episodes']:,} {group['robot']} episodes with {counts['frames']:,} frames.",
+        f"Cameras: {', '.join(group['cameras'])}.",
+        *format.training_notes(group),
+    ]
+    heading = "Train on it" if group["folder"] == "." else f"Train on {group['folder']}"
+    return f"## {heading}\n\n```{code}\n```\n\n" + "\n".join(f"- {note}" for note in notes)

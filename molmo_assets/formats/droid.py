@@ -1,0 +1,67 @@
+"""The conventions of DROID, the real Franka data that pre-trained policies know."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from molmo_assets.core.errors import BadEpisode, Reason
+from molmo_assets.core.vectors import Floats, Vectors
+
+SIZE = (180, 320)
+WRIST, EXTERIOR_1, EXTERIOR_2 = "wrist_image_left", "exterior_image_1_left", "exterior_image_2_left"
+JOINT_NAMES = tuple(f"joint_position_{joint}" for joint in range(7))
+GRIPPER_NAME = "gripper_position_0"
+CLOSED_POSITION, CLOSED_COMMAND = 0.824033, 255.0
+_ARM_AND_GRIPPER = (*(f"arm_{joint}" for joint in range(7)), "gripper_0")
+# Franka's modified Denavit-Hartenberg table, with the flange last: a and d in metres, and alpha in right angles.
+_LINKS = (
+    (0, 0.333, 0),
+    (0, 0, -1),
+    (0, 0.316, 1),
+    (0.0825, 0, 1),
+    (-0.0825, 0.384, -1),
+    (0, 0, 1),
+    (0.088, 0, 1),
+    (0, 0.107, 0),
+)
+
+
+def is_on_wrist(camera: str) -> bool:
+    return "wrist" in camera.lower()
+
+
+def rank_of(camera: str) -> tuple[bool, bool, str]:
+    """Exterior cameras first. DROID's are ZED 2s, so their likenesses lead."""
+    return is_on_wrist(camera), "zed2" not in camera, camera
+
+
+def cameras_by_role(cameras: Iterable[str]) -> dict[str, str]:
+    ranked = sorted(cameras, key=rank_of)
+    wrists, exteriors = [name for name in ranked if is_on_wrist(name)], [n for n in ranked if not is_on_wrist(n)]
+    if not (wrists and exteriors):
+        lacking = "an exterior camera" if wrists else "a camera with 'wrist' in its name"
+        raise BadEpisode(Reason.CAMERA_MISSING, f"the preset needs {lacking} beside {', '.join(ranked)}.")
+    return {WRIST: wrists[0], **dict(zip((EXTERIOR_1, EXTERIOR_2), exteriors, strict=False))}
+
+
+def joints_and_gripper(vectors: Vectors, closed: float) -> Floats:
+    """(steps, 8), with the gripper from 0, which is open, to 1."""
+    if vectors.names[:8] != _ARM_AND_GRIPPER:
+        raise BadEpisode(Reason.ACTIONS_MISSING, "it lacks the 7 joints and the gripper that DROID has.")
+    return np.hstack([vectors.values[:, :7], (vectors.values[:, 7:8] / closed).clip(0, 1)])
+
+
+def flange_poses(joints: Floats) -> Floats:
+    """(steps, 7) to (steps, 4, 4). DROID's end effector is the flange, seen from the arm's own base."""
+    poses = np.tile(np.eye(4), (len(joints), 1, 1))
+    zero, one = np.zeros(len(joints)), np.ones(len(joints))
+    for (a, d, turn), angle in zip(_LINKS, [*joints.T, zero], strict=True):
+        cos, sin, level = np.cos(angle), np.sin(angle), 1 - abs(turn)
+        rows = [
+            [cos, -sin, zero, a * one],
+            [sin * level, cos * level, -turn * one, -d * turn * one],
+            [sin * turn, cos * turn, level * one, d * level * one],
+            [zero, zero, zero, one],
+        ]
+        poses = poses @ np.array(rows).transpose(2, 0, 1)
+    return poses
