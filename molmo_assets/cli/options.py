@@ -25,7 +25,7 @@ DecoderOption = Annotated[
     typer.Option(case_sensitive=False, help="auto is pyav."),
 ]
 
-_MOST_VALUES = {"--cameras": math.inf, "--keys": math.inf, "--group-by": math.inf, "--check-visibility": 2}
+_MOST_VALUES = dict.fromkeys(("--cameras", "--keys", "--group-by", "--features"), math.inf) | {"--check-visibility": 2}
 
 
 def repeat_flags(arguments: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """A data set's README, which is also its card on the hub."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,8 @@ from molmo_assets.io.files import write_bytes
 
 CARD_FILE = "README.md"
 _MARK = "made by molmo-assets"
+_HUB_LICENCES = re.compile(r"odc-by|(odbl|mit|apache-2\.0|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0)$")
+"""The hub refuses a card with a licence that it does not know."""
 _FOR_ALL = (
     "The action at a frame is the one taken from that frame.",
     "Episodes that failed their task may be included: `episodes.parquet` has each one's `success`.",
@@ -29,15 +32,16 @@ def write_card(
     licence, is_lerobot = attribution["licence"], format.settings.format == "lerobot"
     fields: dict[str, Any] = {"task_categories": ["robotics"], "tags": ["LeRobot"] * is_lerobot + ["molmo-assets"]}
     if licence:
-        fields["license"] = "odc-by" if licence.upper().startswith("ODC-BY") else licence.lower()
+        fields["license"] = known[0] if (known := _HUB_LICENCES.match(licence.lower())) else "other"
     if is_lerobot and [group["folder"] for group in groups] == ["."]:
         fields["configs"] = [{"config_name": "default", "data_files": "data/*/*.parquet"}]
+    terms = "\n\n".join(filter(None, [licence, attribution["credit"]]))
     parts = [
         f"---\n{yaml.safe_dump(fields)}---",
         f"# {title}",
         f"A {format.settings.format} data set, {_MARK}. {' '.join(_FOR_ALL)}",
         *(_section(group, format) for group in groups),
-        f"## Licence and credit\n\n{attribution['credit'] or licence or 'The source states neither.'}",
+        f"## Licence and credit\n\n{terms or 'The source states neither.'}",
     ]
     write_bytes(path, ("\n\n".join(parts) + "\n").encode())
     return True

@@ -75,6 +75,8 @@ def require_a_fitting_export(source: SourceSettings, export: Export) -> None:
         raise UsageError(
             f"format: {export.format} needs {lacking}, and a {source.format} source has none. Use another format."
         )
+    if not export.private and not (export.to or "").startswith("hf://"):
+        raise UsageError("private: it is for `to: hf://datasets/OWNER/NAME`. Remove the key.")
     if export.layout == "action" and "actions" not in offers:
         raise UsageError(f"layout: a {source.format} source has no actions or states. Use another layout.")
     for key in sorted(export.changed().keys() & {"action", "state", "horizon"} if "actions" not in offers else ()):

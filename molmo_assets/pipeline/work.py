@@ -8,9 +8,9 @@ from molmo_assets.engine.stage import Stage
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub
 from molmo_assets.pipeline.agenda import release_what_is_done
+from molmo_assets.pipeline.exporting.destinations import require_destinations
 from molmo_assets.pipeline.exporting.export import SharedDecode, export_shard
 from molmo_assets.pipeline.exporting.publish import publish_export
-from molmo_assets.pipeline.exporting.upload import require_destination
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.fetching.listing import list_packages
 from molmo_assets.pipeline.fetching.snapshot import take_snapshot
@@ -26,8 +26,7 @@ from molmo_assets.recipe.settings import Recipe
 
 def begin(home: Home, recipe: Recipe, hub: Hub | None) -> tuple[Job, Receipt]:
     """The first stage, before which there is no Job."""
-    for destination in filter(None, (export.to for export in recipe.exports)):
-        require_destination(destination)
+    require_destinations(recipe)
     register(recipe, home)  # The catalog covers the recipes that the home knows.
     return take_snapshot(home, recipe, hub)
 

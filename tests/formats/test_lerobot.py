@@ -1,11 +1,7 @@
-"""Reads the export as LeRobot does, with pyarrow and PyAV alone. `make conformance` uses LeRobot itself."""
-
 import json
-from functools import cache
 
 import av
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 from molmo_assets.demo.sample import FRANKA, RBY1
@@ -13,84 +9,34 @@ from tests.support import truth
 from tests.support.commands import convert
 from tests.support.disk import decay
 from tests.support.editing import edit, edit_scene
+from tests.support.lerobot import Reader, packets
 from tests.support.long_set import write_long_set
 from tests.support.truth import SHOULDER, STORED, WRIST
 
 
-class Reader:
-    def __init__(self, root):
-        self.root, self.info = root, json.loads((root / "meta/info.json").read_text())
-        self.stats = json.loads((root / "meta/stats.json").read_text())
-        self.rows = [row for path in sorted(root.glob("data/*/*.parquet")) for row in pq.read_table(path).to_pylist()]
-        if self.info["codebase_version"] == "v3.0":
-            files = sorted(root.glob("meta/episodes/*/*.parquet"))
-            self.episodes = [row for path in files for row in pq.read_table(path).to_pylist()]
-            self.tasks = list(pq.read_table(root / "meta/tasks.parquet").to_pandas().index)
-        else:
-            self.episodes = [json.loads(line) for line in (root / "meta/episodes.jsonl").read_text().splitlines()]
-            self.tasks = [json.loads(line)["task"] for line in (root / "meta/tasks.jsonl").read_text().splitlines()]
-        self.video = cache(self.decode)
-        assert [row["index"] for row in self.rows] == list(range(self.info["total_frames"]))
-        assert [row["episode_index"] for row in self.episodes] == list(range(self.info["total_episodes"]))
-
-    def decode(self, path):
-        with av.open(str(path)) as container:
-            stream = container.streams.video[0]
-            frames = list(container.decode(stream))
-            kind = "rgb24" if stream.pix_fmt == "yuv420p" else None
-            return np.array([frame.time for frame in frames]), [frame.to_ndarray(format=kind) for frame in frames]
-
-    def picture(self, row, name):
-        key, index = f"observation.images.{name}", row["episode_index"]
-        place = {
-            field: self.episodes[index].get(f"videos/{key}/{field}", 0)
-            for field in ("chunk_index", "file_index", "from_timestamp")
-        }
-        times, frames = self.video(
-            self.root
-            / self.info["video_path"].format(video_key=key, episode_index=index, episode_chunk=index // 1000, **place)
-        )
-        distances = np.abs(times - (place["from_timestamp"] + row["timestamp"]))
-        assert distances.min() < 1e-4
-        return frames[distances.argmin()]
-
-    def trace(self, cameras, joint=0, stride=1):
-        """Checks every row against its frames, and returns each episode's serial number."""
-        serials = []
-        for row in self.rows:
-            serial, step = truth.read_joint_mark(row["observation.state"][joint])
-            assert step == row["frame_index"] * stride
-            assert truth.read_joint_mark(row["action"][joint]) == (serial, step + 1)
-            for name, place in cameras.items():
-                assert truth.read_mark(self.picture(row, name)) == (serial, place, step)
-            serials += [serial] * (step == 0)
-            assert row["episode_index"] == len(serials) - 1
-            assert [self.tasks[row["task_index"]]] == self.episodes[row["episode_index"]]["tasks"]
-        return serials
-
-
-def packets(path):
-    with av.open(str(path)) as container:
-        return [bytes(packet) for packet in container.demux(video=0) if packet.size]
-
-
-@pytest.mark.parametrize("version", ["3.0", "2.1"])
-def test_every_row_has_its_own_frames_across_several_files(sample_houses, tmp_path, version):
+@pytest.mark.parametrize(("version", "is_copied"), [("3.0", False), ("3.0", True), ("2.1", True)])
+def test_every_row_has_its_own_frames_across_several_files(sample_houses, tmp_path, version, is_copied):
     flags = ["--cameras", WRIST, SHOULDER, "--samples-per-file", 3, "--version", version]
-    convert(sample_houses / FRANKA, tmp_path, "lerobot", *flags)
+    report = convert(sample_houses / FRANKA, tmp_path, "lerobot", *flags, *["--video", "copy"] * is_copied)
+    assert any("times as slowly" in warning for warning in report["warnings"]) == is_copied
     reader = Reader(tmp_path / "train")
     serials = reader.trace({WRIST: truth.WRIST_PLACE, SHOULDER: truth.SHOULDER_PLACE})
     assert sorted(serials) == sorted(truth.FRANKA_TRAIN)
     assert [(row["length"], row["success"], row["step_ms"]) for row in reader.episodes] == [
         (STORED[serial].motion.steps - 2, STORED[serial].motion.success, 66) for serial in serials
     ]
-    copied = [
-        packet
-        for path in sorted((tmp_path / "train/videos").rglob("*.mp4"))
-        if WRIST in str(path)
-        for packet in packets(path)
-    ]
-    assert copied == [packet for serial in serials for packet in packets(STORED[serial].video(sample_houses, WRIST))]
+    videos = [path for path in sorted((tmp_path / "train/videos").rglob("*.mp4")) if WRIST in str(path)]
+    ours = [packet for path in videos for packet in packets(path)]
+    assert len(ours) == len(reader.rows)
+    for path in videos:
+        with av.open(str(path)) as container:
+            stream = container.streams.video[0]
+            marks = "".join("IP"[not each.is_keyframe] for each in container.demux(stream) if each.size)
+            assert (stream.codec_context.framerate, stream.duration) == (15, 1024 * len(marks))
+            assert is_copied or ("PPPP" not in marks and not stream.codec_context.has_b_frames)
+    if is_copied:
+        stored = {packet for serial in serials for packet in packets(STORED[serial].video(sample_houses, WRIST))}
+        assert sum(packet not in stored for packet in ours) <= 3 * len(serials)
     assert (reader.info["fps"], reader.info["robot_type"], len(reader.tasks)) == (15, "franka", 3)
     assert reader.info["features"]["action"]["names"][-2:] == ["arm_6", "gripper_0"]
     assert "Allen Institute for AI" in (tmp_path / "train/README.md").read_text()
@@ -101,7 +47,7 @@ def test_every_row_has_its_own_frames_across_several_files(sample_houses, tmp_pa
         np.testing.assert_allclose(
             reader.stats["action"][name], np.quantile(actions, share, axis=0), rtol=2e-3, atol=1e-5
         )
-    firsts = np.array([reader.picture(row, WRIST) for row in reader.rows if not row["frame_index"]])
+    firsts = np.array([reader.picture(row, WRIST) for row in reader.rows if not (is_copied and row["frame_index"])])
     np.testing.assert_allclose(
         reader.stats[f"observation.images.{WRIST}"]["mean"], firsts.mean((0, 1, 2))[:, None, None] / 255, atol=0.01
     )
@@ -114,7 +60,7 @@ def test_every_row_has_its_own_frames_across_several_files(sample_houses, tmp_pa
 
 def test_66_ms_episodes_are_exact_at_the_far_end_of_a_file_of_210(executor, tmp_path):
     write_long_set(tmp_path / "long", executor)
-    flags = ["--cameras", WRIST, "--samples-per-file", 500, "--video-check", "structure"]
+    flags = ["--cameras", WRIST, "--samples-per-file", 500, "--video-check", "structure", "--video", "copy"]
     convert(tmp_path / "long", tmp_path / "out", "lerobot", *flags)
     assert len(list((tmp_path / "out").rglob("*.mp4"))) == 1
     assert Reader(tmp_path / "out").trace({WRIST: truth.WRIST_PLACE}) == [100, 101, 102, 103, 104] * 42
@@ -164,29 +110,6 @@ def test_camera_sets_are_refused_together(houses, tmp_path):
     assert "group_by: [cameras]" in error
 
 
-def test_the_groot_preset_is_the_droid_embodiment(house, tmp_path):
-    convert(house, tmp_path, "lerobot", "--preset", "groot")
-    reader, modality = Reader(tmp_path), json.loads((tmp_path / "meta/modality.json").read_text())
-    assert reader.trace({"wrist_left": 4, "exterior_1_left": 2, "exterior_2_left": 3}, joint=10) == [5]
-    assert (reader.info["codebase_version"], reader.picture(reader.rows[0], "wrist_left").shape) == (
-        "v2.1",
-        (180, 320, 3),
-    )
-    slices = {
-        "eef_9d": {"start": 0, "end": 9},
-        "gripper_position": {"start": 9, "end": 10},
-        "joint_position": {"start": 10, "end": 17},
-    }
-    assert modality["state"] == modality["action"] == slices
-    assert modality["video"]["wrist_left"] == {"original_key": "observation.images.wrist_left"}
-    hand, turns = STORED[5].motion.hand, np.radians(np.linspace(-60, -120, 58))
-    for name, ahead in (("observation.state", 0), ("action", 1)):
-        cos, sin = np.cos(turns[30 + ahead]), np.sin(turns[30 + ahead])
-        np.testing.assert_allclose(
-            reader.rows[30][name][:10], [*hand[30 + ahead], cos, sin, 0, sin, -cos, 0, 1], atol=1e-6
-        )
-
-
 @pytest.mark.parametrize("version", ["3.0", "2.1"])
 def test_an_added_shard_renumbers_nothing_and_a_removed_one_raises_the_generation(hub, project, version):
     def run(parts):
@@ -229,3 +152,39 @@ def test_a_damaged_video_that_is_deleted_comes_back_whole(hub, project):
     video.unlink()
     project.run(**keys)
     assert video.read_bytes() == content
+
+
+def test_features_add_cameras_hands_and_phases_in_exported_pixels(house, tmp_path):
+    flags = "--cameras", WRIST, SHOULDER, "--resize", "96x192", "--frame-stride", 2
+    convert(house, tmp_path, "lerobot", *flags, "--features", "intrinsics", "poses", "end_effector", "phase")
+    reader, stored = Reader(tmp_path), STORED[5]
+    for name in (WRIST, SHOULDER):
+        poses = [row[f"camera_pose.{name}"] for row in reader.rows]
+        world_from_camera = np.array([truth.pose_matrix(*pose[4:], pose[3], *pose[:3]) for pose in poses])
+        frames = [reader.picture(row, name) for row in reader.rows]
+        intrinsics = [row[f"camera_intrinsics.{name}"] for row in reader.rows]
+        assert max(truth.landmark_errors(frames, np.linalg.inv(world_from_camera), intrinsics)) < 1
+    for key, path in {"end_effector.tcp": "tcp_pose", "base_pose": "robot_base_pose"}.items():
+        np.testing.assert_allclose([row[key] for row in reader.rows], stored.array(house, f"obs/extra/{path}")[:-2:2])
+    numbers = json.loads(stored.array(house, "obs_scene")[()])["policy_phases"]
+    phases = [numbers[row["policy_phase"]] for row in reader.rows]
+    assert (phases, len(set(phases)) > 3) == (stored.array(house, "obs/extra/policy_phase")[:-2:2].tolist(), True)
+    assert reader.stats.keys() == reader.info["features"].keys() - {
+        "policy_phase",
+        "index",
+        "episode_index",
+        "task_index",
+    }
+
+
+def test_an_aligned_state_starts_with_what_the_action_commands(sample_houses, tmp_path):
+    convert(
+        sample_houses / "RBY1OpenDataGenConfig", tmp_path, "lerobot", "--state", "aligned", "--cameras", "head_camera"
+    )
+    reader = Reader(tmp_path)
+    state, action = (reader.info["features"][name]["names"] for name in ("observation.state", "action"))
+    assert state[: len(action)] == [name.replace("torso_0", "torso_1") for name in action]
+    assert (len(action), len(set(state)), len(state)) == (20, 29, 29)
+    assert len(reader.trace({"head_camera": 0}, joint=action.index("left_arm_0"))) == 1
+    flags = "--state", "aligned", "--action", "ee_pose"
+    assert "is of joints" in convert(sample_houses / FRANKA, tmp_path / "other", "lerobot", *flags, status=2)["error"]

@@ -37,7 +37,7 @@ def publish_village(hub, village, folder, **splits):
 def as_a_trainer_sees(export):
     """By globbing, with none of our code. What may differ between two homes is left out."""
     seen = {}
-    for path in sorted(path for path in export.rglob("*") if path.is_file()):
+    for path in sorted(path for path in export.glob("[!.]*/**/*") if path.is_file()):
         name = path.relative_to(export).as_posix()
         split, is_lerobot = name.partition("/")[0], (export / name.partition("/")[0] / "meta").exists()
         if path.name == "export.json":

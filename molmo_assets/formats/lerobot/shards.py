@@ -58,7 +58,7 @@ def convert(
         if settings.depth and view.camera.depth_video:
             videos[f"{key}_depth"] = _depth_video(view, scratch.new_path(), fps), view, True
 
-    arrays = {
+    arrays: dict[str, Any] = {
         name: column.values.astype(np.float32) if isinstance(column, Vectors) else np.array(column)
         for name, column in columns.items()
     }

@@ -17,15 +17,10 @@ from molmo_assets.formats.card import with_data
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting import owned_files
+from molmo_assets.pipeline.exporting.destinations import is_mirrored, mirror
 from molmo_assets.pipeline.exporting.holding import Waiting, require_no_loss
 from molmo_assets.pipeline.exporting.publication import Publication
 from molmo_assets.pipeline.exporting.standing import standing_of
-from molmo_assets.pipeline.exporting.upload import (
-    holds_a_complete_export,
-    is_uploaded,
-    remove_other_splits,
-    upload_export,
-)
 from molmo_assets.pipeline.exporting.verify import Verification, verify_export
 from molmo_assets.pipeline.planning import ShardPlan, plan, states_of
 from molmo_assets.recipe.settings import Export
@@ -44,7 +39,7 @@ def publish_export(job: Job, export: Export, executor: Executor, progress: Progr
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
         standing = standing_of(job, export, states_of(shards))
-        if standing.receipt and _is_mirrored(job, export, standing.receipt):
+        if standing.receipt and is_mirrored(job, export, standing.receipt.notes["splits"]):
             return standing.receipt
         step = standing.step
         step.forget()
@@ -113,7 +108,7 @@ def _publish(
     if not job.out and (report := verify_splits(job, export, list(complete), executor, progress)).problems:
         raise DamageFound("\n".join([*report.sentences()[:19], "Run the recipe again, which rebuilds them."]))
     if export.to:
-        warnings += _mirror(job, export, complete, counts, progress)
+        warnings += mirror(job, export, complete, counts, progress)
     totals = {**counts, "shards": ready, "shards_missing": len(shards) - ready}
     notes = {"splits": list(complete), "scanned": load_format(export).scanned, "train_with": commands}
     return Outcome(totals, stamps, notes, warnings)
@@ -128,30 +123,6 @@ def _once_for_each_kind(remarks: list[tuple[str, str]]) -> list[str]:
         f"{first} So it is in {len(more)} more of its folders: see {EXPORT_FILE}." if more else first
         for first, *more in kinds.values()
     ]
-
-
-def _mirror(job: Job, export: Export, complete: dict[str, bool], counts: Counter[str], progress: Progress) -> list[str]:
-    warnings = []
-    for split, is_complete in complete.items():
-        folder, destination = job.paths.export_folder(export, split), _destination(export, split)
-        if not is_complete and holds_a_complete_export(destination):
-            warnings.append(f"{destination} keeps its complete export until this one is complete too.")
-        else:
-            sent = upload_export(folder, destination, progress, recipe=job.recipe.name)
-            counts.update({name: sent[name] for name in ("files_uploaded", "bytes_uploaded")})
-    remove_other_splits(folder, export.to or "", {shard.split for shard in job.listed}, recipe=job.recipe.name)
-    return warnings
-
-
-def _destination(export: Export, split: str) -> str:
-    return f"{(export.to or '').rstrip('/')}/{split}"
-
-
-def _is_mirrored(job: Job, export: Export, published: Receipt) -> bool:
-    return not export.to or all(
-        is_uploaded(job.paths.export_folder(export, split), _destination(export, split), recipe=job.recipe.name)
-        for split in published.notes["splits"]
-    )
 
 
 def _note_failure(step: Step, error: MolmoAssetsError) -> None:

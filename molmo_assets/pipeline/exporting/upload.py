@@ -14,21 +14,24 @@ from typing import Any
 
 import orjson
 
-from molmo_assets.core.digests import Checksum, checksum_of, checksum_of_bytes
-from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
-from molmo_assets.formats.description import EPISODES_FILE
-from molmo_assets.io.checksums import damage_in
-from molmo_assets.io.documents import FORMAT_VERSION, json_bytes, read_document
+from molmo_assets.io.documents import read_document
 from molmo_assets.io.files import is_writable_folder, nearest_existing
 from molmo_assets.io.storage import Location
 from molmo_assets.io.storage_faults import Missing
-from molmo_assets.pipeline.exporting.standing import is_inside
+from molmo_assets.pipeline.exporting.mirror import (
+    JOURNAL,
+    REMEDY,
+    Mirror,
+    earlier_files,
+    is_metadata,
+    journal_bytes,
+    owner_of,
+)
 
-JOURNAL = ".molmo-assets-upload.json"
 _AT_ONCE = 6
-_REMEDY = "Give another `to:`, or empty that one."
 
 
 def require_destination(destination: str) -> None:
@@ -51,7 +54,7 @@ def require_destination(destination: str) -> None:
 def is_uploaded(folder: Path, destination: str, *, recipe: str | None = None) -> bool:
     """By the destination's export.json, and the sizes of the files that it lists."""
     target = Location.of(destination)
-    mirror, present = _Mirror.of(folder, target, recipe), target.sizes()
+    mirror, present = Mirror.of(folder, target, recipe), target.sizes()
     is_whole = JOURNAL not in present and all(present.get(name) == file["bytes"] for name, file in mirror.files.items())
     return is_whole and (target / EXPORT_FILE).read() == mirror.rewritten[EXPORT_FILE]
 
@@ -65,16 +68,16 @@ def holds_a_complete_export(destination: str) -> bool:
 def upload_export(folder: Path, destination: str, progress: Progress, *, recipe: str | None = None) -> dict[str, int]:
     """`recipe` tells apart two recipes whose exports have the same name and source."""
     target = Location.of(destination)
-    mirror = _Mirror.of(folder, target, recipe)
-    known, present = _earlier_files(target, mirror.owner), target.sizes()
+    mirror = Mirror.of(folder, target, recipe)
+    known, present = earlier_files(target, mirror.owner), target.sizes()
     for name in sorted(mirror.files.keys() & present.keys() - known.keys()):
-        raise UsageError(f"{target / name} is not from an upload of this export, and would be overwritten. {_REMEDY}")
+        raise UsageError(f"{target / name} is not from an upload of this export, and would be overwritten. {REMEDY}")
     changed = {
         n for n, file in mirror.files.items() if (known.get(n), present.get(n)) != (file["sha256"], file["bytes"])
     }
-    overwrites_data = any(name in present and not _is_metadata(name) for name in changed)
+    overwrites_data = any(name in present and not is_metadata(name) for name in changed)
     # Old metadata would pass a mixture of old and new files off as a whole export.
-    withdrawn = [name for name in known if name in present and _is_metadata(name) and overwrites_data]
+    withdrawn = [name for name in known if name in present and is_metadata(name) and overwrites_data]
     changed |= {*withdrawn, *([EXPORT_FILE] if changed else [])} & mirror.files.keys()
     stale = [name for name in known if name in present and name not in mirror.files]
     total = sum(mirror.files[name]["bytes"] for name in changed)
@@ -99,11 +102,11 @@ def upload_export(folder: Path, destination: str, progress: Progress, *, recipe:
 
 def remove_other_splits(folder: Path, destination: str, kept: Collection[str], *, recipe: str) -> None:
     """Those of the export that `folder` is a split of. Whatever else is at the destination stays."""
-    root, owner = Location.of(destination), _owner((read_document(folder / EXPORT_FILE) or {}) | {"recipe": recipe})
+    root, owner = Location.of(destination), owner_of((read_document(folder / EXPORT_FILE) or {}) | {"recipe": recipe})
     for split in sorted(set(root.children()).difference(kept)):
         target, own, files = root / split, owner | {"split": split}, {}
         with suppress(MolmoAssetsError):  # It is someone else's.
-            files = _earlier_files(target, own)
+            files = earlier_files(target, own)
         if not files:
             continue
         _Journal(target / JOURNAL, own, dict.fromkeys(files)).save()
@@ -121,51 +124,6 @@ def _remove(target: Location, names: Collection[str]) -> None:
                 Path(target.url, parent).rmdir()
 
 
-@dataclass(frozen=True)
-class _Mirror:
-    """What the destination should hold."""
-
-    folder: Path
-    target: Location
-    owner: dict[str, Any]
-    files: dict[str, Checksum]
-    rewritten: dict[str, bytes]
-
-    @classmethod
-    def of(cls, folder: Path, target: Location, recipe: str | None) -> "_Mirror":
-        if target.is_local and Path(target.url).resolve().is_relative_to(folder.resolve()):
-            raise UsageError(f"{target} is inside the export itself. Give another `to:`.")
-        with explaining_os_errors(folder):
-            document, rewritten = read_document(folder / EXPORT_FILE) or {}, {}
-            if "files" not in document:
-                raise MolmoAssetsError(f"{folder / EXPORT_FILE} is missing or damaged. Export it again.")
-            files = document["files"]
-            for name in files:
-                if not is_inside(name):
-                    raise MolmoAssetsError(f"{folder / EXPORT_FILE} lists {name}, outside it. Export it again.")
-                if PurePosixPath(name).name == "wdinfo.json":
-                    wdinfo = orjson.loads(_unchanged(folder / name, files[name]).read_bytes())
-                    root = str((target / name).parent)
-                    # Cosmos takes the bucket from its own config.
-                    rewritten[name] = json_bytes(wdinfo | {"root": root.split("/", 3)[3] if target.is_s3 else root})
-                    files[name] = checksum_of_bytes(rewritten[name])
-        document["counts"]["bytes"] = sum(file["bytes"] for file in files.values())
-        document |= {"recipe": recipe} if recipe else {}
-        rewritten[EXPORT_FILE] = json_bytes({"format_version": FORMAT_VERSION, **document})
-        return cls(
-            folder,
-            target,
-            _owner(document),
-            files | {EXPORT_FILE: checksum_of_bytes(rewritten[EXPORT_FILE])},
-            rewritten,
-        )
-
-    def send(self, name: str) -> None:
-        with explaining_os_errors(self.folder / name):
-            content = self.rewritten.get(name) or _unchanged(self.folder / name, self.files[name])
-        (self.target / name).write(content)
-
-
 @dataclass
 class _Journal:
     file: Location
@@ -175,14 +133,14 @@ class _Journal:
 
     def save(self) -> None:
         began = time.monotonic()
-        self.file.write(orjson.dumps({"format_version": FORMAT_VERSION, "owner": self.owner, "files": self.files}))
+        self.file.write(journal_bytes(self.owner, self.files))
         # However long the list is, saving it takes a small share of the time.
         self.due = began + 10 * (time.monotonic() - began)
 
 
-def _send(mirror: _Mirror, names: set[str], journal: _Journal, progress: Progress) -> None:
+def _send(mirror: Mirror, names: set[str], journal: _Journal, progress: Progress) -> None:
     def send(name: str) -> None:
-        mirror.send(name)
+        (mirror.target / name).write(mirror.content(name))
         journal.files[name] = mirror.files[name]["sha256"]
         progress.advance(mirror.files[name]["bytes"])
 
@@ -191,9 +149,9 @@ def _send(mirror: _Mirror, names: set[str], journal: _Journal, progress: Progres
             journal.save()
 
     try:
-        _at_once(send, sorted(name for name in names if not _is_metadata(name)), save_if_due)
+        _at_once(send, sorted(name for name in names if not is_metadata(name)), save_if_due)
         journal.save()
-        _at_once(send, sorted(name for name in names - {EXPORT_FILE} if _is_metadata(name)))
+        _at_once(send, sorted(name for name in names - {EXPORT_FILE} if is_metadata(name)))
         send(EXPORT_FILE)
     except BaseException:
         with suppress(MolmoAssetsError):
@@ -209,48 +167,3 @@ def _at_once(work: Callable[[str], None], names: Iterable[str], after_each: Call
             after_each()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _earlier_files(target: Location, owner: dict[str, Any]) -> dict[str, str | None]:
-    """The names that earlier uploads of this export may have written, with their checksums where those are sure."""
-    files: dict[str, str | None] = {}
-    for name in (EXPORT_FILE, JOURNAL):
-        if (content := (target / name).read()) is None:
-            continue
-        try:
-            stored = orjson.loads(content)
-            if stored["format_version"] > FORMAT_VERSION:
-                raise FatalError(f"{target / name} is from a later release. Upgrade molmo-assets.")
-            if name == JOURNAL:
-                found, files = dict(stored["owner"]), dict.fromkeys(files) | stored["files"]
-            else:
-                found, files = _owner(stored), {each: file["sha256"] for each, file in stored["files"].items()}
-                files[EXPORT_FILE] = checksum_of_bytes(content)["sha256"]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UsageError(f"{target / name} is damaged, or is not from molmo-assets. {_REMEDY}") from None
-        for aspect in (aspect for aspect in owner if found.get(aspect) != owner[aspect]):
-            raise UsageError(
-                f"{target} holds another export: its {aspect} is {found.get(aspect)}, not {owner[aspect]}. {_REMEDY}"
-            )
-    return files
-
-
-def _owner(document: dict[str, Any]) -> dict[str, Any]:
-    """What stays the same while an export grows or its settings change."""
-    source = document["source"].get("repo") or document["source"].get("folder")
-    return {key: document[key] for key in ("format", "name", "split")} | {
-        "source": source,
-        "recipe": document.get("recipe"),
-    }
-
-
-def _is_metadata(name: str) -> bool:
-    """Whether readers find other files through it. `meta` is LeRobot's."""
-    path = PurePosixPath(name)
-    return path.name in (EXPORT_FILE, EPISODES_FILE, "wdinfo.json") or "meta" in path.parts[:-1]
-
-
-def _unchanged(path: Path, listed: Checksum) -> Path:
-    if checksum_of(path) != listed:
-        raise damage_in(path)
-    return path

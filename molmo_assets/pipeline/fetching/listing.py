@@ -44,7 +44,7 @@ def every_package(job: Job, only: tuple[str, str] | None = None) -> Iterator[tup
         if only not in (None, (config, split)):
             continue
         own = list(shards)
-        rows = in_parts(read_table(job.paths.manifest_file(own[0])), job.recipe.source.parts_of(shard.config))
+        rows = in_parts(read_table(job.paths.manifest_file(own[0])), job.recipe.source.parts_of(config))
         packages = by_shard(packages_of(rows, config, split))
         yield from ((shard, packages[shard.id]) for shard in own)
 

@@ -1,0 +1,192 @@
+"""Publishes one split of an export as a repo on the hub.
+
+A small upload is one commit. A large one is several: the first withdraws export.json and adds a journal of the names
+that are ours, and the last brings the listings. The version tag moves after that, so its readers never see a mixture.
+"""
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
+from molmo_assets.core.keys import EXPORT_FILE, REPO_ID
+from molmo_assets.core.progress import Progress
+from molmo_assets.io.hub.client import find_token, usual_endpoint
+from molmo_assets.io.storage import Location
+from molmo_assets.pipeline.exporting.mirror import JOURNAL, REMEDY, Mirror, earlier_files, is_metadata, journal_bytes
+
+FILES_IN_A_COMMIT = 250
+_LOG_IN = "Set HF_TOKEN to a token that may write there, or run `hf auth login`."
+
+
+def repo_named_by(destination: str) -> str | None:
+    """None for any other place, such as a folder within a repo."""
+    found = re.fullmatch(rf"hf://datasets/(?P<repo>{REPO_ID})/?", destination)
+    return found["repo"] if found else None
+
+
+@dataclass
+class HubRepo:
+    repo: str
+    private: bool
+    tag: str | None = None
+    recipe: str | None = None
+
+    def __str__(self) -> str:
+        return f"hf://datasets/{self.repo}"
+
+    def require_access(self) -> None:
+        """It writes nothing."""
+        if not find_token():
+            raise UsageError(f"{self}: publishing needs a token. {_LOG_IN}")
+        with self._explaining():
+            self._api.whoami()
+            self._require_privacy(self._info())
+
+    def holds(self, folder: Path) -> bool:
+        with self._explaining():
+            mirror, info = Mirror.of(folder, Location.of(str(self)), self.recipe), self._info()
+            if info is None or info.private != self.private:
+                return False
+            present = self._tree(info.sha)
+            is_whole = all(
+                name in present and present[name].size == each["bytes"] for name, each in mirror.files.items()
+            )
+            revisions = filter(None, [info.sha, self.tag])
+            return is_whole and all(self._read(EXPORT_FILE, at) == mirror.rewritten[EXPORT_FILE] for at in revisions)
+
+    def holds_a_complete_export(self) -> bool:
+        with self._explaining(), suppress(ValueError, AttributeError):
+            return bool(orjson.loads(self._read(EXPORT_FILE, "main") or b"{}").get("complete"))
+        return False
+
+    def upload(self, folder: Path, progress: Progress) -> dict[str, int]:
+        """It resumes: files that are committed are skipped here, and the hub skips those that it merely has."""
+        with self._explaining():
+            self._require_privacy(info := self._info())
+            if info is None:
+                self._api.create_repo(self.repo, repo_type="dataset", private=self.private)
+            mirror, present = Mirror.of(folder, Location.of(str(self)), self.recipe), self._tree("main")
+            known = self._earlier_files(mirror.owner)
+            changed = [name for name in mirror.files if not _is_same(present.get(name), mirror, name)]
+            for name in (name for name in changed if name in present and name not in known):
+                raise UsageError(f"{self}/{name} is not from an upload of this export, and would be lost. {REMEDY}")
+            sent = sum(mirror.files[name]["bytes"] for name in changed)
+            progress.begin(f"upload to {self}", sent, "bytes")
+            data = [name for name in changed if not is_metadata(name)]
+            last = {*changed}.difference(data[: len(data) // FILES_IN_A_COMMIT * FILES_IN_A_COMMIT])
+            stale = {name for name in (*known, JOURNAL) if name in present and name not in mirror.files}
+            if len(data) >= FILES_IN_A_COMMIT:
+                journal = journal_bytes(mirror.owner, dict.fromkeys([*known, *mirror.files]))
+                self._commit("Begin an upload", {JOURNAL: journal}, present.keys() & {EXPORT_FILE})
+                last, stale = last | {EXPORT_FILE}, stale | {JOURNAL}
+            for end in range(FILES_IN_A_COMMIT, len(data) + 1, FILES_IN_A_COMMIT):
+                batch = data[end - FILES_IN_A_COMMIT : end]
+                self._commit("Add files", {name: mirror.content(name) for name in batch}, set())
+                progress.advance(sum(mirror.files[name]["bytes"] for name in batch))
+            if last or stale:
+                self._commit("Publish the export", {name: mirror.content(name) for name in sorted(last)}, stale)
+            self._move_tag()
+            if info and info.private and not self.private:
+                self._api.update_repo_settings(self.repo, repo_type="dataset", private=False)
+            return {"files_uploaded": len(changed), "bytes_uploaded": sent}
+
+    def withdraw(self, owner: dict[str, Any]) -> None:
+        """Removes that export's files, if it has any. The repo and its history stay."""
+        with self._explaining():
+            ours: dict[str, str | None] = {}
+            with suppress(UsageError):  # It is someone else's.
+                ours = self._earlier_files(owner)
+            if ours:
+                self._commit("Withdraw the export", {}, self._tree("main").keys() & {*ours, JOURNAL})
+                self._move_tag()
+
+    @cached_property
+    def _api(self) -> Any:
+        from huggingface_hub import HfApi
+
+        return HfApi(endpoint=usual_endpoint(), token=find_token() or False)
+
+    def _info(self) -> Any:
+        from huggingface_hub.errors import RepositoryNotFoundError
+
+        with suppress(RepositoryNotFoundError):
+            return self._api.dataset_info(self.repo)
+        return None
+
+    def _require_privacy(self, info: Any) -> None:
+        if info and self.private and not info.private:
+            raise UsageError(f"{self} is public. Make it private, or give the export `private: false`.")
+
+    def _tree(self, revision: str) -> dict[str, Any]:
+        entries = self._api.list_repo_tree(self.repo, repo_type="dataset", revision=revision, recursive=True)
+        return {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
+
+    def _read(self, name: str, revision: str) -> bytes | None:
+        from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+
+        absent = suppress(EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError)
+        with tempfile.TemporaryDirectory() as cache, absent:
+            # Forced, or a hub that does not answer would look like a file that is not there.
+            place = {"repo_type": "dataset", "revision": revision, "cache_dir": cache, "force_download": True}
+            return Path(self._api.hf_hub_download(self.repo, name, **place)).read_bytes()
+        return None
+
+    def _earlier_files(self, owner: dict[str, Any]) -> dict[str, str | None]:
+        return earlier_files(Location.of(str(self)), owner, lambda file: self._read(file.name, "main"))
+
+    def _commit(self, message: str, added: dict[str, bytes | Path], removed: set[str]) -> None:
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+        operations = [
+            *(CommitOperationAdd(name, content) for name, content in added.items()),
+            *(CommitOperationDelete(name) for name in sorted(removed)),
+        ]
+        self._api.create_commit(self.repo, operations, commit_message=message, repo_type="dataset")
+
+    def _move_tag(self) -> None:
+        """A tag for another version would lead its readers to the old files."""
+        tags = {tag.name for tag in self._api.list_repo_refs(self.repo, repo_type="dataset").tags}
+        for tag in sorted(tags & {"v2.1", "v3.0"}):
+            self._api.delete_tag(self.repo, tag=tag, repo_type="dataset")
+        if self.tag:
+            self._api.create_tag(self.repo, tag=self.tag, repo_type="dataset")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+        had_bars = not are_progress_bars_disabled()
+        disable_progress_bars() if had_bars else None
+        try:
+            yield
+        except MolmoAssetsError:
+            raise
+        except Exception as error:  # Which HTTP library raises depends on the version of huggingface_hub.
+            cause: BaseException = error.__cause__ or error
+            status = getattr(getattr(cause, "response", getattr(error, "response", None)), "status_code", None)
+            if status in (401, 403):
+                raise UsageError(f"{self}: the hub refuses ({status}). {_LOG_IN}") from None
+            # The first sentence alone: what follows may hold a signed link.
+            what = f"the hub answers {status}" if status else f"{type(cause).__name__}: {str(cause).split('http')[0]}"
+            raise MolmoAssetsError(f"{self}: {what[:200]}. Run the recipe again, which resumes the upload.") from None
+        finally:
+            enable_progress_bars() if had_bars else None
+
+
+def _is_same(entry: Any, mirror: Mirror, name: str) -> bool:
+    if entry is None or entry.size != mirror.files[name]["bytes"]:
+        return False
+    if entry.lfs:
+        return bool(entry.lfs.sha256 == mirror.files[name]["sha256"])
+    content = mirror.content(name)
+    stored = content if isinstance(content, bytes) else content.read_bytes()
+    return bool(entry.blob_id == hashlib.sha1(b"blob %d\0%b" % (len(stored), stored)).hexdigest())
