@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+from av.bitstream import BitStreamFilterContext
 from av.video.frame import PictureType
 
 from molmo_assets.core.errors import BadEpisode, Reason
@@ -15,7 +16,7 @@ from molmo_assets.video.remux import places_of
 from molmo_assets.video.types import Clip
 
 # With another number, the ending's parameter sets leave those of the copied frames in force.
-_ENDING = {"crf": "16", "preset": "veryfast", "bf": "0", "threads": "1", "x264-params": "sps-id=1:annexb=0"}
+_ENDING = {"crf": "16", "preset": "veryfast", "bf": "0", "threads": "1", "x264-params": "sps-id=1"}
 
 
 def copy_start(clip: Clip, frames: int, target: Path, fps: int) -> bool:
@@ -23,13 +24,12 @@ def copy_start(clip: Clip, frames: int, target: Path, fps: int) -> bool:
     with open_video(clip) as (container, stream):
         codec = stream.codec_context
         packets = [packet for packet in container.demux(stream) if packet.size]
-        places, header = places_of(packets), codec.extradata or b""
+        places = places_of(packets)
         # Up to here, the packets hold exactly the first frames, and so need no later ones.
         copied = max(
             (count for count, last in enumerate(accumulate(places[:frames], max), 1) if last == count - 1), default=0
         )
-        has_usual_units = len(header) > 4 and header[4] & 3 == 3
-        if (codec.name, codec.pix_fmt) != ("h264", "yuv420p") or not (has_usual_units and copied):
+        if (codec.name, codec.pix_fmt) != ("h264", "yuv420p") or not copied:
             return False
         ending = list(_encoded(_decoded(codec, packets, places, range(copied, frames)), codec, fps))
         if copied + len(ending) != frames:
@@ -37,7 +37,10 @@ def copy_start(clip: Clip, frames: int, target: Path, fps: int) -> bool:
         delay = max(index - place for index, place in enumerate(places))
         with av.open(str(target), "w", format="mp4") as output:
             kept = output.add_stream_from_template(stream, opaque=True)
-            for index, packet in enumerate([*packets[:copied], *ending]):
+            # Tools that join files take a packet's length from the rate in the stream's own header.
+            restating = BitStreamFilterContext(f"h264_metadata=tick_rate={2 * fps}", stream, kept)
+            start = [restated for packet in packets[:copied] for restated in restating.filter(packet)]
+            for index, packet in enumerate([*start, *ending]):
                 packet.pts, packet.dts = places[index] if index < copied else index, index - delay
                 packet.stream, packet.time_base, packet.duration = kept, Fraction(1, fps), 1
                 output.mux(packet)

@@ -6,7 +6,6 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
-from av.bitstream import BitStreamFilterContext
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import BadEpisode, Reason
@@ -49,11 +48,9 @@ def join(target: Path, clips: Sequence[Clip], fps: int, delay: int) -> None:
             # Only the first clip describes the stream, which takes decoding a picture.
             with open_video(clip, to_decode=not output.streams) as (container, stream):
                 packets = [packet for packet in container.demux(stream) if packet.size]
-                if not output.streams:
-                    joined = output.add_stream_from_template(stream, opaque=True)
-                    if stream.codec_context.name == "h264":
-                        # Tools that join files take a packet's length from the rate in the stream's own header.
-                        BitStreamFilterContext(f"h264_metadata=tick_rate={2 * fps}", stream, joined)
+                joined = (
+                    output.streams.video[0] if output.streams else output.add_stream_from_template(stream, opaque=True)
+                )
             joined.time_base = tick
             for index, (packet, place) in enumerate(zip(packets, places_of(packets), strict=True)):
                 packet.pts = (before + place) * _TICKS_PER_FRAME

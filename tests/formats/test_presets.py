@@ -77,7 +77,7 @@ def test_groot_gets_droids_views_and_axes_whatever_the_order_of_the_cameras(hous
         np.testing.assert_allclose([row[name] for row in reader.rows], wanted, atol=1e-6)
 
 
-def test_groots_own_stats_go_when_the_episodes_change(project, village, executor, hub):
+def test_groots_own_stats_go_when_the_episodes_change(project, executor, hub):
     keys = {"exports": [{"format": "lerobot", "preset": "groot", "resize": "32x48"}], "cameras": [WRIST, SHOULDER]}
     project.bare(executor, source={"parts": [1]}, **keys)
     (own := project.export("lerobot") / "meta/relative_stats.json").write_text("{}")
@@ -181,7 +181,8 @@ def test_a_recipe_names_pairs_of_config_and_part_and_run_says_what_the_trainer_t
 def test_a_users_own_readme_stays(project, village, executor):
     village(train=[[0]])
     project.bare(executor, **QUICK)
-    assert "embedding_type=None" in (readme := project.export() / "README.md").read_text()
+    readme = project.export() / "README.md"
+    assert "embedding_type=None" in readme.read_text()
     readme.write_text("Mine.")
     project.bare(executor, **QUICK)
     assert (readme.read_text(), project.status()["state"]) == ("Mine.", "up to date")

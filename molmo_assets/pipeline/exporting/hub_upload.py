@@ -115,30 +115,27 @@ class HubRepo:
 
         return HfApi(endpoint=usual_endpoint(), token=find_token() or False)
 
-    def _info(self) -> Any:
-        from huggingface_hub.errors import RepositoryNotFoundError
+    def _info(self, revision: str = "main") -> Any:
+        from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
-        with suppress(RepositoryNotFoundError):
-            return self._api.dataset_info(self.repo)
+        with suppress(RepositoryNotFoundError, RevisionNotFoundError):
+            return self._api.dataset_info(self.repo, revision=revision, expand=["private", "sha"])
         return None
 
     def _require_privacy(self, info: Any) -> None:
         if info and self.private and not info.private:
             raise UsageError(f"{self} is public. Make it private, or give the export `private: false`.")
 
-    def _tree(self, revision: str) -> dict[str, Any]:
-        entries = self._api.list_repo_tree(self.repo, repo_type="dataset", revision=revision, recursive=True)
+    def _tree(self, revision: str, *, recursive: bool = True) -> dict[str, Any]:
+        entries = self._api.list_repo_tree(self.repo, repo_type="dataset", revision=revision, recursive=recursive)
         return {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
 
     def _read(self, name: str, revision: str) -> bytes | None:
-        from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
-
-        absent = suppress(EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError)
-        with tempfile.TemporaryDirectory() as cache, absent:
-            # Forced, or a hub that does not answer would look like a file that is not there.
-            place = {"repo_type": "dataset", "revision": revision, "cache_dir": cache, "force_download": True}
+        if self._info(revision) is None or name not in self._tree(revision, recursive=False):
+            return None
+        with tempfile.TemporaryDirectory() as cache:
+            place = {"repo_type": "dataset", "revision": revision, "cache_dir": cache}
             return Path(self._api.hf_hub_download(self.repo, name, **place)).read_bytes()
-        return None
 
     def _earlier_files(self, owner: dict[str, Any]) -> dict[str, str | None]:
         return earlier_files(Location.of(str(self)), owner, lambda file: self._read(file.name, "main"))
@@ -162,10 +159,6 @@ class HubRepo:
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-        had_bars = not are_progress_bars_disabled()
-        disable_progress_bars() if had_bars else None
         try:
             yield
         except MolmoAssetsError:
@@ -178,8 +171,6 @@ class HubRepo:
             # The first sentence alone: what follows may hold a signed link.
             what = f"the hub answers {status}" if status else f"{type(cause).__name__}: {str(cause).split('http')[0]}"
             raise MolmoAssetsError(f"{self}: {what[:200]}. Run the recipe again, which resumes the upload.") from None
-        finally:
-            enable_progress_bars() if had_bars else None
 
 
 def _is_same(entry: Any, mirror: Mirror, name: str) -> bool:
