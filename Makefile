@@ -55,7 +55,10 @@ bench: $(VENV)/.installed-dev
 $(LEROBOT_ENV)/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(LEROBOT_ENV)) --channel conda-forge \
 		python=3.12 pytorch-cpu=2.10 torchvision=0.25 torchcodec=0.10 pip
-	$(LEROBOT_ENV)/bin/python -m pip install --quiet 'lerobot[dataset]==0.7.1'
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet 'lerobot[training]==0.7.1'
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(LEROBOT_ENV)/older/0.4.4 lerobot==0.4.4
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(LEROBOT_ENV)/older/0.3.3 \
+		lerobot==0.3.3 datasets==3.6.0
 	touch $@
 
 $(BIN)/python:

@@ -27,7 +27,7 @@ def write_card(
     folder: Path, title: str, groups: Sequence[_Group], format: Format, attribution: Mapping[str, str | None]
 ) -> bool:
     """False if the user has put a README of their own there, which stays."""
-    if (path := folder / CARD_FILE).is_file() and _MARK.encode() not in path.read_bytes():
+    if is_users_readme(path := folder / CARD_FILE):
         return False
     licence, is_lerobot = attribution["licence"], format.settings.format == "lerobot"
     fields: dict[str, Any] = {"task_categories": ["robotics"], "tags": ["LeRobot"] * is_lerobot + ["molmo-assets"]}
@@ -45,6 +45,10 @@ def write_card(
     ]
     write_bytes(path, ("\n\n".join(parts) + "\n").encode())
     return True
+
+
+def is_users_readme(path: Path) -> bool:
+    return path.name == CARD_FILE and path.is_file() and _MARK.encode() not in path.read_bytes()
 
 
 def with_data(command: str, folder: PurePosixPath | Path) -> str:

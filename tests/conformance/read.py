@@ -6,22 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from marks import joint_mark, mark
 
 AHEAD = (-2, 0, 3)
-
-
-def mark(picture, threshold):
-    """(serial, step) from the top strip of a (C, H, W) picture."""
-    _, height, width = picture.shape
-    bits = "".join(
-        str(int(picture[:, height // 24, int((cell + 0.5) * width / 24)].mean() > threshold)) for cell in range(24)
-    )
-    return int(bits[:10], 2), int(bits[14:], 2)
-
-
-def joint_mark(data, key, vector):
-    names = data.meta.features[key]["names"]
-    return divmod(round(float(vector[names.index("arm_0" if "arm_0" in names else "left_arm_0")]) * 2**20), 1024)
 
 
 def check(root, backend):

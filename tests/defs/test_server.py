@@ -106,6 +106,7 @@ def a_broken_recipe_shows_with_its_line(server, page):
 def materialize_all_is_enough_for_a_new_recipe(server, instance, project, page):
     page.goto(f"{server.url}/{NEW}")
     page.get_by_role("button", name="Materialize all").click()
+    page.get_by_role("dialog").get_by_role("button", name="All", exact=True).click()
     page.get_by_role("button", name=re.compile("^Launch")).click()
     (backfill,) = wait_in(page, instance.get_backfills)
     wait_in(page, lambda: instance.get_backfill(backfill.backfill_id).status.value != "REQUESTED")

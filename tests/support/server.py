@@ -45,4 +45,5 @@ def serving(home, command="ui"):
             yield Server(f"http://127.0.0.1:{port}", said)
         finally:
             process.terminate()
-    assert process.returncode == 0
+            ending = process.stderr.read()
+    assert (process.returncode, "Stopping the UI" in ending) == (0, True), ending

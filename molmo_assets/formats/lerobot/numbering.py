@@ -191,6 +191,9 @@ class _Writer:
     def _link(self, private: str, public: str) -> None:
         source, target = self.group.path_of(private), self.group.folder / public
         self.links[public] = self.group.checksum_of(private)
+        # The two were one file, so whatever made someone delete the public one is still in the other.
+        if self.earlier and not target.exists() and checksum_of(source) != self.links[public]:
+            raise damage_in(source)
         link(source, target, or_else="copy")
 
 

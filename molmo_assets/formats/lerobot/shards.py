@@ -37,7 +37,7 @@ _DEPTH_INFO = {
     "video.shift": 0.0,
     "video.use_log": False,
 }
-_SAMPLED_KEYFRAMES, _SAMPLED_PIXELS = 4, 4096
+_SAMPLED_KEYFRAMES, _SAMPLED_PIXELS = 8, 2048
 
 
 def convert(
@@ -136,7 +136,8 @@ def _picture_summary(video: Path, is_depth: bool) -> Summary:
     with open_video(Clip(video), to_decode=False) as (container, stream):
         step = max(1, int((stream.codec_context.width * stream.codec_context.height / _SAMPLED_PIXELS) ** 0.5))
         keyframes = [packet for packet in container.demux(stream) if packet.is_keyframe]
-        for packet in (*keyframes[:: math.ceil(len(keyframes) / _SAMPLED_KEYFRAMES)], None):
+        apart = math.ceil(len(keyframes) / _SAMPLED_KEYFRAMES)
+        for packet in (*keyframes[apart // 2 :: apart], None):
             for frame in stream.codec_context.decode(packet):
                 picture = frame.to_ndarray(format="gray12le" if is_depth else "rgb24", threads=1)
                 pixels.append(picture[step // 2 :: step, step // 2 :: step].reshape(-1, 1 if is_depth else 3))

@@ -112,7 +112,9 @@ class HubRepo:
     @cached_property
     def _api(self) -> Any:
         from huggingface_hub import HfApi
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
+        disable_progress_bars()  # They would tear ours.
         return HfApi(endpoint=usual_endpoint(), token=find_token() or False)
 
     def _info(self, revision: str = "main") -> Any:

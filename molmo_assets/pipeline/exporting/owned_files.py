@@ -14,6 +14,7 @@ from molmo_assets.core.keys import EXPORT_FILE, RETIRED_FOLDER
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.base import PRIVATE_FOLDER
+from molmo_assets.formats.card import is_users_readme
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import read_document, write_document
@@ -149,7 +150,9 @@ def _retire(
     for name in unwanted:
         is_found = any(map(PurePosixPath(name).match, scanned))
         # Only ShardDataset knows to look for a tar in the retired folder.
-        if time.time() - since[name] >= grace_s or (is_found and not name.endswith(".tar")):
+        if is_users_readme(folder / name):
+            del since[name]
+        elif time.time() - since[name] >= grace_s or (is_found and not name.endswith(".tar")):
             del since[name]
             remove_with_empty_folders(folder, name)
             remove_with_empty_folders(folder, _retired(name))

@@ -54,7 +54,7 @@ def test_each_split_is_a_private_tagged_repo_that_follows_the_recipe(village, ta
     village(train=[[0], [1]], val=[[6]])
     target.received.clear()
     publish(private=False)
-    assert (train.private, len(target.received), len(set(target.received))) == (False, 4, 4)
+    assert (train.private, len(target.received), len(set(target.received))) == (False, 3, 3)
     assert (json.loads(train.files("v3.0")["meta/info.json"])["total_episodes"], val.tags) == (6, {})
     assert list(val.files()) == [".gitattributes"]
     publish(private=False, version="2.1")
