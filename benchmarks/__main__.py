@@ -15,6 +15,7 @@ SUITES = (
     "hub",
     "validation",
     "exports",
+    "lerobot_export",
     "floors",
     "shard_loader",
     "radym_loader",

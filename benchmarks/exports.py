@@ -1,7 +1,6 @@
 """Each export, and the whole job, against the methods that users chain today."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 from benchmarks import data
@@ -25,7 +24,7 @@ THREE_FORMATS = [{"format": "webdataset", "buffer": "40s20"}, "cosmos", "radym"]
 _HOUSES_IN_A_MINUTE = 8
 
 
-def exports(house: Path, work: Path, lerobot_python: Path) -> Figures:
+def exports(house: Path, work: Path, _: Path) -> Figures:
     def ours_s(houses: int, *flags: object) -> float:
         shutil.rmtree(work / "out", ignore_errors=True)
         folder = data.copies(house, work / f"houses-{houses}", houses)
@@ -39,18 +38,6 @@ def exports(house: Path, work: Path, lerobot_python: Path) -> Figures:
     for name in ("cosmos", "radym"):
         yield f"{name}, copied: against decoding and encoding", ">= 30", clips_s / ours_s(20, name)
     yield from _whole_job(house, work, converting_s=windows_s + 2 * clips_s)
-
-    if not lerobot_python.exists():
-        print("LeRobot is left out: `make conformance` installs it.")
-        return
-    three = CAMERAS[-3:]
-    videos = [house / f"episode_00000000_{camera}_batch_1_of_1.mp4" for camera in three]
-    script = [lerobot_python, Path(__file__).with_name("lerobot_baseline.py"), work / "usual", *videos]
-    usual_s = float(subprocess.run(script, capture_output=True, check=True).stdout.split()[-1])
-    yield "LeRobot's own writer: CPU-seconds an episode", "", usual_s
-    yield "lerobot, copied: against LeRobot's writer", ">= 50", usual_s / ours_s(20, "lerobot", "--cameras", *three)
-    transcoded_s = ours_s(1, "lerobot", "--video", "transcode", "--cameras", *three)
-    yield "lerobot, transcoded: against LeRobot's writer", ">= 6", usual_s / transcoded_s
 
 
 def _whole_job(house: Path, work: Path, converting_s: float) -> Figures:

@@ -46,7 +46,7 @@ def floors(house: Path, work: Path, _: Path) -> Figures:
 
 
 def measure(work: Path) -> None:
-    recipe = read_recipe(data.write_recipe(work, exports=[*THREE_FORMATS, "lerobot"]))
+    recipe = read_recipe(data.write_recipe(work, exports=[*THREE_FORMATS, {"format": "lerobot", "video": "copy"}]))
     hub, inline, quiet, seconds = Hub(recipe.source.repo), _Inline(), Progress(), {}
     for home in ("warm", "home"):  # The first turn pays for imports.
         job, _ = snapshot.take_snapshot(Home(work / home), recipe, hub)

@@ -23,7 +23,7 @@ def growth(house: Path, work: Path, _: Path) -> Figures:
     for shards in (10, 100):
         pack_repo(data.copies(small, work / "houses", shards), work / f"repo-{shards}", packages_per_shard=1)
         with serving(work / f"repo-{shards}"):
-            recipe = data.write_recipe(work, exports=["cosmos", "lerobot"])
+            recipe = data.write_recipe(work, exports=["cosmos", {"format": "lerobot", "video": "copy"}])
             costs.append(call("benchmarks.exports:without_dagster", recipe, work / "home"))
         shutil.rmtree(work / "home")
     yield from _compared("the bare stages, 100 shards against 10", *costs)

@@ -1,4 +1,4 @@
-# A policy in LeRobot, openpi or GR00T, on one machine: 2,000 successful mug picks through a small disk.
+# A policy in LeRobot, on one machine: 2,000 successful mug picks through a small disk.
 name: policy
 source:
   repo: allenai/molmobot-data

@@ -9,6 +9,8 @@ import pytest
 from molmo_assets.catalog.tables import EPISODES
 from molmo_assets.cli import app
 from molmo_assets.core.errors import Reason
+from molmo_assets.demo.packing import house_package, write_split
+from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.settings import Compute, Export, Select, SourceSettings, Validation
 from tests.support.commands import cli
 from tests.support.manual import ROOT, blocks
@@ -55,6 +57,10 @@ def test_each_ready_recipe_fits_its_source(hub, path, sample_repo, house, tmp_pa
     if path.stem == "radym-clips":
         GOOD[0].write(tmp_path / "radym")
     write_commercial(repo := shutil.copytree(sample_repo, tmp_path / "repo"), {(0, 1): "*"})
+    if path.stem == "molmobot-trainer":
+        package = house_package(next(house.rglob("*.h5")).parent)
+        for config, parts in read_recipe(path).source.parts.items():
+            write_split(repo, config, "train", [[(part, "house_0.tar.zst", package)] for part in parts])
     hub.publish(repo)
     outlook = cli("plan", path, "--home", tmp_path / "home", "--json").json
     assert (outlook["recipe"], len(outlook["shards"]) > 0) == (path.stem, True)

@@ -34,7 +34,8 @@ def without(seen, episode):
 def editing(video):
     data, out = opened(top / video), top / f"{video}-edited"
     seen = traced(data.root)
-    merge_datasets([data, opened(top / "transcode"), data], "local/merged", out / "merged")
+    # Copied video has B-frames, which LeRobot cannot append to video without them.
+    merge_datasets([data, data, opened(top / "transcode")], "local/merged", out / "merged")
     assert traced(out / "merged") == seen * 3
     delete_episodes(data, [1], out / "fewer", "local/fewer")
     assert traced(out / "fewer") == without(seen, 1)
