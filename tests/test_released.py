@@ -17,13 +17,15 @@ from molmo_assets.recipe.reading import read_recipe
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 """As 0.2 gave them. Add to it; never change it."""
-EXPORTS = "exports: [cosmos, radym, {format: webdataset, buffer: 40s20}, {format: lerobot, name: policy, depth: true}]"
+# The released default, which a recipe now has to name to keep its files.
+COPIED = "format: lerobot, video: copy"
+EXPORTS = f"exports: [cosmos, radym, {{format: webdataset, buffer: 40s20}}, {{{COPIED}, name: policy, depth: true}}]"
 RECIPES = {
     "repo": f"source: {{repo: a/b}}\n{EXPORTS}",
     "folder": f"source: {{folder: /houses}}\ncameras: [head_camera]\nvalidate: {{video: sampled}}\n{EXPORTS}",
     "radym": "source: {folder: /clips, format: radym}\nexports: [cosmos]",
     "filter": f"source: {{repo: a/b}}\nselect: {{where: success}}\nkeep_raw: false\n{EXPORTS}",
-    "quota": "source: {repo: a/b}\nselect: {episodes: 5}\nschedule: 0 2 * * *\nexports: [lerobot]",
+    "quota": f"source: {{repo: a/b}}\nselect: {{episodes: 5}}\nschedule: 0 2 * * *\nexports: [{{{COPIED}}}]",
 }
 
 

@@ -23,9 +23,7 @@ _Group = Mapping[str, Any]
 """A group's entry in export.json."""
 
 
-def write_card(
-    folder: Path, title: str, groups: Sequence[_Group], format: Format, attribution: Mapping[str, str | None]
-) -> bool:
+def write_card(folder: Path, groups: Sequence[_Group], format: Format, attribution: Mapping[str, str | None]) -> bool:
     """False if the user has put a README of their own there, which stays."""
     if is_users_readme(path := folder / CARD_FILE):
         return False
@@ -38,7 +36,7 @@ def write_card(
     terms = "\n\n".join(filter(None, [licence, attribution["credit"]]))
     parts = [
         f"---\n{yaml.safe_dump(fields)}---",
-        f"# {title}",
+        "# Robot episodes",
         f"A {format.settings.format} data set, {_MARK}. {' '.join(_FOR_ALL)}",
         *(_section(group, format) for group in groups),
         f"## Licence and credit\n\n{terms or 'The source states neither.'}",

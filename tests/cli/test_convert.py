@@ -58,6 +58,7 @@ def test_a_foreign_folder_is_refused_and_our_own_is_replaced(house, tmp_path):
     convert(house, tmp_path / "out", "radym")
     convert(house, tmp_path / "out", "cosmos")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "README.md",
         "aspect_ratio_16_9",
         "episodes.parquet",
         "export.json",

@@ -168,7 +168,7 @@ def test_features_add_cameras_hands_and_phases_in_exported_pixels(house, tmp_pat
         ours, wanted = np.array([row[key] for row in reader.rows]), stored.array(house, f"obs/extra/{path}")[:-2:2]
         np.testing.assert_array_equal(ours[:, :3], wanted[:, :3])
         np.testing.assert_allclose(np.abs((ours * wanted)[:, 3:].sum(axis=1)), 1, atol=1e-6)
-    numbers = json.loads(stored.array(house, "obs_scene")[()])["policy_phases"]
+    numbers = json.loads(stored.array(house, "obs_scene"))["policy_phases"]
     phases = [numbers[row["policy_phase"]] for row in reader.rows]
     assert (phases, len(set(phases)) > 3) == (stored.array(house, "obs/extra/policy_phase")[:-2:2].tolist(), True)
     assert reader.stats.keys() == reader.info["features"].keys() - {

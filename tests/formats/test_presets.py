@@ -176,7 +176,7 @@ def test_a_recipe_names_pairs_of_config_and_part_and_run_says_what_the_trainer_t
     ]
     assert (
         f"no part 1 in {RBY1}"
-        in project.run(source=source | {"parts": {FRANKA: 1, RBY1: 1}}, status=2)["failures"][0]["error"]
+        in project.run(source=source | {"parts": {FRANKA: 1, RBY1: 1}}, exports=[], status=2)["failures"][0]["error"]
     )
     assert "not among `configs`" in project.run(source={"parts": {RBY1: 0}}, status=2)["error"]
 

@@ -5,6 +5,7 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -13,6 +14,10 @@ from tests.stored.write_uncorrected import RECIPES
 from tests.support import truth
 from tests.support.commands import Project, cli
 from tests.support.town import exported
+
+COPIED = [
+    {"format": "lerobot", "video": "copy"} if each == "lerobot" else each for each in RECIPES["kept"]["all"]["exports"]
+]
 
 
 @pytest.fixture
@@ -68,7 +73,7 @@ def assert_as_in_a_new_home(project, executor, name, keys, exports):
 
 
 def test_only_the_shards_that_a_correction_changes_are_converted_again(stored, hub, executor):
-    project, keys = stored("kept"), RECIPES["kept"]["all"]
+    project, keys = stored("kept"), RECIPES["kept"]["all"] | {"exports": COPIED}
     assert exported(project, recipe="all") == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (3, 0), (3, 1)]
     assert {each["state"] for each in cli("status", "--home", project.home, "--json").json["recipes"]} == {"incomplete"}
     assert "earlier release" in cli("query", "SELECT 1", "--home", project.home).err
@@ -115,7 +120,7 @@ def test_raw_files_that_were_removed_are_fetched_again_only_for_a_wrong_export(s
     before = truth.checksums(project.home / "exports")
     report = project.run("sound", **keys)
     assert (report["state"], converted(report), hub.shard_bytes_since_last_asked()) == ("up to date", {}, 0)
-    assert truth.checksums(project.home / "exports") == before
+    assert truth.checksums(project.home / "exports") == before | {"sound/cosmos/train/README.md": ANY}
     assert "1 of 1 shards from release 0.2 that were not checked" in project.run("sound", **keys)["warnings"][0]
     known = "SELECT object, object_id IS NOT NULL AS has_id, frames FROM episodes ORDER BY traj"
     assert [list(row.values()) for row in project.query(known)] == [["mug", False, 6], [None, False, 6]]
@@ -129,7 +134,7 @@ def test_raw_files_that_were_removed_are_fetched_again_only_for_a_wrong_export(s
 
 
 def test_an_export_is_compared_when_another_one_brings_its_raw_files_back(stored, executor):
-    project, keys = stored("kept"), RECIPES["kept"]["all"] | {"keep_raw": False}
+    project, keys = stored("kept"), RECIPES["kept"]["all"] | {"exports": COPIED, "keep_raw": False}
     shutil.rmtree(project.home / "raw")
     assert converted(project.run("all", **keys)) == {"cosmos_shards": 3, "lerobot_shards": 2, "poses_shards": 4}
     assert_as_in_a_new_home(project, executor, "all", keys, ["cosmos", "poses"])

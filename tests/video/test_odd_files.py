@@ -44,13 +44,15 @@ def test_a_trimmed_video_is_exported_as_exactly_the_frames_that_it_shows(root, t
     write_mp4(video, [np.zeros_like(pictures[0])] * 7 + pictures, fps=15)
     copy_packets(video, hidden=7)
     assert (probe(Clip(video)).is_trimmed, len(truth.decode(video))) == (True, 52)
-    layout = ["--layout", "folder"] * (format == "cosmos")
+    layout = ["--video", "copy"] + ["--layout", "folder"] * (format == "cosmos")
     assert convert(root, tmp_path / "out", format, "--cameras", WRIST, *layout)["episodes"] == 3
     marks = []
     for path in (tmp_path / "out").rglob("*.mp4"):
         with av.open(path, options={"ignore_editlist": "1"}) as container:  # As some readers do.
             marks += [truth.read_mark(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
-    assert ([step for serial, _, step in marks if serial == 2], len(marks)) == (list(range(52)), 124 + 52 + 55)
+    cut = 2 * (format == "lerobot")  # It has only the frames with an action.
+    assert [step for serial, _, step in marks if serial == 2] == list(range(52 - cut))
+    assert len(marks) == 124 + 52 + 55 - 3 * cut
 
 
 @pytest.mark.parametrize("turn", [(90, False), (180, False), (-90, False), (0, True)])

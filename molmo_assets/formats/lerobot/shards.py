@@ -37,7 +37,7 @@ _DEPTH_INFO = {
     "video.shift": 0.0,
     "video.use_log": False,
 }
-_SAMPLED_KEYFRAMES, _SAMPLED_PIXELS = 8, 2048
+_SAMPLED_KEYFRAMES, _SAMPLED_PIXELS = 32, 2048
 
 
 def convert(

@@ -10,6 +10,7 @@ import orjson
 from molmo_assets.core.digests import Checksum, checksum_of, checksum_of_bytes
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.formats.card import CARD_FILE
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import FORMAT_VERSION, json_bytes, read_document
@@ -104,9 +105,9 @@ def owner_of(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_metadata(name: str) -> bool:
-    """Whether readers find other files through it. `meta` is LeRobot's."""
+    """Whether it lists or describes other files. `meta` is LeRobot's."""
     path = PurePosixPath(name)
-    return path.name in (EXPORT_FILE, EPISODES_FILE, "wdinfo.json") or "meta" in path.parts[:-1]
+    return path.name in (EXPORT_FILE, EPISODES_FILE, CARD_FILE, "wdinfo.json") or "meta" in path.parts[:-1]
 
 
 def _unchanged(path: Path, listed: Checksum) -> Path:

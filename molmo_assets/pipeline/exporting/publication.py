@@ -225,7 +225,7 @@ class Publication:
     def write_cards(self, groups: list[dict[str, Any]]) -> None:
         """One for the split, and one for each group, which is a data set that may be passed on alone."""
         for name, own in ({each["folder"]: [each | {"folder": "."}] for each in groups} | {".": groups}).items():
-            if write_card(self.folder / name, f"{self.title} ({self.split})", own, self.format, self.attribution):
+            if write_card(self.folder / name, own, self.format, self.attribution):
                 self.written[path := str(PurePosixPath(name, CARD_FILE))] = None
                 note_owned(self.job, self.export, self.split, [path])
 

@@ -51,7 +51,7 @@ def assert_mirrors(s3, folder):
     assert found == document["files"]
     assert document["counts"]["bytes"] == sum(map(len, objects.values()))
     assert {name: each["sha256"] for name, each in found.items() if "wdinfo" not in name} == truth.checksums(folder)
-    assert json.loads(objects["aspect_ratio_16_9/wdinfo.json"])["root"] == f"{s3.url}/to/aspect_ratio_16_9"
+    assert json.loads(objects["aspect_ratio_16_9/wdinfo.json"])["root"] == "to/aspect_ratio_16_9"
     assert is_uploaded(folder, f"{s3.url}/to")
 
 
@@ -62,10 +62,10 @@ def test_an_export_arrives_whole_through_faults_with_its_metadata_last(s3, expor
     counts = upload(exports / "first", f"{s3.url}/to/")
     s3.fault, order = lambda _: None, [name for _, name in writes(s3)]
     assert order[-1] == "export.json"
-    assert [name.endswith(".tar") for name in order] == [True] * 8 * 3 + [False] * 3 * 3
+    assert [name.endswith(".tar") for name in order] == [True] * 8 * 3 + [False] * 4 * 3
     assert_mirrors(s3, exports / "first")
     stored = s3.objects("to")
-    assert (counts["files_uploaded"], counts["bytes_uploaded"]) == (11, sum(map(len, stored.values())))
+    assert (counts["files_uploaded"], counts["bytes_uploaded"]) == (12, sum(map(len, stored.values())))
     assert not any(secret.encode() in content for content in stored.values() for secret in (KEY, SECRET))
     marks = {truth.read_mark(sample["video"][7]) for sample in ShardDataset(f"{s3.url}/to")}
     assert marks == {(5, truth.WRIST_PLACE, 7), (5, truth.SHOULDER_PLACE, 7)}
@@ -155,7 +155,7 @@ def test_a_local_mirror_passes_verify_and_cosmos_finds_its_tars(exports, tmp_pat
 def test_any_fsspec_url_will_do(exports, tmp_path):
     url = f"memory://{tmp_path.name}/to"
     require_destination(url)
-    assert [upload(exports / "first", url)["files_uploaded"] for _ in range(2)] == [11, 0]
+    assert [upload(exports / "first", url)["files_uploaded"] for _ in range(2)] == [12, 0]
     assert [sample["metas"]["camera"] for sample in ShardDataset(url, keys=["metas"])] == [SHOULDER, WRIST]
 
 
@@ -224,7 +224,7 @@ def test_a_recipe_keeps_its_destination_up_to_date_and_a_loader_reads_it_there(s
         "cameras": [WRIST],
         "exports": [{"format": "cosmos", "to": f"{s3.url}/out"}],
     }
-    assert project.run(**keys)["exports"][0]["files_uploaded"] == len(s3.objects("out/train")) == 7
+    assert project.run(**keys)["exports"][0]["files_uploaded"] == len(s3.objects("out/train")) == 8
     samples = ShardDataset(f"{s3.url}/out/train", keys=["action"])
     assert sorted(truth.read_joint_mark(sample["action"][0, 0]) for sample in samples) == [(4, 1), (5, 1)]
     assert project.bare(executor, **keys) == {}

@@ -89,14 +89,14 @@ def test_narrowing_removes_what_no_longer_belongs_down_to_nothing(town, project,
     def files_left(where):
         project.bare(executor, source=TWO_SHARDS, select={"where": where}, exports=[format])
         assert cli("verify", project.export(format), "--json", "--num-workers", 1).json["ok"]
-        return {name for name in truth.checksums(project.export(format), ()) if not name.startswith(".shards")}
+        return set(truth.checksums(project.export(format), ()))
 
     files_left("valid")
     assert exported(project, format) == [(house, traj) for house in range(4) for traj in VALID]
     town.shard_bytes_since_last_asked()
     assert files_left("NOT success AND house < 'house_3'") == {"export.json", *project.document(format)["files"]}
     assert exported(project, format) == [(0, 1), (1, 1), (2, 1)]
-    assert files_left("false") == {"export.json", "episodes.parquet"}
+    assert files_left("false") == {"export.json", "episodes.parquet", "README.md"}
     assert town.shard_bytes_since_last_asked() == 0
 
 
