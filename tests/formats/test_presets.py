@@ -175,8 +175,8 @@ def test_a_recipe_names_pairs_of_config_and_part_and_run_says_what_the_trainer_t
         part / "train/valid_trajectory_index.json" for part in parts
     ]
     assert (
-        f"no part 1 in {RBY1}"
-        in project.run(source=source | {"parts": {FRANKA: 1, RBY1: 1}}, exports=[], status=2)["failures"][0]["error"]
+        f"no part 2 in {RBY1}"
+        in project.run(source=source | {"parts": {FRANKA: 1, RBY1: 2}}, exports=[], status=2)["failures"][0]["error"]
     )
     assert "not among `configs`" in project.run(source={"parts": {RBY1: 0}}, status=2)["error"]
 

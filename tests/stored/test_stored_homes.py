@@ -23,7 +23,11 @@ def home(request, hub, project):
 def data_in(home):
     """Every export has a README now, and LeRobot's private files lie beside its folder."""
     found = truth.checksums(home / "exports")
-    return {name.replace("train/.shards/", ".train/"): each for name, each in found.items() if "README" not in name}
+    return {
+        name.replace("/train/.shards/", "/.train/.shards/"): each
+        for name, each in found.items()
+        if "README" not in name
+    }
 
 
 def test_a_stored_home_opens_whole_and_nothing_is_fetched_judged_or_converted_again(home, hub, project):

@@ -231,7 +231,7 @@ def test_a_recipe_keeps_its_destination_up_to_date_and_a_loader_reads_it_there(s
     s3.client.delete_object(
         Bucket=s3.bucket, Key=f"out/train/{next(name for name in s3.objects('out/train') if name.endswith('.tar'))}"
     )
-    assert (project.bare(executor, **keys), len(s3.objects("out/train"))) == ({"cosmos": 1}, 7)
+    assert (project.bare(executor, **keys), len(s3.objects("out/train"))) == ({"cosmos": 1}, 8)
     s3.put("out/train/export.json", b"{}")
     with pytest.raises(UsageError, match="is not from molmo-assets"):
         project.bare(executor, **keys)
