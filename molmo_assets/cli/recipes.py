@@ -64,14 +64,14 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
         located = Home.locate(home)
         registered = current_recipes(located)
-        statuses = [recipe_status(located, recipe) for recipe in registered.recipes]
+        statuses = [recipe_status(located, recipe, looks_at_folder=True) for recipe in registered.recipes]
         abandoned = abandoned_recipes(located, [*(each.name for each in registered.recipes), *registered.broken])
     warn(registered.problems)
     warn(f"Recipe {name} is gone, but holds files. `molmo-assets forget {name}` frees them." for name in abandoned)
     if as_json:
         others = {"broken_recipes": registered.problems, "abandoned_recipes": abandoned}
         return show_json({"home": located.root, "recipes": statuses} | others)
-    if not statuses:
+    if not statuses and not registered.broken:
         show(f"{located.root} has no recipes. Start with `molmo-assets demo` or `molmo-assets run RECIPE`.")
     for each in statuses:
         _show_status(each)
@@ -112,6 +112,7 @@ def forget(
     note("\n  ".join([f"Forgetting {forgetting.name} removes:", *map(str, paths), raw]))
     if kept := forgetting.exports.exists() and not exports:
         note(f"Its exports stay in {forgetting.exports}; --exports removes them too.")
+    warn(forgetting.warnings())
     if not yes and not agrees("Remove these?", by_default=False):
         raise UsageError("Nothing was removed. Answer y, or pass -y.")
     forget_recipe(forgetting)
@@ -156,6 +157,7 @@ def _run(path: Path, home: "Home", as_json: bool, extra: dict[str, Any]) -> None
 def _show_status(standing: dict[str, Any]) -> None:
     commit = f" at {standing['commit'][:10]}" if standing.get("commit") else ""
     show(f"{standing['recipe']}: {standing['state']} ({standing['source']}{commit})")
+    show(*(f"  note      {remark}" for remark in standing["remarks"]))
     if standing["shards"] is None:
         return
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in standing["reasons"].items())

@@ -29,12 +29,14 @@ class CodeReader:
         self._followed.add((module, name))
         spec, body = parsed
         is_imported = any(bound == name for each in body for bound, _, _ in _imports(each, spec))
+        own = {each.name for each in body if isinstance(each, _Definition)}
+        own |= {bound for each in body for bound, origin, _ in _imports(each, spec) if self._parse(origin)}
         for place, statement in enumerate(body):
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 for bound, origin, original in _imports(statement, spec):
                     if name in (bound, _EVERYTHING) or bound == _EVERYTHING:
                         self._follow_import(module, origin, name if bound == _EVERYTHING else original)
-            elif name == _EVERYTHING or _sets(statement, name, spec, by_call=not is_imported):
+            elif name == _EVERYTHING or _sets(statement, name, spec, by_call=not is_imported) or _calls(statement, own):
                 self.statements[module, place] = statement
                 for _, origin, original in _imports(statement, spec):
                     self._follow_import(module, origin, original)
@@ -89,7 +91,7 @@ def _sets(statement: ast.stmt, name: str, spec: ModuleSpec, *, by_call: bool) ->
     """Whether a top-level statement defines the name, or changes what it holds."""
     if isinstance(statement, _Definition):
         return statement.name == name
-    if isinstance(statement, ast.If) and "__main__" in ast.dump(statement.test):
+    if _is_main_guard(statement):
         return False
     for node in ast.walk(statement):
         if isinstance(node, _Definition) and node.name == name:
@@ -99,3 +101,16 @@ def _sets(statement: ast.stmt, name: str, spec: ModuleSpec, *, by_call: bool) ->
         if (is_call or is_store) and any(isinstance(each, ast.Name) and each.id == name for each in ast.walk(node)):
             return True
     return any(bound == name for bound, _, _ in _imports(statement, spec))
+
+
+def _calls(statement: ast.stmt, own: set[str]) -> bool:
+    """Whether importing the module runs the user's own code here, which may change anything."""
+    if isinstance(statement, _Definition):
+        called = statement.decorator_list
+    else:
+        called = [] if _is_main_guard(statement) else [n.func for n in ast.walk(statement) if isinstance(n, ast.Call)]
+    return any(isinstance(node, ast.Name) and node.id in own for each in called for node in ast.walk(each))
+
+
+def _is_main_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__main__" in ast.dump(statement.test)

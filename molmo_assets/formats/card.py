@@ -13,6 +13,7 @@ from molmo_assets.io.files import write_bytes
 
 CARD_FILE = "README.md"
 _MARK = "made by molmo-assets"
+_OWN_TEXT = b"<!-- molmo-assets rewrites what is above this line. Add your own text below it. -->\n"
 _HUB_LICENCES = re.compile(r"odc-by|(odbl|mit|apache-2\.0|bsd-[23]-clause|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0)$")
 """The hub refuses a card with a licence that it does not know."""
 _FOR_ALL = (
@@ -41,12 +42,14 @@ def write_card(folder: Path, groups: Sequence[_Group], format: Format, attributi
         *(_section(group, format) for group in groups),
         f"## Licence and credit\n\n{terms or 'The source states neither.'}",
     ]
-    write_bytes(path, ("\n\n".join(parts) + "\n").encode())
+    added = path.read_bytes().replace(b"\r\n", b"\n").partition(_OWN_TEXT)[2] if path.is_file() else b""
+    write_bytes(path, "\n\n".join([*parts, ""]).encode() + _OWN_TEXT + added)
     return True
 
 
 def is_users_readme(path: Path) -> bool:
-    return path.name == CARD_FILE and path.is_file() and _MARK.encode() not in path.read_bytes()
+    marks = _MARK.encode(), _OWN_TEXT
+    return path.name == CARD_FILE and path.is_file() and not any(mark in path.read_bytes() for mark in marks)
 
 
 def with_data(command: str, folder: PurePosixPath | Path) -> str:

@@ -1,6 +1,6 @@
 """The conventions of DROID, the real Franka data that pre-trained policies know."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -38,10 +38,14 @@ def rank_of(camera: str) -> tuple[bool, bool, str]:
 def cameras_by_role(cameras: Iterable[str]) -> dict[str, str]:
     ranked = sorted(cameras, key=rank_of)
     wrists, exteriors = [name for name in ranked if is_on_wrist(name)], [n for n in ranked if not is_on_wrist(n)]
-    if not (wrists and exteriors):
-        lacking = "an exterior camera" if wrists else "a camera with 'wrist' in its name"
-        raise BadEpisode(Reason.CAMERA_MISSING, f"the preset needs {lacking} beside {', '.join(ranked)}.")
-    return {WRIST: wrists[0], **dict(zip((EXTERIOR_1, EXTERIOR_2), exteriors, strict=False))}
+    return dict([*zip([WRIST], wrists, strict=False), *zip((EXTERIOR_1, EXTERIOR_2), exteriors, strict=False)])
+
+
+def lacking_camera(roles: Mapping[str, str]) -> str | None:
+    if WRIST in roles and EXTERIOR_1 in roles:
+        return None
+    lacking = "an exterior camera" if WRIST in roles else "a camera with 'wrist' in its name"
+    return f"needs {lacking} beside {', '.join(roles.values())}."
 
 
 def joints_and_gripper(vectors: Vectors, closed: float) -> Floats:

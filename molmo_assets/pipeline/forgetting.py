@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from molmo_assets.catalog.tables import catalog_files
@@ -34,7 +35,16 @@ class Forgetting:
         name = read_recipe(Path(given)).name if given not in names and Path(given).is_file() else given
         if name not in names:
             raise UsageError(f"{home.root} has no recipe '{name}'. {suggest(name, names)}")
-        return cls(home, name, with_exports)
+        found = cls(home, name, with_exports)
+        for other, path in product(registered.recipes, found.own_paths()):
+            if other.name != name and (folder := other.source.folder) and folder.is_relative_to(path.resolve()):
+                raise UsageError(f"Recipe {other.name} reads {folder}, which would go. Forget or change it first.")
+        return found
+
+    def warnings(self) -> Iterator[str]:
+        for recipe in registered_recipes(self.home).recipes:
+            if recipe.source.repo and not (self.home.recipe_state(recipe.name) / "snapshot.json").exists():
+                yield f"{recipe.name} has no records of its raw files. If it has any, run it first, so that they count."
 
     @property
     def exports(self) -> Path:

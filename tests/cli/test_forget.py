@@ -1,3 +1,5 @@
+import shutil
+
 from molmo_assets.io.home import Home
 from tests.support.commands import cli
 from tests.support.town import houses_on_disk
@@ -43,3 +45,13 @@ def test_a_users_own_folder_is_never_touched(project, houses, executor):
     project.bare(executor, source={"folder": str(houses), "parts": [1]}, **QUICK)
     forget(project, "mugs", "-y")
     assert (sorted(houses.rglob("*")), (project.home / "trainer/mugs").exists()) == (before, False)
+
+
+def test_another_recipes_source_is_never_removed(project, village, executor):
+    village(train=[[0]])
+    project.bare(executor, **QUICK | {"exports": ["radym"]})
+    project.bare(executor, "clips", source={"folder": str(project.export("radym")), "format": "radym"}, exports=[])
+    assert "Recipe clips reads" in forget(project, "mugs", "--exports", "-y", status=2).err
+    shutil.rmtree(project.home / "state")
+    assert "mugs has no records" in forget(project, "mugs", "-y").err
+    assert project.document("radym")["complete"]

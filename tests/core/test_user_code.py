@@ -11,6 +11,14 @@ import tables_of
 from helpers import scale
 LIMITS = {"arm": 1}
 LIMITS["hand"] = 2
+def set_up():
+    LIMITS["base"] = -1
+set_up()
+def listed(function):
+    LIMITS["leg"] = function()
+@listed
+def leg():
+    return -2
 class Gain:
     value = 3
 def unrelated():
@@ -28,7 +36,7 @@ def trim(episode, share=5):
 @pytest.mark.parametrize(
     ("old", "new", "counts"),
     [
-        *((old, f"{old}1", True) for old in ("= 2", "= 3", "=5", "= 7", "= 9", "= 0")),
+        *((old, f"{old}1", True) for old in ("= 2", "= 3", "=5", "= 7", "= 9", "= 0", "-1", "-2")),
         ("import numpy as np", "import torch as np", True),
         ("return 4", "return 41", False),
         ("return 8", "return 81", False),

@@ -14,7 +14,6 @@ from tests.support import truth
 from tests.support.browser import chromium, open_tab
 from tests.support.commands import cli
 from tests.support.server import serving
-from tests.support.stress import scaled
 from tests.support.town import exported, house_of, pack_town
 from tests.support.village import QUICK
 from tests.support.workers import eventually
@@ -43,9 +42,8 @@ def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, pr
         only_a_changed_shard_is_fetched(server, instance, town, town_root, project)
         a_broken_recipe_shows_with_its_line(server, tab.page)
         a_partition_is_launched(server, instance, project, tab.page)
-        if scaled(False, True):  # A backfill takes minutes. test_green.py has the short form.
-            materialize_all_is_enough_for_a_new_recipe(server, instance, project, tab.page)
-            an_edit_shows_as_stale_without_a_reload(server, project, tab.page)
+        materialize_all_is_enough_for_a_new_recipe(server, instance, project, tab.page)
+        an_edit_shows_as_stale_without_a_reload(server, project, tab.page)
     with pytest.raises(requests.ConnectionError):
         requests.get(f"{server.url}/server_info", timeout=5)
     report = cli("demo", "--home", project.home, "--no-ui", "--json").json
@@ -107,10 +105,8 @@ def materialize_all_is_enough_for_a_new_recipe(server, instance, project, page):
     page.goto(f"{server.url}/{NEW}")
     page.get_by_role("button", name="Materialize all").click()
     page.get_by_role("dialog").get_by_role("button", name="All", exact=True).click()
-    page.get_by_role("button", name=re.compile("^Launch")).click()
-    (backfill,) = wait_in(page, instance.get_backfills)
-    wait_in(page, lambda: instance.get_backfill(backfill.backfill_id).status.value != "REQUESTED")
-    assert instance.get_backfill(backfill.backfill_id).status.value == "COMPLETED_SUCCESS"
+    page.get_by_role("button", name="Launch 1 run").click()
+    assert wait_in(page, lambda: launched(instance, "all")).is_success
     assert (len(exported(project, recipe="new")), project.status("new")["state"]) == (2, "up to date")
 
 

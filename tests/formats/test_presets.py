@@ -131,7 +131,7 @@ def test_openpi_gets_droids_features_and_the_stats_of_relative_chunks(house, tmp
     ("config", "flags", "words"),
     [
         (FRANKA, ["lerobot", "--preset", "openpi", "--cameras", WRIST], "needs an exterior camera"),
-        (FRANKA, ["lerobot", "--preset", "groot", "--cameras", ZED_1, ZED_2], "'wrist' in its name"),
+        (FRANKA, ["lerobot", "--preset", "openpi", "--cameras", ZED_1, ZED_2], "'wrist' in its name"),
         (FRANKA, ["lerobot", "--preset", "openpi", "--action", "ee_pose"], "sets the action"),
         (FRANKA, ["lerobot", "--preset", "openpi", "--version", "3.0"], "openpi reads version 2.1"),
         (FRANKA, ["lerobot", "--horizon", 3], "for the norm stats"),
@@ -176,7 +176,7 @@ def test_a_recipe_names_pairs_of_config_and_part_and_run_says_what_the_trainer_t
     ]
     assert (
         f"no part 2 in {RBY1}"
-        in project.run(source=source | {"parts": {FRANKA: 1, RBY1: 2}}, exports=[], status=2)["failures"][0]["error"]
+        in project.run(source=source | {"parts": {FRANKA: 1, RBY1: 2}}, exports=[], status=2)["error"]
     )
     assert "not among `configs`" in project.run(source={"parts": {RBY1: 0}}, status=2)["error"]
 
@@ -189,3 +189,15 @@ def test_a_users_own_readme_stays(project, village, executor):
     readme.write_text("Mine.")
     project.bare(executor, **QUICK)
     assert (readme.read_text(), project.status()["state"]) == ("Mine.", "up to date")
+
+
+def test_groot_with_one_kind_of_camera_names_it_rightly_and_warns(house, tmp_path):
+    (warning,) = convert(house, tmp_path, "lerobot", "--preset", "groot", "--cameras", SHOULDER)["warnings"]
+    videos = json.loads((tmp_path / "meta/modality.json").read_text())["video"]
+    assert (list(videos), "'wrist' in its name" in warning) == (["exterior_image_1_left"], True)
+
+
+@pytest.mark.parametrize(("flags", "is_copied"), [([], True), (["--frame-stride", 2], False)])
+def test_only_video_that_is_really_copied_is_called_slow(house, tmp_path, flags, is_copied):
+    report = convert(house, tmp_path, "lerobot", "--video", "copy", "--depth", "--cameras", WRIST, *flags)
+    assert any("video is copied" in warning for warning in report["warnings"]) == is_copied

@@ -50,7 +50,7 @@ def test_a_stored_home_opens_whole_and_nothing_is_fetched_judged_or_converted_ag
         redone = [stage for stage in report["work"] if stage.endswith(("downloaded", "_mask", "_shards"))]
         assert (report["state"], redone, hub.shard_bytes_since_last_asked()) == ("up to date", [], 0)
     assert data_in(home) == before
-    assert not list(home.glob("exports/*/*/*/.shards"))
+    assert not list(home.glob("exports/*/*/train/.shards"))
 
 
 def test_a_stored_lerobot_export_without_the_key_video_is_redone_and_nothing_else(home, hub, project):

@@ -63,7 +63,12 @@ class LeRobot(Format):
         if self.settings.changed().keys() & {"action", "state"}:
             raise UsageError("`preset: groot` sets Franka's action and state itself. Remove those keys.")
         require_cameras(cameras, episode.cameras)
-        exported = super().prepare(episode, [*droid.cameras_by_role(cameras or episode.cameras).values()], frame_cache)
+        lack = droid.lacking_camera(roles := droid.cameras_by_role(cameras or episode.cameras))
+        if lack and (self.settings.preset == "openpi" or not roles):
+            raise BadEpisode(Reason.CAMERA_MISSING, f"the preset {lack}")
+        exported = super().prepare(episode, [*roles.values()], frame_cache)
+        if lack:  # A modality config of the user's own may do with less.
+            exported.dropped_fields.add(f"GR00T's DROID embodiment {lack}")
         vectors = groot.vectors if self.settings.preset == "groot" else openpi.vectors
         state, action = vectors(exported.state, droid.CLOSED_POSITION), vectors(exported.action, droid.CLOSED_COMMAND)
         return replace(exported, state=state, action=action)
@@ -102,7 +107,7 @@ class LeRobot(Format):
 
     def finish(self, group: Group) -> Finished:
         finished, settings = numbering.finish(group, self.version, self.settings), self.settings
-        is_copied = not self.decodes or (settings.video == "copy" and settings.depth and not settings.resize)
+        is_copied = not LeRobot(settings.model_copy(update={"depth": False})).decodes
         return replace(finished, warnings=finished.warnings + [_SLOW_TO_READ] * bool(is_copied))
 
     def opening_code(self, folder: Path) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from molmo_assets.core.errors import UsageError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
@@ -21,6 +22,11 @@ def require_destinations(recipe: Recipe) -> None:
         if repo_named_by(export.to or ""):
             for split in recipe.source.splits:
                 _repo(recipe, export, split).require_access()
+        elif "private" in export.model_fields_set:
+            raise UsageError(
+                f"{recipe.label}: private: it holds for a whole repo, `hf://datasets/<owner>/<name>`, and "
+                f"{export.to} is none. Change `to`, or remove the key."
+            )
         else:
             upload.require_destination(export.to or "")
 
@@ -52,6 +58,11 @@ def mirror(
         counts.update({name: sent[name] for name in ("files_uploaded", "bytes_uploaded")})
     kept = {shard.split for shard in job.listed}
     if not is_on_hub:
+        if (export.to or "").startswith("hf://"):
+            warnings.append(
+                f"{export.to} is a folder within a repo, so it is as public as that repo, with no card or tag. "
+                "`hf://datasets/<owner>/<name>` makes a private repo with both."
+            )
         upload.remove_other_splits(folder, export.to or "", kept, recipe=recipe.name)
         return warnings
     owner = owner_of((read_document(folder / EXPORT_FILE) or {}) | {"recipe": recipe.name})

@@ -19,6 +19,7 @@ import orjson
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.core.keys import EXPORT_FILE, REPO_ID
 from molmo_assets.core.progress import Progress
+from molmo_assets.formats.card import CARD_FILE, is_users_readme
 from molmo_assets.io.hub.client import find_token, usual_endpoint
 from molmo_assets.io.storage import Location
 from molmo_assets.pipeline.exporting.mirror import JOURNAL, REMEDY, Mirror, earlier_files, is_metadata, journal_bytes
@@ -70,6 +71,11 @@ class HubRepo:
 
     def upload(self, folder: Path, progress: Progress) -> dict[str, int]:
         """It resumes: files that are committed are skipped here, and the hub skips those that it merely has."""
+        if is_users_readme(folder / CARD_FILE):
+            raise UsageError(
+                f"{folder / CARD_FILE} is your own, but the hub's card must state the source's licence and credit. "
+                "Rename it and run again, then add your text at the end of the new one."
+            )
         with self._explaining():
             self._require_privacy(info := self._info())
             if info is None:

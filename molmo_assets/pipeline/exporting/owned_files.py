@@ -69,6 +69,7 @@ def adopt_published_files(job: Job, export: Export) -> None:
     for folder in job.home.export(job.recipe.name, export.name).glob("[!.]*/"):
         document, split = read_document(folder / EXPORT_FILE) or {}, folder.name
         is_ours = (document.get("name"), document.get("split")) == (export.name, split)
+        is_ours |= not document and (folder / EPISODES_FILE).exists()
         if not is_ours and all(shard.split != split for shard in job.listed):
             continue
         retired = (

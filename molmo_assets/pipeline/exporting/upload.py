@@ -14,6 +14,7 @@ from typing import Any
 
 import orjson
 
+from molmo_assets.core.digests import checksum_of
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
@@ -54,7 +55,8 @@ def require_destination(destination: str) -> None:
 def is_uploaded(folder: Path, destination: str, *, recipe: str | None = None) -> bool:
     """By the destination's export.json, and the sizes of the files that it lists."""
     target = Location.of(destination)
-    mirror, present = Mirror.of(folder, target, recipe), target.sizes()
+    mirror = Mirror.of(folder, target, recipe)
+    present = _sizes(mirror)
     is_whole = JOURNAL not in present and all(present.get(name) == file["bytes"] for name, file in mirror.files.items())
     return is_whole and (target / EXPORT_FILE).read() == mirror.rewritten[EXPORT_FILE]
 
@@ -69,7 +71,7 @@ def upload_export(folder: Path, destination: str, progress: Progress, *, recipe:
     """`recipe` tells apart two recipes whose exports have the same name and source."""
     target = Location.of(destination)
     mirror = Mirror.of(folder, target, recipe)
-    known, present = earlier_files(target, mirror.owner), target.sizes()
+    known, present = earlier_files(target, mirror.owner), _sizes(mirror)
     for name in sorted(mirror.files.keys() & present.keys() - known.keys()):
         raise UsageError(f"{target / name} is not from an upload of this export, and would be overwritten. {REMEDY}")
     changed = {
@@ -114,6 +116,18 @@ def remove_other_splits(folder: Path, destination: str, kept: Collection[str], *
         _remove(target, [EXPORT_FILE])
         _remove(target, [name for name in files if name in present and name != EXPORT_FILE])
         _remove(root, [f"{split}/{JOURNAL}"])
+
+
+def _sizes(mirror: Mirror) -> dict[str, int | None]:
+    """None for a file in a folder that is newer than its listing, and has other bytes."""
+    sizes: dict[str, int | None] = dict(mirror.target.sizes())
+    if mirror.target.is_local and EXPORT_FILE in sizes:
+        root = Path(mirror.target.url)
+        listed_ns = (root / EXPORT_FILE).stat().st_mtime_ns
+        for name in mirror.files.keys() & sizes.keys():
+            if (root / name).stat().st_mtime_ns > listed_ns and checksum_of(root / name) != mirror.files[name]:
+                sizes[name] = None
+    return sizes
 
 
 def _remove(target: Location, names: Collection[str]) -> None:

@@ -1,8 +1,9 @@
 """Where a recipe stands, without asking the hub."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.engine.job import Job
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.home import Home
@@ -17,10 +18,16 @@ _MOST_PACKAGES_LOOKED_AT = 5000
 """For more, looking at every raw file takes too long. `plan` and `run` always do."""
 
 
-def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
-    head = {"recipe": recipe.name, "source": recipe.source.repo or str(recipe.source.folder)}
+def recipe_status(home: Home, recipe: Recipe, *, looks_at_folder: bool = False) -> dict[str, Any]:
+    """`looks_at_folder` is for a source that may have changed since it was last listed."""
+    remarks = list(_orphans(home, recipe))
+    head = {"recipe": recipe.name, "source": recipe.source.repo or str(recipe.source.folder), "remarks": remarks}
     if (job := Job.find(home, recipe)) is None:
+        if (home.root / "exports" / recipe.name).exists():
+            remarks.append("Its exports are from an earlier `source`, or their records are lost. Run it.")
         return head | {"state": "not run", "shards": None}
+    is_small = sum(shard.packages for shard in job.listed) <= _MOST_PACKAGES_LOOKED_AT
+    change = _change_in_folder(job) if looks_at_folder and job.is_folder and is_small else None
     splits = split_statuses(job)
     shards = [states for split in splits for states in split.states]
     counts, reasons = totals_of(splits)
@@ -33,7 +40,7 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         failures.append({"shard": "every shard", "stage": "validation_mask", "error": why})
     folders = sorted({name for split in splits for name in split.trainer_folders})
     standings = [(export, standing_of(job, export, shards)) for export in recipe.exports]
-    exports = [_export(job, *each) for each in standings]
+    exports = [_export(job, export, Standing(each.step, change) if change else each) for export, each in standings]
     failures += [
         {"shard": "every shard", "stage": export.name, "error": str(standing.why_not)}
         for export, standing in standings
@@ -44,6 +51,10 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
     is_done &= not recipe.select.episodes or selection_step(job).is_done()
     if is_done and sum(shard.packages for shard in job.shards) <= _MOST_PACKAGES_LOOKED_AT:
         is_done = not any(each.pending for each in plan(job))
+        remarks += ["Raw files are missing or damaged. Run it."] * (not is_done)
+    if change:
+        is_done = False
+        remarks += [change] * (not exports)
     return head | {
         "state": "failed" if failures else "up to date" if is_done else "incomplete",
         "commit": job.commit,
@@ -57,6 +68,22 @@ def recipe_status(home: Home, recipe: Recipe) -> dict[str, Any]:
         "trainer_commands": trainer_commands([job.trainer_folder / name for name in folders if is_merged]),
         "exports": exports,
     }
+
+
+def _change_in_folder(job: Job) -> str | None:
+    from molmo_assets.pipeline.fetching.snapshot import look_at_source  # Recipes of the hub must not pay for it.
+
+    try:
+        now = look_at_source(job.home, job.recipe, None, job, keep=False)
+    except (MolmoAssetsError, OSError) as error:
+        return str(error)
+    return None if now.listed == job.listed else f"{job.recipe.source.folder} has changed since the last run."
+
+
+def _orphans(home: Home, recipe: Recipe) -> Iterator[str]:
+    for folder in sorted((home.root / "exports" / recipe.name).glob("[!.]*/")):
+        if all(export.name != folder.name for export in recipe.exports):
+            yield f"{folder} is of no export in the recipe now, so it is neither updated nor removed."
 
 
 def _shards_done_by_stage(shards: Sequence[States]) -> dict[str, int]:

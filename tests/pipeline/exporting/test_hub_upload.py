@@ -88,6 +88,8 @@ def test_what_is_not_ours_or_not_private_is_refused(village, target, publish, to
     repo.history[0]["README.md"] = b"Mine."
     with pytest.raises(MolmoAssetsError, match="README.md is not from an upload"):  # noqa: RUF043
         publish(private=False)
+    with pytest.raises(MolmoAssetsError, match="holds for a whole repo"):
+        publish(to="hf://datasets/me/mugs/folder", private=True)
     publish(to="hf://datasets/me/other")
     with pytest.raises(MolmoAssetsError, match="holds another export: its recipe is mugs"):
         publish(name="cups", to="hf://datasets/me/other")
@@ -109,3 +111,16 @@ def test_any_format_has_a_card_with_the_sources_own_terms(target, project, execu
     (repo,) = target.repos.values()
     card = repo.files()["README.md"].decode()
     assert (repo.tags, "license: other" in card, "For our lab only" in card, "Our lab" in card) == ({}, *[True] * 3)
+
+
+def test_the_card_takes_added_text_and_never_loses_the_credit(village, target, publish, project):
+    village(train=[[0]])
+    publish()
+    card = (readme := project.export("lerobot") / "README.md").read_bytes() + b"Please cite us.\n"
+    readme.write_bytes(card)
+    publish()
+    assert target.repos["me/mugs"].history[-1]["README.md"] == readme.read_bytes() == card
+    readme.write_text("Mine.")
+    with pytest.raises(MolmoAssetsError, match="must state the source's licence"):
+        publish()
+    assert (target.repos["me/mugs"].history[-1]["README.md"], readme.read_text()) == (card, "Mine.")

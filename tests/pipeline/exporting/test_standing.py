@@ -160,3 +160,34 @@ def test_an_edit_of_the_homes_copy_holds_until_the_original_is_edited(project, v
     assert project.status()["exports"][0]["format"] == "cosmos"
     project.recipe(**QUICK, exports=["lerobot"])
     assert project.status()["exports"][0]["format"] == "lerobot"
+
+
+def test_a_dropped_split_goes_even_without_its_listing_and_records(project, village, executor):
+    village(train=[[0]], val=[[6]])
+    project.bare(executor, source={"splits": ["train", "val"]}, **RADYM)
+    shutil.rmtree(project.home / "state")
+    (project.export("radym", split="val") / "export.json").unlink()
+    project.bare(executor, **RADYM)
+    assert videos(project, "val") == []
+
+
+def test_decay_that_verify_finds_in_a_mirror_is_mended(project, village, executor, tmp_path):
+    village(train=[[0]])
+    keys = QUICK | {"exports": [{"format": "radym", "to": str(tmp_path / "mirror")}]}
+    project.bare(executor, **keys)
+    decay(next((tmp_path / "mirror").rglob("*.mp4")))
+    cli("verify", tmp_path / "mirror", status=1)
+    project.bare(executor, **keys)
+    assert cli("verify", tmp_path / "mirror", "--json").json["ok"]
+
+
+def test_status_sees_a_changed_folder_and_names_an_export_that_is_left_behind(project, house, executor, tmp_path):
+    source = {"folder": str(folder := shutil.copytree(house, tmp_path / "houses"))}
+    project.bare(executor, source=source, **QUICK)
+    project.bare(executor, source=source, **RADYM)
+    assert project.status()["state"] == "up to date"
+    assert f"{project.export().parent} is of no export" in cli("status", "--home", project.home).out
+    next(folder.rglob("*.mp4")).unlink()
+    assert (project.status()["state"], *verdicts(project, source=source, **RADYM)) == ("incomplete", False, False)
+    shutil.rmtree(folder)
+    assert "is not a folder" in project.status()["exports"][0]["why_not"]
