@@ -50,7 +50,8 @@ def test_a_users_own_folder_is_never_touched(project, houses, executor):
 def test_another_recipes_source_is_never_removed(project, village, executor):
     village(train=[[0]])
     project.bare(executor, **QUICK | {"exports": ["radym"]})
-    project.bare(executor, "clips", source={"folder": str(project.export("radym")), "format": "radym"}, exports=[])
+    clips = {"folder": str(project.export("radym")), "format": "radym", "configs": ["radym"]}
+    project.bare(executor, "clips", source=clips, exports=[])
     assert "Recipe clips reads" in forget(project, "mugs", "--exports", "-y", status=2).err
     shutil.rmtree(project.home / "state")
     assert "mugs has no records" in forget(project, "mugs", "-y").err

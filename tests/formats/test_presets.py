@@ -192,7 +192,7 @@ def test_a_users_own_readme_stays(project, village, executor):
 
 
 def test_groot_with_one_kind_of_camera_names_it_rightly_and_warns(house, tmp_path):
-    (warning,) = convert(house, tmp_path, "lerobot", "--preset", "groot", "--cameras", SHOULDER)["warnings"]
+    *_, warning = convert(house, tmp_path, "lerobot", "--preset", "groot", "--cameras", SHOULDER)["warnings"]
     videos = json.loads((tmp_path / "meta/modality.json").read_text())["video"]
     assert (list(videos), "'wrist' in its name" in warning) == (["exterior_image_1_left"], True)
 

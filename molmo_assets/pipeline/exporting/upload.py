@@ -119,13 +119,13 @@ def remove_other_splits(folder: Path, destination: str, kept: Collection[str], *
 
 
 def _sizes(mirror: Mirror) -> dict[str, int | None]:
-    """None for a file in a folder that is newer than its listing, and has other bytes."""
+    """None for a file in a folder that is no older than its listing, and has other bytes."""
     sizes: dict[str, int | None] = dict(mirror.target.sizes())
     if mirror.target.is_local and EXPORT_FILE in sizes:
         root = Path(mirror.target.url)
         listed_ns = (root / EXPORT_FILE).stat().st_mtime_ns
         for name in mirror.files.keys() & sizes.keys():
-            if (root / name).stat().st_mtime_ns > listed_ns and checksum_of(root / name) != mirror.files[name]:
+            if (root / name).stat().st_mtime_ns >= listed_ns and checksum_of(root / name) != mirror.files[name]:
                 sizes[name] = None
     return sizes
 

@@ -101,7 +101,8 @@ def verify_export(
         progress.advance(checksum["bytes"])
     _read_as_a_trainer(folder, document, report, executor, skip=bad, settled=stamps.keys() - due.keys())
     if doubted := [Path(each["file"]) for each in report.problems[problems_before:]]:
-        for path in (*doubted, folder / EXPORT_FILE):  # So that a home no longer takes the export for up to date.
+        # A home then no longer takes the export for up to date, and a mirror reads what is as new as its listing.
+        for path in (folder / EXPORT_FILE, *doubted):
             mark_as_suspect(path)
     elif memory:
         write_document(memory, {"passed": list(stamps.values())})
