@@ -40,7 +40,7 @@ def test_an_export_has_its_sources_own_licence_and_credit_or_none(own, house, pr
     work = project.bare(executor, source=own | {"licence": "CC-BY-4.0", "credit": "By our lab."}, exports=["lerobot"])
     assert (work, terms(project, "lerobot")) == ({"lerobot": 1}, ["CC-BY-4.0", "By our lab."])
     assert "license: cc-by-4.0\n" in card.read_text()
-    assert card.read_text().endswith("By our lab.\n")
+    assert "## Licence and credit\n\nCC-BY-4.0\n\nBy our lab.\n\n<!--" in card.read_text()
     project.bare(executor, source={"folder": str(house)}, exports=["lerobot"])
     assert "As far as its source holds that data: Contains information from MolmoBot-data" in card.read_text()
 
