@@ -121,7 +121,7 @@ def an_edit_shows_as_stale_without_a_reload(server, project, page):
         file.seek(0)
         file.write(edited)
     wait_in(page, stale)
-    page.goto(f"{server.url}/{NEW}")
+    page.goto(f"{server.url}/assets/new/cosmos")
     page.get_by_text("Unsynced").first.wait_for()
 
 
