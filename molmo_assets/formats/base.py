@@ -1,6 +1,6 @@
 """The interface of a format: convert an episode, pack samples into files, finish the folder, check it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -76,6 +76,8 @@ class Group:
     checksum_of: Callable[[str], Checksum]
     path_of: Callable[[str], Path]
     """Both are of a file that `pack` wrote."""
+    announce: Callable[[Iterable[str]], None]
+    """For files that `finish` is about to write and a later one may not, so that an interrupt orphans none."""
 
 
 @dataclass(frozen=True)

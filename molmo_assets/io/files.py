@@ -24,11 +24,15 @@ _large_folders: dict[Path, tuple[float, list[str]]] = {}
 def temporary_name(target: Path) -> Path:
     """A hidden name beside `target`, after removing any that a dead writer of it left behind."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned_partials(target)
+    return target.with_name(f".{target.name}.{os.getpid()}-{_machine()}-{secrets.token_hex(3)}{_PARTIAL}")
+
+
+def remove_abandoned_partials(target: Path) -> None:
     prefix = f".{target.name}."
     for name in _partials_in(target.parent):
         if name.startswith(prefix) and _is_abandoned(target.with_name(name), name.removeprefix(prefix)):
             target.with_name(name).unlink(missing_ok=True)
-    return target.with_name(f"{prefix}{os.getpid()}-{_machine()}-{secrets.token_hex(3)}{_PARTIAL}")
 
 
 def _partials_in(folder: Path) -> list[str]:
@@ -104,6 +108,8 @@ def link(source: Path, target: Path, *, or_else: Literal["copy", "symlink"]) -> 
             shutil.copyfile(source, stand_in) if or_else == "copy" else stand_in.symlink_to(source.absolute())
     else:
         partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def nearest_existing(path: Path) -> Path:

@@ -70,7 +70,7 @@ class Model:
 
     def require_a_fresh_export(self):
         assert self.project.status()["state"] == "up to date", self.story
-        assert as_a_trainer_sees(self.export) == self.fresh(), self.story
+        assert as_a_trainer_sees(self.export) == self.fresh(), str(self.story)
         assert not self.mirror or as_a_trainer_sees(self.mirror) == self.fresh(), self.story
 
     def require_an_honest_status(self):
@@ -185,4 +185,22 @@ def test_an_interrupt_at_every_step_of_publishing(project, village, executor, fo
             break
         shutil.rmtree(project.home)
         shutil.copytree(before, project.home)
+    assert 10 < at < 990
+
+
+@pytest.mark.parametrize("keys", scaled([{}], [{}, {"version": "2.1"}]))
+def test_an_interrupted_addition_that_is_taken_back_leaves_nothing(project, village, executor, keys):
+    def run(project, max_shards):
+        project.bare(executor, source={"max_shards": max_shards}, exports=[{"format": "lerobot"} | keys], **QUICK)
+
+    village(train=[[0], [1]])
+    run(project, 1)
+    wanted = as_a_trainer_sees(project.export("lerobot").parent)
+    for at in range(0, 1000, scaled(6, 1)):
+        with interrupted_in_publishing(at) as struck:
+            run(project, 2)
+        run(project, 1)
+        assert as_a_trainer_sees(project.export("lerobot").parent) == wanted, struck
+        if not struck:
+            break
     assert 10 < at < 990

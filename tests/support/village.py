@@ -53,7 +53,7 @@ def as_a_trainer_sees(export):
             seen[f"{split} rows"] = sorted([*seen.get(f"{split} rows", ()), *map(str, rows)])
         elif is_lerobot and name.startswith(f"{split}/videos/"):
             seen[f"{split} videos"] = sorted([*seen.get(f"{split} videos", ()), _digest(path)])
-        elif not is_lerobot and path.suffix != ".set-aside" and not path.name.startswith("."):
+        elif not is_lerobot and path.suffix.rstrip("~") != ".set-aside" and not path.name.startswith("."):
             seen[name] = _digest(path)
     return seen
 

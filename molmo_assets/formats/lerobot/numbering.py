@@ -59,6 +59,8 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
         (group.folder / groot.OWN_STATS).unlink(missing_ok=True)
     videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
     writer = _Writer(group, version, videos, ledger["written"])
+    numbered = order.values() if version == "3.0" else range(sum(len(pack.samples) for pack in group.packs()))
+    group.announce(name for number in numbered for name in _files_of(version, number, videos))
     with ExitStack() as stack:
         paths = [stack.enter_context(replacing(group.folder / name)) for name in _V2_LISTS if version == "2.1"]
         lists = [stack.enter_context(path.open("wb")) for path in paths]
@@ -75,6 +77,22 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
     files = writer.links | writer.written | dict.fromkeys([*described, *_V2_LISTS[: len(paths)], LEDGER])
     warnings = _warnings(group) + [_SPARE_FRAMES] * any("columns" not in facts for facts in packs.values())
     return Finished(files, {"generation": ledger["generation"], "version": version}, warnings, writer.places)
+
+
+def _place(version: str, number: int) -> dict[str, int]:
+    """`number` is a file's in 3.0, and an episode's in 2.1."""
+    chunk, file = divmod(number, schema.CHUNK)
+    if version == "3.0":
+        return {"chunk_index": chunk, "file_index": file}
+    return {"episode_chunk": chunk, "episode_index": number}
+
+
+def _files_of(version: str, number: int, video_keys: list[str]) -> Iterator[str]:
+    paths, place = schema.PATHS[version], _place(version, number)
+    yield paths["data_path"].format(**place)
+    yield from (paths["video_path"].format(video_key=key, **place) for key in video_keys)
+    if version == "3.0":
+        yield schema.EPISODES_PATH.format(**place)
 
 
 def _warnings(group: Group) -> list[str]:
@@ -121,7 +139,7 @@ class _Writer:
             row, frame = row + facts["length"], frame + facts["video_frames"]
 
     def write_joined(self, home: str, position: int, episodes: list[_Numbered]) -> None:
-        place = dict(zip(("chunk_index", "file_index"), divmod(position, schema.CHUNK), strict=True))
+        place = _place("3.0", position)
         self._write_rows(home, self.paths["data_path"].format(**place), episodes)
         for key in self.video_keys:
             self._link(f"{home}/{video_name(key, 0)}", self.paths["video_path"].format(video_key=key, **place))
@@ -130,7 +148,7 @@ class _Writer:
 
     def write_apart(self, home: str, episodes: list[_Numbered], listing: IO[bytes], stats: IO[bytes]) -> None:
         for number, episode in enumerate(episodes):
-            place = {"episode_chunk": episode.index // schema.CHUNK, "episode_index": episode.index}
+            place = _place("2.1", episode.index)
             self._write_rows(home, self.paths["data_path"].format(**place), [episode])
             for key in self.video_keys:
                 self._link(f"{home}/{video_name(key, number)}", self.paths["video_path"].format(video_key=key, **place))

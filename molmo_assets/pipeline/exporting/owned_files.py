@@ -18,7 +18,8 @@ from molmo_assets.formats.card import is_users_readme
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import read_document, write_document
-from molmo_assets.pipeline.exporting.standing import listed_files, strays_in
+from molmo_assets.io.files import remove_abandoned_partials
+from molmo_assets.pipeline.exporting.standing import is_inside, listed_files, strays_in
 from molmo_assets.pipeline.planning import plan_shard
 from molmo_assets.recipe.settings import Export
 
@@ -66,6 +67,10 @@ def owned_splits(job: Job, export: Export) -> list[str]:
 
 def adopt_published_files(job: Job, export: Export) -> None:
     """The records may be lost, and the export itself then says what is ours."""
+    for record in () if job.out else sorted((job.state / "placed" / export.name).glob("*/*.json")):  # As 0.2 had them.
+        if placed := read_document(record):
+            write_document(_folder(job, export) / record.parent.name / f"earlier-{record.name}", placed)
+        record.unlink()
     for folder in job.home.export(job.recipe.name, export.name).glob("[!.]*/"):
         document, split = read_document(folder / EXPORT_FILE) or {}, folder.name
         is_ours = (document.get("name"), document.get("split")) == (export.name, split)
@@ -119,13 +124,13 @@ def remove_retired(job: Job, export: Export, split: str, grace_s: float) -> None
 
 
 def _folder(job: Job, export: Export) -> Path:
-    # `convert` has one export, whatever it was called when it was last interrupted.
-    return job.state / "placed" / ("out" if job.out else export.name)
+    """With the files, so that it outlives state/. `convert` has one export, whatever it was last called."""
+    return job.state / "placed/out" if job.out else job.home.export(job.recipe.name, export.name) / ".placed"
 
 
 def _records(job: Job, export: Export, split: str) -> dict[Path, dict[str, Any]]:
     paths = sorted((_folder(job, export) / split).glob("*.json"))
-    return {path: placed for path in paths if (placed := read_document(path))}
+    return {path: placed for path in paths if (placed := read_document(path)) and all(map(is_inside, placed["files"]))}
 
 
 def _wanted_files(job: Job, export: Export, split: str) -> tuple[set[str], list[Shard]]:
@@ -184,5 +189,6 @@ def _retired(name: str) -> str:
 def remove_with_empty_folders(folder: Path, name: str) -> None:
     (folder / name).unlink(missing_ok=True)
     with suppress(OSError):
+        remove_abandoned_partials(folder / name)
         for parent in PurePosixPath(name).parents[:-1]:
             (folder / parent).rmdir()

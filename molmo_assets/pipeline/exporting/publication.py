@@ -202,6 +202,9 @@ class Publication:
         def within(path: str) -> str:
             return str(PurePosixPath(name, path))
 
+        def announce(paths: Iterable[str]) -> None:
+            note_owned(self.job, self.export, self.split, map(within, paths))
+
         finished = self.format.finish(
             Group(
                 folder=self.folder / name,
@@ -213,9 +216,10 @@ class Publication:
                 packs=lambda: self.packs(name),
                 checksum_of=lambda path: self.packed[within(path)],
                 path_of=lambda path: self.path_of(within(path)),
+                announce=announce,
             )
         )
-        note_owned(self.job, self.export, self.split, map(within, finished.files))
+        announce(finished.files)
         self.written |= {within(path): checksum for path, checksum in finished.files.items()}
         self.places |= finished.places
         warnings += [f"{name}: {warning}" if name else warning for warning in finished.warnings]

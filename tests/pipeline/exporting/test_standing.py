@@ -12,8 +12,9 @@ from molmo_assets.io.home import Home
 from molmo_assets.recipe.reading import read_recipe
 from tests.support.commands import cli
 from tests.support.disk import decay
+from tests.support.interrupts import interrupted_in_publishing
 from tests.support.town import VALID, exported
-from tests.support.village import QUICK
+from tests.support.village import QUICK, as_a_trainer_sees
 
 RADYM = QUICK | {"exports": ["radym"]}
 
@@ -37,6 +38,19 @@ def test_dropped_episodes_leave_the_export(project, village, executor, accident)
         project.bare(executor, source={"max_shards": 1}, **RADYM)
     assert len(videos(project)) == len(exported(project, "radym")) == len(VALID)
     assert not list(project.home.rglob("*.set-aside"))
+
+
+@pytest.mark.parametrize("format", ["radym", "cosmos"])
+def test_files_that_were_never_published_go_though_state_is_lost(project, village, executor, format):
+    keys = QUICK | {"exports": [format]}
+    village(train=[[0], [1]])
+    project.bare(executor, source={"max_shards": 1}, **keys)
+    before = as_a_trainer_sees(project.export(format).parent)
+    with interrupted_in_publishing(0):
+        project.bare(executor, **keys)
+    shutil.rmtree(project.home / "state")
+    project.bare(executor, source={"max_shards": 1}, **keys)
+    assert as_a_trainer_sees(project.export(format).parent) == before
 
 
 def test_the_trainers_folder_loses_them_too_when_state_is_lost(project, village, executor):
