@@ -143,8 +143,9 @@ def serials_in_cosmos(export):
 
 
 def checksums(folder, leave_out=("export.json", "wdinfo.json", "wdinfo_depth.json")):
-    """Of every file below the folder, hidden ones too, but not those that state where they are."""
+    """Of every file below the folder, hidden ones too, but not those that state where they are or how they came."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in leave_out)
+    files = (path for path in files if ".placed" not in path.parts)
     return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
