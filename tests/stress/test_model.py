@@ -112,7 +112,8 @@ class Model:
         self.run()
 
     def lose_state(self):
-        shutil.rmtree(self.project.home / "state")
+        if (state := self.project.home / "state").exists():
+            shutil.rmtree(state)
 
     def interrupt(self):
         self.edit()

@@ -3,9 +3,12 @@
 import os
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 from molmo_assets.pipeline.exporting import publish
+
+NO_PROCESS = 999_999_999
 
 
 @contextmanager
@@ -33,3 +36,6 @@ def interrupted_in_publishing(at):
         for name in ("replace", "rename", "unlink", "rmdir"):
             stack.enter_context(mock.patch.object(os, name, counting(getattr(os, name))))
         yield struck
+    # A killed writer's process is gone, which is how the next run knows to remove its temporary file.
+    for partial in (Path(path) for path in struck if str(path).endswith(".partial") and os.path.lexists(path)):
+        partial.rename(partial.with_name(partial.name.replace(f".{os.getpid()}-", f".{NO_PROCESS}-")))
