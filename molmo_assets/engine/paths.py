@@ -37,6 +37,10 @@ class Paths:
             self.store.state / "columns" / shard.key / f"{shard.content[:24]}-{self.fingerprints.columns[name]}.parquet"
         )
 
+    def column_files(self, shard: Shard) -> list[Path]:
+        """Of every recipe."""
+        return list((self.store.state / "columns" / shard.key).glob("*.parquet"))
+
     def full_scan_mark(self, shard: Shard) -> Path:
         """Exists once a package of the shard is known to have h5 files behind its videos."""
         return self.scouted_file(shard).with_suffix(".disordered")

@@ -173,6 +173,19 @@ def test_damage_on_the_way_without_a_checksum_is_mended_by_a_second_fetch(town, 
     assert exported(project) == [(house, traj) for house in (0, 1) for traj in VALID]
 
 
+def test_a_package_that_comes_again_must_be_as_it_was_judged(town, project, executor):
+    def raw_after_coming_again(name, fault):
+        (again := Project(project.folder / name)).folder.mkdir()
+        again.bare(executor, source={"max_shards": 1}, keep_raw=False)
+        town.fail(fault)
+        again.bare(executor, source={"max_shards": 1}, exports=["radym"])
+        return [truth.checksums(house) for house in sorted(again.home.glob("raw/*/*/*/house_*"))]
+
+    expected = raw_after_coming_again("sound", None)
+    assert raw_after_coming_again("garbled", "garble_inside") == expected
+    assert (len(expected), town.faults) == (2, [])
+
+
 def delete(path, _):
     path.unlink()
 

@@ -17,6 +17,7 @@ from molmo_assets.engine import raw_cache
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
+from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.hub.client import Hub, HubFile
 from molmo_assets.io.hub.ranges import RemoteFile
 from molmo_assets.io.parquet import read_table
@@ -148,8 +149,20 @@ def failure_of(errors: Sequence[str]) -> MolmoAssetsError:
     return MolmoAssetsError("\n".join(shown))
 
 
-def prefix_file(job: Job, shard: Shard, package: Package) -> Path:
-    return job.paths.prefixes() / shard.key / f"{shard.content[:24]}-{job.download_log(shard).receipt(package).stem}"
+def keep_prefix(job: Job, shard: Shard, package: Package, prefix: Path) -> None:
+    """Its CRC goes into its name, since the package may have no checksum that would show later damage."""
+    (folder := job.paths.prefixes() / shard.key).mkdir(parents=True, exist_ok=True)
+    shutil.move(prefix, folder / f"{_prefix_stem(job, shard, package)}.{crc_of(prefix)}")
+
+
+def _sound_prefixes(job: Job, shard: Shard, packages: Sequence[Package]) -> dict[Package, Path]:
+    kept = {file.stem: file for file in (job.paths.prefixes() / shard.key).glob("*")}
+    files = ((package, kept.get(_prefix_stem(job, shard, package))) for package in packages)
+    return {package: file for package, file in files if file and file.suffix == f".{crc_of(file)}"}
+
+
+def _prefix_stem(job: Job, shard: Shard, package: Package) -> str:
+    return f"{shard.content[:24]}-{job.download_log(shard).receipt(package).stem}"
 
 
 def fetch_packages(context: Context, wanted: Wanted) -> list[ShardDownload]:
@@ -170,8 +183,8 @@ def fetch_packages(context: Context, wanted: Wanted) -> list[ShardDownload]:
         else:
             download(fetches, context.progress)
     for shard, fetch in zip(wanted, fetches, strict=True):
-        for package in fetch.fetched:
-            prefix_file(job, shard, package).unlink(missing_ok=True)
+        for package in fetch.prefixes.keys() & fetch.fetched:
+            fetch.prefixes[package].unlink(missing_ok=True)
         if not fetch.errors and fetch.download_log.earlier_uploads():
             listed = packages_of(read_table(job.paths.manifest_file(shard)), shard.config, shard.split)
             fetch.download_log.retire_departed(listed, shard.id)
@@ -202,7 +215,7 @@ def _what_is_missing(context: Context, shard: Shard, packages: Sequence[Package]
             f"Materialize {job.recipe.name}/hub_snapshot, which gives this revision a folder of its own."
         )
     missing = download_log.missing(packages, job.fetched_cameras)
-    prefixes = {package: file for package in missing if (file := prefix_file(job, shard, package)).exists()}
+    prefixes = _sound_prefixes(job, shard, missing)
     return ShardDownload(context.remote(shard), download_log, missing, job.fetched_cameras, prefixes)
 
 

@@ -15,7 +15,7 @@ from molmo_assets.pipeline.planning import choice_fingerprints
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.running import fits_some_shard, run_stage
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
-from molmo_assets.pipeline.selecting.scouting import finds_more_on_disk, scout_packages
+from molmo_assets.pipeline.selecting.scouting import disproves_scouting, scout_packages
 from molmo_assets.pipeline.upgrading.shards import upgrade_shard
 
 
@@ -31,14 +31,14 @@ def scout_shard(context: Context, shard: Shard) -> Receipt:
 
 
 def download_chosen(context: Context, shard: Shard) -> Receipt:
-    """`downloaded`, which also puts the choice right if the packages hold more than scouting saw."""
+    """`downloaded`, which also puts the choice right if the packages are not as scouting saw them."""
     upgrade_shard(context, shard)  # First, since it may find that files which were removed are needed again.
     job, receipt = context.job, download_shard(context, shard)
     if not receipt.reused:
         upgrade_shard(context, shard)
     # Any recipe's download may show it, and the others then choose again.
-    has_more = job.paths.scouted_file(shard).exists() and finds_more_on_disk(job, shard, chosen_packages(job, shard))
-    if has_more and job.recipe.select.is_used and not job.picks:
+    is_wrong = job.paths.scouted_file(shard).exists() and disproves_scouting(job, shard, chosen_packages(job, shard))
+    if is_wrong and job.recipe.select.is_used and not job.picks:
         scout_shard(context, shard)
         receipt = download_shard(context, shard)
         return replace(receipt, counts=receipt.counts | {"bytes_fetched": context.bytes_read}, reused=False)
@@ -54,7 +54,7 @@ def compute_columns(context: Context, shard: Shard) -> Receipt:
         for _attempt in range(2):
             if errors := scout_packages(context, {shard: packages}, EpisodeFilter(job)):
                 raise context.failure(errors[shard])
-            if not finds_more_on_disk(job, shard, packages):
+            if not disproves_scouting(job, shard, packages):
                 break
         shutil.rmtree(job.paths.prefixes() / shard.key, ignore_errors=True)
         files = [job.paths.column_file(shard, name) for name in job.fingerprints.column_code]

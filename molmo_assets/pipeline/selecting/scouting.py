@@ -19,9 +19,10 @@ from molmo_assets.core.errors import FatalError, MolmoAssetsError, Reason, expla
 from molmo_assets.core.keys import EpisodeRef, Recording
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard, Wanted
+from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.documents import write_document
 from molmo_assets.io.hub.retries import stop_waiting_on
-from molmo_assets.pipeline.fetching.fetch import Context, download_slot, prefix_file, recordings_of, unpacked_file
+from molmo_assets.pipeline.fetching.fetch import Context, download_slot, keep_prefix, recordings_of, unpacked_file
 from molmo_assets.pipeline.fetching.listing import in_batches
 from molmo_assets.pipeline.selecting.columns import ShardColumns
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
@@ -40,14 +41,22 @@ _DOUBTS_FOLLOWED = 2
 """In each shard, so many packages that look unusual are read to their end, to learn its order."""
 
 
-def finds_more_on_disk(job: Job, shard: Shard, packages: Iterable[Package]) -> bool:
-    """Whether downloading these has shown h5 files that scouting missed. The shard is then distrusted."""
+def disproves_scouting(job: Job, shard: Shard, packages: Iterable[Package]) -> bool:
+    """Whether downloading these has shown h5 files that scouting missed or got altered. It is then done again."""
     if job.is_folder:
         return False
     notes, download_log = PackageTable(job.paths.scouted_file(shard), SCOUTED).notes, job.download_log(shard)
     for package in packages:
-        held = [name for name in download_log.contents(package) or () if is_batch_file(PurePosixPath(name).name)]
-        if (note := notes.get(package.name)) and not note["whole"] and len(held) > len(note["files"]):
+        if not (note := notes.get(package.name)):
+            continue
+        held = {
+            name: crc for name, crc in download_log.crcs(package).items() if is_batch_file(PurePosixPath(name).name)
+        }
+        if any(held.get(name, crc) != crc for name, crc in note.get("crcs", {}).items()):
+            for file in (*job.paths.column_files(shard), job.paths.scouted_file(shard)):
+                file.unlink(missing_ok=True)
+            return True
+        if not note["whole"] and len(held) > len(note["files"]):
             write_document(job.paths.full_scan_mark(shard), {})
             return True
     return False
@@ -126,8 +135,8 @@ class _Scout:
         self, visit: _Visit, results: list[ScoutedFile | TaskFailure]
     ) -> tuple[_Visit, list[ScoutedFile]] | None:
         """A head ends before its frame's checksum, so damage is believed only once the same bytes have come twice."""
-        is_from_hub, seen = (self._folder(visit.shard, visit.package) / "head").exists(), []
-        while is_from_hub and any(map(_looks_damaged, results)):
+        seen = []
+        while self._is_from_hub(visit) and any(map(_looks_damaged, results)):
             if (digests := [sha256_of(file.path) for file in visit.files]) in seen:
                 break
             seen.append(digests)
@@ -139,6 +148,9 @@ class _Scout:
                 return None
             visit, results = again, list(self._scouted(again.files))
         return visit, list(map(_survived, visit.files, results))
+
+    def _is_from_hub(self, visit: _Visit) -> bool:
+        return (self._folder(visit.shard, visit.package) / "head").exists()
 
     def _is_doubted(self, shard: Shard, package: Package) -> bool:
         note = self.known[shard].notes.get(package.name)
@@ -193,13 +205,15 @@ class _Scout:
                 row["sightings"] = None if seen is None else orjson.dumps(seen).decode()
                 row["ordinal"] = next(ordinals) if is_counting and each.counted and each.counted[number] else None
                 rows.append(row | {"downloaded": job.is_folder, "valid": None if row["valid"] else False})
-        note = {
+        note: dict[str, object] = {
             "files": prefix.files,
             "whole": prefix.is_whole,
             "doubtful": prefix.is_doubtful,
             "followed": self._is_doubted(visit.shard, package),
             "unreadable": [each.verdicts.error for each in files if each.verdicts.error],
         }
+        if self._is_from_hub(visit):
+            note["crcs"] = {name: crc_of(file.path) for name, file in zip(prefix.files, visit.files, strict=True)}
         return PackageRows(rows, note)
 
     def _record(self, shard: Shard, found: dict[str, PackageRows], visits: Sequence[_Visit]) -> None:
@@ -208,12 +222,11 @@ class _Scout:
         self.known[shard].add(found)
         needed = self.episode_filter.candidates(shard, self.known[shard]).by_package
         for package in (visit.package for visit in visits if visit.package.name in needed):
-            prefix, target = self._folder(shard, package) / "head", prefix_file(self.job, shard, package)
+            prefix = self._folder(shard, package) / "head"
             if prefix.exists() and (self.room_for_prefixes is None or prefix.stat().st_size <= self.room_for_prefixes):
                 if self.room_for_prefixes is not None:
                     self.room_for_prefixes -= prefix.stat().st_size
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(prefix, target)
+                keep_prefix(self.job, shard, package, prefix)
 
 
 def _looks_damaged(result: ScoutedFile | TaskFailure) -> bool:

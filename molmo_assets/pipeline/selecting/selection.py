@@ -19,7 +19,7 @@ from molmo_assets.pipeline.fetching.listing import in_batches
 from molmo_assets.pipeline.planning import selection_step, verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.selecting.sampling import PackageRef, Pick, QuotaSampler
-from molmo_assets.pipeline.selecting.scouting import PACKAGES_AT_ONCE, finds_more_on_disk, scout_packages
+from molmo_assets.pipeline.selecting.scouting import PACKAGES_AT_ONCE, disproves_scouting, scout_packages
 from molmo_assets.pipeline.validating import judge_packages
 
 
@@ -135,7 +135,7 @@ class _Selection:
         whole = {shard: packages for shard, packages in wanted.items() if not errors.get(shard)}
         judge_packages(self.context, whole)
         for shard, packages in whole.items():
-            finds_more_on_disk(self.job, shard, packages)  # The next draw then scouts the shard anew.
+            disproves_scouting(self.job, shard, packages)  # The next draw then scouts the shard anew.
         return errors
 
     def _judged(self, reached: Iterable[PackageRef]) -> Counter[str]:

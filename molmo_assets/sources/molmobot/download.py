@@ -113,6 +113,7 @@ class _Fetcher:
         self._stop = stop
         self._is_unreachable = False
         self._owners = self._download_log.recorded_files()
+        self._doubted_crcs: dict[Package, dict[str, int]] = {}
 
     def fetch(self, span: Sequence[Package], *, is_retry: bool = False) -> None:
         if self._is_unreachable:
@@ -182,6 +183,7 @@ class _Fetcher:
                     crcs[path] = _pass_on(member, staging / path)
                 else:
                     crcs[path] = _pass_on(member, None)
+            self._require_agreement(package, known, crcs)
             self._download_log.retire(lambda name: name == package.name)
             if staging.exists():
                 _spare_prepared_files(staging, destination, is_ours=self._download_log.is_strict)
@@ -190,6 +192,13 @@ class _Fetcher:
             shutil.rmtree(staging, ignore_errors=True)
         self._download_log.record(package, contents, crcs)
         self._shard.fetched.append(package)
+
+    def _require_agreement(self, package: Package, known: dict[str, int], crcs: dict[str, int]) -> None:
+        """Verdicts were made of the recorded bytes, so others are believed only once they have come twice."""
+        differs = any(known.get(path, crc) != crc for path, crc in crcs.items())
+        if differs and crcs != self._doubted_crcs.get(package):
+            self._doubted_crcs[package] = crcs
+            raise BadPackage(package, "arrives with other bytes each time", is_damage=True)
 
     def _take_room(self, package: Package, path: str, size: int) -> None:
         if room := self._shard.room:

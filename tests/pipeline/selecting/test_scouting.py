@@ -13,8 +13,11 @@ import zstandard
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.demo.packing import house_package
 from molmo_assets.demo.sample import FRANKA
+from molmo_assets.pipeline.fetching.fetch import keep_prefix
+from molmo_assets.sources.molmobot.prefixes import read_prefix
 from tests.support import truth
 from tests.support.commands import cli
+from tests.support.disk import decay
 from tests.support.town import (
     HOUSES,
     VALID,
@@ -136,6 +139,35 @@ def test_a_head_that_is_damaged_on_the_way_costs_no_episode(town, project, execu
     project.bare(executor, source={"max_shards": 1}, select={"where": "house = 'house_0'"})
     assert exported(project) == [(0, traj) for traj in VALID]
     assert [(row["house"], row["reason"]) for row in project.catalog() if row["reason"]] == [("house_0", "frame_count")]
+
+
+@pytest.mark.parametrize("select", [{"where": "house = 'house_0'"}, {"where": "house = 'house_0'", "episodes": 3}])
+def test_a_download_corrects_what_scouting_got_altered(town, project, executor, monkeypatch, select):
+    def read_altered(remote, package, folder, **options):
+        prefix = read_prefix(remote, package, folder, **options)
+        with h5py.File(folder / "h5" / prefix.files[0], "r+") as file:
+            del file["traj_1/actions"]
+        return prefix
+
+    monkeypatch.setattr("molmo_assets.pipeline.selecting.scouting.read_prefix", read_altered)
+    project.bare(executor, source={"max_shards": 1}, select=select)
+    assert exported(project) == [(0, traj) for traj in VALID]
+    assert project.status()["state"] == "up to date"
+
+
+def test_a_head_that_is_altered_while_it_waits_is_not_used(town, town_root, project, executor, monkeypatch):
+    def keep_altered(job, *arguments):
+        keep_prefix(job, *arguments)
+        (head,) = job.paths.prefixes().glob("*/*/*/*")
+        decay(head)
+
+    def first_verdict_stands(*_):
+        return []
+
+    monkeypatch.setattr("molmo_assets.pipeline.selecting.scouting.keep_prefix", keep_altered)
+    monkeypatch.setattr("molmo_assets.pipeline.validating.fetch_once_more", first_verdict_stands)
+    project.bare(executor, source={"max_shards": 1}, select={"where": "house = 'house_0'"})
+    assert truth.checksums(next(project.home.glob("raw/*/*/*/house_0"))) == truth.checksums(house_of(town_root, 0))
 
 
 def test_a_head_that_is_damaged_anew_each_time_is_named_and_not_judged(town, project, executor):
