@@ -11,6 +11,7 @@ from molmo_assets.core.errors import DamageFound, FatalError, MolmoAssetsError, 
 from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.pins import Pins
+from molmo_assets.engine.raw_cache import held_shards
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub
 from molmo_assets.pipeline import work
@@ -118,7 +119,7 @@ class Runner(ABC):
     def _work_through(self, job: Job, only: Collection[str] | None, stages: Collection[str]) -> None:
         planned = in_working_order(job, plan(job))
         shards = {each.shard.key: each.shard for each in planned}
-        due = self._chains([each for each in planned if only is None or each.shard.key in only], stages)
+        due = self._chains(job, [each for each in planned if only is None or each.shard.key in only], stages)
         self.progress.begin_shards(len(due))
         has_succeeded, misfits, misfit_configs = len(due) < len(planned), dict[str, list[str]](), set[str]()
         rejected = rejections_so_far(job, planned)
@@ -147,7 +148,7 @@ class Runner(ABC):
             self.report.failures = [failure for failure in self.report.failures if failure.shard != key]
             self.perform(chain, key)
 
-    def _chains(self, planned: Sequence[ShardPlan], stages: Collection[str]) -> dict[str, list[str]]:
+    def _chains(self, job: Job, planned: Sequence[ShardPlan], stages: Collection[str]) -> dict[str, list[str]]:
         """By shard with work left. Dagster orders steps only through those that it is given, so none has a gap."""
         in_order = [stage for stage in names_of(self.recipe, "shard") if stage in stages]
         trunk = [stage for stage in (*upstream_of(self.recipe, INDEX.name), INDEX.name) if stage in stages]
@@ -155,9 +156,10 @@ class Runner(ABC):
         unrecorded = self.unrecorded(planned)
         # Files that may be evicted are claimed first.
         latest_start = len(trunk) if self.recipe.keep_raw else len(upstream_of(self.recipe, DOWNLOAD.name))
-        chains = {}
+        chains, unclaimed = {}, _unclaimed(job, planned)
         for each in planned:
-            pending, key = each.pending, each.shard.key
+            key = each.shard.key
+            pending = [DOWNLOAD.name, *each.pending] if key in unclaimed else each.pending
             if wanted := [stage for stage in in_order if stage in pending or key in unrecorded.get(stage, ())]:
                 start = min(in_order.index(wanted[0]), latest_start)
                 # What builds on a result that is recorded anew would show as stale.
@@ -181,6 +183,14 @@ class Runner(ABC):
         if due:
             self.perform(due)
         remove_replaced_files(job, grace_s=0)
+
+
+def _unclaimed(job: Job, planned: Sequence[ShardPlan]) -> set[str]:
+    """Shards whose raw files the recipe wants kept, but which are on disk only through another's hold."""
+    if job.is_folder or not job.recipe.keep_raw:
+        return set()
+    downloaded = ((each.shard.key, each.done.get(DOWNLOAD.name)) for each in planned)
+    return {key for key, receipt in downloaded if receipt and receipt.counts["packages"]} - set(held_shards(job))
 
 
 class DirectRunner(Runner):

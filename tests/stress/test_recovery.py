@@ -16,12 +16,13 @@ import pytest
 import zstandard
 
 from molmo_assets import MolmoAssetsError
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.packing import house_package
 from tests.support import truth
 from tests.support.commands import Project, cli, start_cli
 from tests.support.disk import bytes_in, file_size_limit
 from tests.support.stress import SEED, scaled
-from tests.support.town import VALID, exported, house_of, pack_town
+from tests.support.town import VALID, exported, house_of, houses_on_disk, pack_town
 from tests.support.truth import WRIST
 
 COMMON = {
@@ -184,6 +185,22 @@ def test_a_package_that_comes_again_must_be_as_it_was_judged(town, project, exec
     expected = raw_after_coming_again("sound", None)
     assert raw_after_coming_again("garbled", "garble_inside") == expected
     assert (len(expected), town.faults) == (2, [])
+
+
+def test_raw_files_that_another_recipe_evicts_after_planning_are_fetched_again(town, project, executor, monkeypatch):
+    one_shard = {"source": {"max_shards": 1}}
+
+    def evict(*_):
+        monkeypatch.setattr(Progress, "begin_shards", begin_shards)
+        project.bare(executor, "other", keep_raw=False, **one_shard)
+        assert houses_on_disk(project) == []
+
+    project.bare(executor, keep_raw=False, **one_shard)
+    project.bare(executor, "other", keep_raw=True, **one_shard)
+    begin_shards = Progress.begin_shards
+    monkeypatch.setattr(Progress, "begin_shards", evict)
+    assert project.bare(executor, keep_raw=True, **one_shard)["downloaded"] == 1
+    assert (houses_on_disk(project), project.status()["state"]) == ([0, 1], "up to date")
 
 
 def delete(path, _):
