@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from molmo_assets.catalog.tables import SCOUTED
+from molmo_assets.catalog.tables import CATALOGUED, SCOUTED
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, UsageError
 from molmo_assets.core.keys import EpisodeRef
 from molmo_assets.core.user_code import UserCode, UserCodeError
@@ -26,7 +26,7 @@ _TYPES = {
 
 def column_field(name: str, code: UserCode) -> pa.Field:
     """It runs no code, so that a filter can be checked before any work."""
-    if name in SCOUTED.names:
+    if name in (*SCOUTED.names, *CATALOGUED.names):
         raise UsageError(f"columns.{name}: the catalog has a column of that name. Choose another.")
     written = re.sub(r"['\" ]|\|\s*None", "", code.returns) or "float"
     if written not in _TYPES:

@@ -1,6 +1,6 @@
 """The catalog's columns."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from molmo_assets.core.robots import UNKNOWN_ROBOT
 from molmo_assets.io.parquet import described, read_table
 from molmo_assets.sources.molmobot.log import action_count
 from molmo_assets.sources.molmobot.object_names import category_of
+from molmo_assets.sources.packages import HELDOUT
 from molmo_assets.validation.verdicts import FileVerdicts
 
 EPISODES_VERSION = 2
@@ -65,6 +66,11 @@ SCOUTED = pa.schema(
     ],
     metadata=EPISODES.metadata,
 )
+
+CATALOGUED = EPISODES.append(
+    described(("export_split", pa.string(), "the split of the exports that it goes to: heldout, or its own")).field(0)
+)
+"""The catalog's own table. `export_split` depends on the recipe, so the tables that recipes share lack it."""
 
 PACKAGES = described(
     ("config", pa.string(), "the task config"),
@@ -131,9 +137,26 @@ def read_episodes(path: Path) -> pa.Table:
     return pa.Table.from_pylist(list(map(_from_version_1, table.to_pylist())), schema)
 
 
+def read_catalogued(path: Path) -> pa.Table:
+    """The catalog's table of episodes, with today's columns. One without `export_split` had nothing held out."""
+    table = read_episodes(path)
+    return table if "export_split" in table.column_names else with_export_split(table)
+
+
+def with_export_split(episodes: pa.Table, held_out: Collection[str] = ()) -> pa.Table:
+    is_held_out = pc.is_in(episodes["episode_id"], pa.array(list(held_out), pa.string()))
+    return episodes.append_column(CATALOGUED.field("export_split"), pc.if_else(is_held_out, HELDOUT, episodes["split"]))
+
+
 def is_from_an_earlier_release(path: Path) -> bool:
     with suppress(OSError, pa.ArrowException, KeyError, TypeError, ValueError):  # Whoever reads it reports damage.
         return int(pq.read_schema(path).metadata[b"format_version"]) < EPISODES_VERSION
+    return False
+
+
+def lacks_export_split(path: Path) -> bool:
+    with suppress(OSError, pa.ArrowException):  # Whoever reads it reports damage.
+        return "export_split" not in pq.read_schema(path).names
     return False
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from molmo_assets.catalog.sql import answering, connection_for
-from molmo_assets.catalog.tables import catalog_files
+from molmo_assets.catalog.tables import catalog_files, lacks_export_split, read_catalogued
 from molmo_assets.core.episode import Episode
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, UsageError, suggest
 from molmo_assets.engine.job import Job
 from molmo_assets.io.home import Home
+from molmo_assets.io.parquet import write_tables
 from molmo_assets.pipeline.indexing.catalog_tables import write_catalog_tables
 from molmo_assets.pipeline.planning import plan
 from molmo_assets.pipeline.validating import ref_of
@@ -88,4 +89,7 @@ def catalog_tables(home: Home, recipe: Recipe | None) -> Iterator[dict[str, Path
             tables = write_catalog_tables(Path(scratch), [(job, plan(job, check_files=False))], Counter())
         if not all(path.exists() for path in tables.values()):
             raise UsageError(f"{home.root} has no catalog yet. Run a recipe first, or check the home's path.")
+        if lacks_export_split(tables["episodes"]):
+            episodes, tables["episodes"] = read_catalogued(tables["episodes"]), Path(scratch, "episodes.parquet")
+            write_tables(tables["episodes"], [episodes], episodes.schema)
         yield tables

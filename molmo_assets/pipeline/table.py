@@ -123,7 +123,7 @@ CATALOG = Stage(
     "merge",
     "parquet",
     "catalog/episodes.parquet, and the index and stats of each folder that the trainer reads.",
-    version=2,
+    version=3,
 )
 _COMMON = SNAPSHOT, SELECTION, MANIFEST, SCOUTING, DOWNLOAD, VALIDATION, INDEX, COLUMNS, CATALOG
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from molmo_assets.catalog.package_table import PackageRows, PackageTable, Row
-from molmo_assets.catalog.tables import EPISODES, episode_rows, read_episodes
+from molmo_assets.catalog.tables import EPISODES, episode_rows, read_episodes, with_export_split
 from molmo_assets.core.errors import MISFITS, MolmoAssetsError, Reason
 from molmo_assets.core.keys import EpisodeRef
 from molmo_assets.engine.job import Job
@@ -147,7 +147,9 @@ def judged_episodes(job: Job, shard: Shard) -> list[Row]:
         read_episodes(shard_steps(job, shard)["validation_mask"].file("parquet")),
         chosen_episodes(job, shard),
     )
-    marked = (row | {"chosen": chosen is None or row["episode_id"] in chosen} for row in rows.to_pylist())
+    marked = (
+        row | {"chosen": chosen is None or row["episode_id"] in chosen} for row in with_export_split(rows).to_pylist()
+    )
     return [row | {"used": row["valid"] and row["chosen"]} for row in marked]
 
 

@@ -7,6 +7,8 @@ from pathlib import PurePosixPath
 from molmo_assets.core.errors import UsageError
 
 SPLITS = ("train", "val", "test")
+HELDOUT = "heldout"
+"""The split of the exports that `select.holdout` fills. No source has it."""
 
 
 def split_folder(config: str, part: int, split: str) -> PurePosixPath:

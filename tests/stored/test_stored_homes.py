@@ -37,6 +37,7 @@ def test_a_stored_home_opens_whole_and_nothing_is_fetched_judged_or_converted_ag
         (name, 2, {"row_unreadable": 1}) for name in ("all", "chosen")
     ]
     assert project.query("SELECT list(valid ORDER BY traj) AS valid FROM episodes") == [{"valid": [True, True, False]}]
+    assert project.query("SELECT DISTINCT export_split FROM episodes") == [{"export_split": "train"}]
     assert cli("verify", home / "exports", "--json").json["episodes"] == 9
     windows = ShardDataset(project.export("webdataset", "all"))
     assert [truth.read_mark(window["rgb"][0, 3]) for window in windows] == [(n, truth.WRIST_PLACE, 3) for n in (1, 2)]

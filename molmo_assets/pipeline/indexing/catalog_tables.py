@@ -12,7 +12,16 @@ import pyarrow.compute as pc
 
 from molmo_assets.catalog.columns import column_field, with_columns
 from molmo_assets.catalog.package_table import PackageTable, package_of
-from molmo_assets.catalog.tables import EPISODES, PACKAGES, SCOUTED, catalog_files, read_episodes, with_robot_named
+from molmo_assets.catalog.tables import (
+    CATALOGUED,
+    EPISODES,
+    PACKAGES,
+    SCOUTED,
+    catalog_files,
+    read_episodes,
+    with_export_split,
+    with_robot_named,
+)
 from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
@@ -32,7 +41,7 @@ def write_catalog_tables(folder: Path, planned: PlannedHome, counts: Counter[str
     more = [column_field(name, job.fingerprints.column_code[name]) for name, job in owners.items()]
     with ExitStack() as stack:
         episodes = stack.enter_context(
-            table_writer(files["episodes"], pa.schema([*EPISODES, *more], EPISODES.metadata))
+            table_writer(files["episodes"], pa.schema([*CATALOGUED, *more], EPISODES.metadata))
         )
         packages = stack.enter_context(table_writer(files["packages"], PACKAGES))
         for store, config, split in places:
@@ -98,7 +107,7 @@ class _Split:
                 states.setdefault(name, {"state": found.state, "unreadable_files": unreadable})
             if found.episodes:
                 named = with_robot_named(found.episodes.select(EPISODES.names), recipe.source.robot)
-                self._add_episodes(with_columns(named, self.more, values), shard_id, recipe.name)
+                self._add_episodes(with_columns(with_export_split(named), self.more, values), shard_id, recipe.name)
         rows = [
             {column: getattr(package, column, None) for column in PACKAGES.names}
             | {"source": source, **states.get(name, {"state": "pending", "unreadable_files": []})}
