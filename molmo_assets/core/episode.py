@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from molmo_assets.core.clips import Clip, Stretch
 from molmo_assets.core.errors import BadEpisode, Reason, suggest
 from molmo_assets.core.keys import EpisodeRef
 from molmo_assets.core.robots import UNKNOWN_ROBOT
@@ -45,11 +46,13 @@ class Scene:
 
 @dataclass(frozen=True)
 class Camera:
-    """Its arrays and functions go by the frames of `video`, not by the episode's steps."""
+    """Its arrays and functions go by the frames of `clip()`, not by the episode's steps."""
 
     name: str
     video: Path
     _: KW_ONLY
+    stretch: Stretch | None = None
+    """Its own part of `video`, where episodes share a file."""
     intrinsics: Floats | Callable[[int, int], Floats] | None = None
     """(frames, 4): fx, fy, cx, cy in the video's pixels; or a function from the video's width and height to that."""
     world_from_camera: Floats | None = None
@@ -71,6 +74,12 @@ class Camera:
     @property
     def videos(self) -> tuple[Path, ...]:
         return (self.video, self.depth_video) if self.depth_video else (self.video,)
+
+    def clip(self) -> Clip:
+        """Exactly this episode's frames. Read them by this, since `video` may hold other episodes too."""
+        # Cameras that share files between episodes also number them alike.
+        location = "/".join(self.video.parts[-3:]) if self.stretch else None
+        return Clip(self.video, location=location, stretch=self.stretch)
 
     def intrinsics_for(self, width: int, height: int) -> Floats:
         """(frames, 4), given the size of this camera's video."""

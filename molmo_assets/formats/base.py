@@ -21,7 +21,6 @@ from molmo_assets.transforms.views import CameraView, ExportedEpisode, FrameCach
 from molmo_assets.validation.checks import check_steps
 from molmo_assets.video.container import probe
 from molmo_assets.video.framing import Framing
-from molmo_assets.video.types import Clip
 
 PRIVATE_FOLDER = ".shards"
 """For files that only `finish` gives their public names. They lie outside the export, which others may upload."""
@@ -177,7 +176,7 @@ class Format:
     ) -> CameraView:
         settings = self.settings
         multiple = 8 if settings.latents else 2
-        video = probe(Clip(camera.video))
+        video = probe(camera.clip())
         framing = Framing.of(video, settings.crop, resize, multiple)
         times = [*episode.frames, *episode.last_frames][:: settings.frame_stride]
         return CameraView(camera, framing, times, episode.video_length, frame_cache, video.is_trimmed)

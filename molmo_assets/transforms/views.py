@@ -34,7 +34,7 @@ class FrameCache:
     def __init__(self, *, is_shared: bool = False, decoder: str = "auto") -> None:
         self.decoder = decoder
         self._room = SHARED_FRAME_BYTES if is_shared else 0
-        self._kept: dict[Path, list[av.VideoFrame]] = {}
+        self._kept: dict[Clip, list[av.VideoFrame]] = {}
 
     @cached_property
     def reader(self) -> PyAVDecoder:
@@ -43,12 +43,12 @@ class FrameCache:
         assert isinstance(found, PyAVDecoder)
         return found
 
-    def frames(self, video: Path, steps: int) -> Iterator[av.VideoFrame]:
+    def frames(self, video: Clip, steps: int) -> Iterator[av.VideoFrame]:
         if video in self._kept:
             yield from self._kept[video]
             return
         held, size, count = [], 0, 0
-        for count, frame in enumerate(self.reader.stored_frames(Clip(video)), 1):
+        for count, frame in enumerate(self.reader.stored_frames(video), 1):
             size = size or steps * sum(plane.buffer_size for plane in frame.planes)
             if count > steps:
                 break
@@ -56,7 +56,7 @@ class FrameCache:
                 held.append(frame)
             yield frame
         if count != steps:
-            raise BadEpisode(Reason.FRAME_COUNT, f"{Clip(video).label} does not decode to {steps} frames.")
+            raise BadEpisode(Reason.FRAME_COUNT, f"{video.label} does not decode to {steps} frames.")
         if held:
             self._kept[video], self._room = held, self._room - size
 
@@ -98,7 +98,7 @@ class CameraView:
 
     def source_frames(self) -> Iterator[av.VideoFrame]:
         """As decoded, before any crop or resize."""
-        return self._frames(self.camera.video)
+        return self._frames(self.camera.clip())
 
     def pictures(self, pixel_format: str) -> Iterator[av.VideoFrame]:
         return map(Framer(self.framing, pixel_format), self.source_frames())
@@ -106,7 +106,7 @@ class CameraView:
     def pictures_on_device(self, frames: Iterable[int]) -> dict[int, Any] | None:
         """RGB tensors by exported frame, for the latent encoder. None unless a GPU decodes this camera."""
         by_time = {self.times[frame]: frame for frame in frames}
-        found = self.frame_cache.reader.on_device(Clip(self.camera.video), self.framing, self.video_length, by_time)
+        found = self.frame_cache.reader.on_device(self.camera.clip(), self.framing, self.video_length, by_time)
         return found and {by_time[time]: picture for time, picture in found.items()}
 
     def depths(self) -> Iterator[NDArray[np.float32]]:
@@ -116,7 +116,7 @@ class CameraView:
             return map(self.framing.nearest, map(self.camera.depths, self.times))
         check_depth_video(video := Clip(self.camera.videos[-1]))
         check_bitstream(video)
-        frames = self._frames(video.path)
+        frames = self._frames(video)
         return (self.framing.nearest(decode_depth(as_picture(frame))) for frame in frames)
 
     def mask(self, time: int) -> NDArray[np.uint8] | None:
@@ -134,8 +134,8 @@ class CameraView:
             raise BadEpisode(Reason.DEPTH_MISSING, f"its camera {self.camera.name} has no depth. {hint}")
 
     def video(self, spare_path: Path, fps: float, *, transcode: bool, keyframe_every: int = 32) -> Path:
-        """The source's own file, if it will do."""
-        if not (transcode or self.is_trimmed) and self.keeps_every_pixel:
+        """The source's own file, if it will do. AV1 will not: trainers that take such files read them with decord."""
+        if not (transcode or self.is_trimmed) and self.keeps_every_pixel and probe(self.camera.clip()).codec != "av1":
             return self.camera.video
         write_video(spare_path, self.pictures("yuv420p"), self.size, fps, h264(keyframe_every))
         return spare_path
@@ -143,11 +143,11 @@ class CameraView:
     def exact_video(self, path: Path, fps: int, *, transcode: bool) -> Path:
         """With the exported frames and no others, for a trainer that reads them at random."""
         is_start = self.framing.changes_nothing and not self.is_trimmed and self.times[-1] == len(self.times) - 1
-        if transcode or not (is_start and copy_start(Clip(self.camera.video), len(self.times), path, fps)):
+        if transcode or not (is_start and copy_start(self.camera.clip(), len(self.times), path, fps)):
             write_video(path, self.pictures("yuv420p"), self.size, fps, RANDOM_READS)
         return path
 
-    def _frames(self, video: Path) -> Iterator[av.VideoFrame]:
+    def _frames(self, video: Clip) -> Iterator[av.VideoFrame]:
         every, wanted = self.frame_cache.frames(video, self.video_length), set(self.times)
         return (frame for time, frame in enumerate(every) if time in wanted)
 
@@ -177,7 +177,7 @@ class ExportedEpisode:
     def fps(self) -> float:
         if (fps := self.episode.scene.fps) is None:
             # A video states 66 ms as 15.15 fps. Taken as it is, that would not match the other episodes' rate.
-            step_ms = 1000 / probe(Clip(self.views[0].camera.video)).fps
+            step_ms = 1000 / probe(self.views[0].camera.clip()).fps
             fps = 1000 / (round(step_ms) if math.isclose(step_ms, round(step_ms), rel_tol=1e-3) else step_ms)
         return fps / self.stride
 

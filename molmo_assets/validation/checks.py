@@ -95,7 +95,7 @@ def check_videos(episode: Episode, rules: Rules) -> None:
     cameras = episode.choose_cameras(cameras_for(rules.cameras, episode.robot))
     if not cameras:
         raise BadEpisode(Reason.CAMERA_MISSING, "it has no cameras.")
-    _check_clips([Clip(camera.video) for camera in cameras], episode, rules)
+    _check_clips([camera.clip() for camera in cameras], episode, rules)
 
 
 def check_depth_videos(episode: Episode, rules: Rules) -> None:

@@ -2,6 +2,7 @@
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
+from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip
 
 
@@ -16,7 +17,7 @@ def check_bitstream(clip: Clip) -> None:
         if stream.codec_context.name != "h264" or not header or len(header) < 5:
             return
         length_bytes = (header[4] & 3) + 1
-        for count, packet in enumerate(container.demux(stream)):
+        for count, packet in enumerate(Track(clip, container, stream).packets()):
             if not _units_are_whole(bytes(packet), length_bytes):
                 raise BadEpisode(Reason.VIDEO_DAMAGED, f"{clip.label} has damaged picture data in packet {count}.")
 

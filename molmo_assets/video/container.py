@@ -10,6 +10,7 @@ from av.container import InputContainer
 
 from molmo_assets.core.errors import BadEpisode, Reason, is_machine_fault
 from molmo_assets.video.orientation import is_upright
+from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip, VideoInfo
 
 # FFmpeg decodes a picture on opening a file, to learn what the mp4 header already says.
@@ -44,18 +45,41 @@ def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputCon
 def probe(clip: Clip) -> VideoInfo:
     """Counts the frames, and checks that each one's bytes lie inside the file."""
     with open_video(clip, to_decode=False) as (container, stream):
-        frames, file_size = 0, container.size or 0
-        for entry in stream.index_entries:
-            if entry.size <= 0 or entry.pos < 0 or entry.pos + entry.size > file_size:
-                raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")
-            frames += not entry.is_discard
-        if not (stream.codec_context.width and stream.codec_context.height and stream.average_rate):
+        codec, file_size = stream.codec_context, container.size or 0
+        frames = _count_stretch(clip, container, stream) if clip.stretch else _count_whole(clip, stream, file_size)
+        if not (codec.width and codec.height and stream.average_rate):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} states no picture size or frame rate.")
         _require_upright(clip, file_size)
-        is_trimmed = frames < len(stream.index_entries)
-        return VideoInfo(
-            frames, stream.codec_context.width, stream.codec_context.height, float(stream.average_rate), is_trimmed
-        )
+        is_trimmed = clip.stretch is not None or frames < len(stream.index_entries)
+        fps = float(stream.average_rate)
+        return VideoInfo(frames, codec.width, codec.height, fps, is_trimmed, codec.codec.canonical_name)
+
+
+def frame_times_s(clip: Clip) -> list[float]:
+    """When each frame shows, by its file's clock."""
+    with open_video(clip, to_decode=False) as (container, stream):
+        track, tick_s = Track(clip, container, stream), float(stream.time_base or 0)
+        return sorted((packet.pts or 0) * tick_s for packet in track.packets() if track.shows(packet))
+
+
+def _count_whole(clip: Clip, stream: av.VideoStream, file_size: int) -> int:
+    frames = 0
+    for entry in stream.index_entries:
+        if entry.size <= 0 or entry.pos < 0 or entry.pos + entry.size > file_size:
+            raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")
+        frames += not entry.is_discard
+    return frames
+
+
+def _count_stretch(clip: Clip, container: InputContainer, stream: av.VideoStream) -> int:
+    """The index lacks the times at which frames show, so this reads the packets. A cut spares earlier stretches."""
+    assert clip.stretch
+    track = Track(clip, container, stream)
+    frames = sum(track.shows(packet) and not packet.is_corrupt for packet in track.packets())
+    entries, expected = stream.index_entries, (clip.stretch.end_s - clip.stretch.start_s) * (stream.average_rate or 0)
+    if frames < round(expected) and len(entries) and entries[-1].pos + entries[-1].size > (container.size or 0):
+        raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")
+    return frames
 
 
 def _require_upright(clip: Clip, size: int) -> None:

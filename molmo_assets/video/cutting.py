@@ -12,6 +12,7 @@ from av.video.frame import PictureType
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
+from molmo_assets.video.pyav import decode_sparingly
 from molmo_assets.video.remux import places_of
 from molmo_assets.video.types import Clip
 
@@ -21,6 +22,8 @@ _ENDING = {"crf": "16", "preset": "veryfast", "bf": "0", "threads": "1", "x264-p
 
 def copy_start(clip: Clip, frames: int, target: Path, fps: int) -> bool:
     """False, and nothing written, if the clip is not of a kind that allows it."""
+    if clip.stretch:
+        return False
     with open_video(clip) as (container, stream):
         codec = stream.codec_context
         packets = [packet for packet in container.demux(stream) if packet.size]
@@ -53,8 +56,7 @@ def _decoded(codec: Any, packets: Sequence[Any], places: Sequence[int], wanted: 
     times = {packet.pts for packet, place in zip(packets, places, strict=True) if place in wanted}
     first = max(i for i, packet in enumerate(packets) if i == 0 or (packet.is_keyframe and places[i] <= wanted.start))
     for packet in (*packets[first:], None):
-        codec.skip_frame = "DEFAULT" if packet is None or packet.pts in times else "NONREF"
-        for frame in codec.decode(packet):
+        for frame in decode_sparingly(codec, packet, times):
             if frame.pts in times:
                 times.remove(frame.pts)
                 yield frame

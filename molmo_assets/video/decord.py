@@ -7,6 +7,7 @@ import decord
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import probe
+from molmo_assets.video.pyav import PyAVDecoder
 from molmo_assets.video.types import Clip, Picture
 
 
@@ -14,6 +15,9 @@ class DecordDecoder:
     clips_at_once = 1
 
     def frames(self, clip: Clip, indices: Sequence[int] | None = None) -> Generator[Picture, None, None]:
+        # decord has no AV1, and could reach a stretch only by decoding all before it.
+        if clip.stretch or probe(clip).codec == "av1":
+            return PyAVDecoder().frames(clip, indices)
         return self._read(clip, indices, decord.cpu())
 
     def _read(self, clip: Clip, indices: Sequence[int] | None, device: object) -> Generator[Picture, None, None]:

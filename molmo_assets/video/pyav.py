@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Generator, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import av
@@ -11,14 +12,25 @@ from av.video.reformatter import VideoReformatter
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
 from molmo_assets.video.framing import Framing
+from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip, Picture
 
 
 def decoded_frames(clip: Clip) -> Iterator[av.VideoFrame]:
     """Every frame in order, in its stored pixel format."""
     with open_video(clip) as (container, stream):
-        for index, frame in enumerate(container.decode(stream)):
+        track = Track(clip, container, stream)
+        every = chain.from_iterable(map(stream.codec_context.decode, chain(track.packets(), [None])))
+        for index, frame in enumerate(frame for frame in every if track.has(frame.pts)):
             yield _undamaged(frame, clip, index)
+
+
+def decode_sparingly(codec: Any, packet: "av.Packet[Any] | None", times: Container[int | None]) -> list[av.VideoFrame]:
+    """Skips a frame that is not at one of `times`, unless others are built on it."""
+    # The AV1 decoder would keep to the first packet's setting for good.
+    is_needed = packet is None or packet.pts in times or codec.codec.canonical_name == "av1"
+    codec.skip_frame = "DEFAULT" if is_needed else "NONREF"
+    return list(codec.decode(packet))
 
 
 def as_picture(frame: av.VideoFrame, reformatter: VideoReformatter | None = None) -> Picture:
@@ -61,17 +73,19 @@ class PyAVDecoder:
     def scan(self, clip: Clip, *, every_frame: bool, also: Sequence[int] = ()) -> None:
         with open_video(clip) as (container, stream):
             codec = stream.codec_context
+            track = Track(clip, container, stream)
+            packets = list(track.packets())
+            # Frames that show before the first keyframe lean on what was not read, which is no damage to a stretch.
+            is_open = clip.stretch and any((packet.pts or 0) < (packets[0].pts or 0) for packet in packets)
             # The loop filter only smooths pictures, which nobody looks at here.
-            codec.options = {"skip_loop_filter": "all", "err_detect": "explode"}
-            packets = [packet for packet in container.demux(stream) if packet.size]
-            times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
+            codec.options = {"skip_loop_filter": "all", **({} if is_open else {"err_detect": "explode"})}
+            times = sorted(packet.pts or 0 for packet in packets if track.shows(packet))
             index_at = {time: index for index, time in enumerate(times)}
             needed = set(times) if every_frame else {times[index] for index in also}
             for packet in (*packets, None):
-                # Other frames are built on reference frames, so those are always decoded.
-                codec.skip_frame = "DEFAULT" if packet is None or packet.pts in needed else "NONREF"
-                for frame in codec.decode(packet):
-                    _undamaged(frame, clip, index_at.get(frame.pts or 0, 0))
-                    needed.discard(frame.pts or 0)
+                for frame in decode_sparingly(codec, packet, needed):
+                    if track.has(frame.pts):
+                        _undamaged(frame, clip, index_at.get(frame.pts or 0, 0))
+                        needed.discard(frame.pts or 0)
         if needed:
             raise BadEpisode(Reason.VIDEO_DAMAGED, f"{clip.label} gives no picture for frame {index_at[min(needed)]}.")

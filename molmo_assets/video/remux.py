@@ -29,7 +29,7 @@ class Coding:
 def coding_of(clip: Clip) -> Coding:
     with open_video(clip) as (container, stream):
         packets = [packet for packet in container.demux(stream) if packet.size]
-        if not packets or not packets[0].is_keyframe or any(packet.is_discard for packet in packets):
+        if clip.stretch or not packets or not packets[0].is_keyframe or any(packet.is_discard for packet in packets):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is trimmed, so it needs `video: transcode`.")
         codec = stream.codec_context
         setup = fingerprint(codec.name, (codec.extradata or b"").hex())

@@ -12,6 +12,7 @@ from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.bitstream import check_bitstream
 from molmo_assets.video.container import open_video, probe
 from molmo_assets.video.pyav import decoded_frames
+from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip
 
 
@@ -32,8 +33,9 @@ class Timeline:
         probe(clip)
         check_bitstream(clip)
         with open_video(clip, to_decode=False) as (container, stream):
-            packets = [(p.pts or 0, p.is_keyframe, p.is_discard) for p in container.demux(stream) if p.size]
-        stored = [time for time, _, is_discard in packets if not is_discard]
+            track = Track(clip, container, stream)
+            packets = [(p.pts or 0, p.is_keyframe, track.shows(p)) for p in track.packets()]
+        stored = [time for time, _, is_shown in packets if is_shown]
         are_distinct = len({time for time, _, _ in packets}) == len(packets)
         keyframes = sorted(time for time, is_keyframe, _ in packets if is_keyframe and are_distinct)
         return cls(clip, sorted(stored), keyframes, stored != sorted(stored))

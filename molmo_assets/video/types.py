@@ -2,28 +2,15 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from molmo_assets.core.clips import Clip as Clip
+
 Picture = NDArray[np.uint8]
 """(height, width, 3), RGB."""
-
-
-@dataclass(frozen=True)
-class Clip:
-    """A video file, or its bytes when nothing is on disk."""
-
-    path: Path
-    content: bytes | None = None
-    location: str | None = None
-    """For errors, where the folder and the name alone would not tell videos apart."""
-
-    @property
-    def label(self) -> str:
-        return self.location or f"{self.path.parent.name}/{self.path.name}"
 
 
 @dataclass(frozen=True)
@@ -33,7 +20,8 @@ class VideoInfo:
     height: int
     fps: float
     is_trimmed: bool = False
-    """Whether it hides some of its stored frames, as a cut without encoding leaves it. Not every reader hides them."""
+    """Whether its file may hold other frames too: it is a stretch, or was cut without encoding, which hides them."""
+    codec: str = "h264"
 
 
 class Decoder(Protocol):

@@ -4,7 +4,6 @@ import base64
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import av
@@ -15,6 +14,8 @@ from molmo_assets.core.keys import EpisodeRef
 from molmo_assets.recipe.values import Cameras, cameras_for
 from molmo_assets.sources.base import Source
 from molmo_assets.video.container import open_video
+from molmo_assets.video.pyav import decode_sparingly
+from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip, Picture
 from molmo_assets.viewer.markdown import as_text, markdown_table
 
@@ -35,24 +36,24 @@ def sheet_of_episodes(task: tuple[Source, Sequence[EpisodeRef], Cameras | None])
         with suppress(BadEpisode, OSError):
             episode = source.episode(ref)
             chosen = episode.choose_cameras(cameras_for(cameras, episode.robot))
-            entries.append((chosen[number % len(chosen)].video, episode.scene.instruction))
+            entries.append((chosen[number % len(chosen)].clip(), episode.scene.instruction))
     return contact_sheet(entries) if entries else ""
 
 
-def contact_sheet(entries: Iterable[tuple[Path, str | None]]) -> str:
+def contact_sheet(entries: Iterable[tuple[Clip, str | None]]) -> str:
     """A markdown table of the first few (video, caption) pairs. A bad video gets a sentence in place of frames."""
     chosen = list(islice(entries, _MOST_EPISODES))
     if not chosen:
         return "No episodes."
     share = _SHEET_BYTES // len(chosen) - _TEXT_BYTES
-    rows = ([_frames_cell(Path(video), share), _short_text(caption or "")] for video, caption in chosen)
+    rows = ([_frames_cell(video, share), _short_text(caption or "")] for video, caption in chosen)
     return markdown_table(["first, middle and last frame", "instruction"], rows)
 
 
-def _frames_cell(video: Path, most_bytes: int) -> str:
+def _frames_cell(video: Clip, most_bytes: int) -> str:
     try:
         gaps = ((0, 0), (0, _GAP), (0, 0))
-        strip = np.hstack([np.pad(each, gaps, constant_values=255) for each in _spread_frames(Clip(video))])[:, :-_GAP]
+        strip = np.hstack([np.pad(each, gaps, constant_values=255) for each in _spread_frames(video)])[:, :-_GAP]
         while True:
             for quality in _QUALITIES:
                 if len(cell := f"![frames](data:image/webp;base64,{_webp(strip, quality)})") <= most_bytes:
@@ -66,17 +67,19 @@ def _frames_cell(video: Path, most_bytes: int) -> str:
 def _spread_frames(clip: Clip) -> list[Picture]:
     """Evenly from first to last. Besides those, it decodes only frames that they can be built on."""
     with open_video(clip) as (container, stream):
-        packets = [(each.pts, each) for each in container.demux(stream) if each.size and each.pts is not None]
-        times = sorted(time for time, packet in packets if not packet.is_discard)
+        track = Track(clip, container, stream)
+        packets = [(each.pts, each) for each in track.packets() if each.pts is not None]
+        times = sorted(time for time, packet in packets if track.shows(packet))
         if not (times and stream.codec_context.width and stream.codec_context.height):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is empty.")
         wanted = {times[round(place)] for place in np.linspace(0, len(times) - 1, _FRAMES)}
         needed: set[int] = set()
-        keyframe = 0
+        keyframe = earlier_keyframe = 0
         for index, (time, packet) in enumerate(packets):
-            keyframe = index if packet.is_keyframe else keyframe
-            if time in wanted:
-                needed.update(range(keyframe, index + 1))
+            if packet.is_keyframe:
+                earlier_keyframe, keyframe = keyframe, index
+            if time in wanted:  # A frame that shows before its keyframe leans on the group before.
+                needed.update(range(keyframe if time >= packets[keyframe][0] else earlier_keyframe, index + 1))
 
         scale = min(_FRAME_BOX[0] / stream.codec_context.width, _FRAME_BOX[1] / stream.codec_context.height)
         width, height = (
@@ -85,8 +88,7 @@ def _spread_frames(clip: Clip) -> list[Picture]:
         )
         codec, pictures = stream.codec_context, []
         for each in (*(packets[index][1] for index in sorted(needed)), None):
-            codec.skip_frame = "DEFAULT" if each is None or each.pts in wanted else "NONREF"
-            for frame in (frame for frame in codec.decode(each) if frame.pts in wanted):
+            for frame in (frame for frame in decode_sparingly(codec, each, wanted) if frame.pts in wanted):
                 small = frame.reformat(width, height, "rgb24", interpolation="AREA", threads=1)
                 pictures.append(small.to_ndarray().astype(np.uint8))
     if len(pictures) < len(wanted):

@@ -16,7 +16,7 @@ import numpy as np
 
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError
 from molmo_assets.sources.base import Remains
-from molmo_assets.video.types import Picture
+from molmo_assets.video.types import Clip, Picture
 from molmo_assets.viewer.streams import Stream
 
 RATE = 20
@@ -55,7 +55,9 @@ def make_mosaic(episode: Remains) -> Mosaic:
         for video in camera.videos:
             tiles.append(tile := Tile(camera.name, is_depth=video is not camera.video))
             try:
-                shown.append((tile, Stream.open(video, is_depth=tile.is_depth)))
+                shown.append(
+                    (tile, Stream.open(Clip(video) if tile.is_depth else camera.clip(), is_depth=tile.is_depth))
+                )
             except BadEpisode as error:
                 tile.problem = error.sentence
     steps = episode.steps or max((stream.frames for _, stream in shown), default=0)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import av
 import numpy as np
@@ -13,6 +12,7 @@ from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
 from molmo_assets.video.depth import FARTHEST_M, NEAREST_M, decode_depth
 from molmo_assets.video.pyav import as_picture
+from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip, Picture
 
 DEPTH_RAMP = ((255, 240, 130), (250, 150, 50), (215, 60, 100), (130, 50, 170), (45, 70, 170))
@@ -38,10 +38,12 @@ class Stream:
     """Frames in which the decoder hid damage. `pictures` fills it."""
 
     @classmethod
-    def open(cls, video: Path, *, is_depth: bool) -> "Stream":
-        clip = Clip(video)
-        with open_video(clip, to_decode=False) as (_, stream):
-            frames = sum(not entry.is_discard for entry in stream.index_entries)
+    def open(cls, clip: Clip, *, is_depth: bool) -> "Stream":
+        with open_video(clip, to_decode=False) as (container, stream):
+            track = Track(clip, container, stream)
+            frames = sum(
+                map(track.shows, track.packets()) if clip.stretch else (not e.is_discard for e in stream.index_entries)
+            )
             if not (frames and stream.codec_context.width and stream.codec_context.height):
                 raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is empty.")
             scale = min(1, _LONGEST_SIDE / max(stream.codec_context.width, stream.codec_context.height))
@@ -72,9 +74,10 @@ class Stream:
     def _numbered_frames(self) -> Iterator[tuple[int, av.VideoFrame]]:
         with suppress(BadEpisode), open_video(self.clip) as (container, stream):
             packets: list[av.Packet[av.VideoStream]] = []
+            track = Track(self.clip, container, stream)
             with suppress(av.FFmpegError):
-                packets.extend(packet for packet in container.demux(stream) if packet.size)
-            times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
+                packets.extend(track.packets())
+            times = sorted(packet.pts or 0 for packet in packets if track.shows(packet))
             if len(times) < self.frames and packets:
                 # Frames are stored out of order, so of a cut file's last ones the places are unknown.
                 times = [time for time in times if time <= (packets[-1].dts or 0)]

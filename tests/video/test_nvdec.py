@@ -93,7 +93,7 @@ def test_exports_have_the_cpus_bytes(name, flags, house, tmp_path):
 def test_footage_is_read_by_the_decoder_named(stand_in, clip, decoder, on_gpu):
     load_decoder("nvdec")
     stand_in.logged()
-    frames = list(FrameCache(decoder=decoder).frames(clip.path, 52))
+    frames = list(FrameCache(decoder=decoder).frames(clip, 52))
     assert [truth.read_mark(frame.to_ndarray(format="rgb24"))[2] for frame in frames] == list(range(52))
     assert stand_in.logged().count("clip") == on_gpu
 

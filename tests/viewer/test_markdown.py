@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from PIL import Image
 
+from molmo_assets.video.types import Clip
 from molmo_assets.viewer.contact_sheet import contact_sheet
 from molmo_assets.viewer.markdown import action_ranges, as_text, length_histogram, table
 from tests.support.truth import FRANKA_TRAIN, STORED, WRIST, WRIST_PLACE, decode, read_mark
@@ -104,7 +105,7 @@ def write_video(path, pictures, **options):
 
 def test_the_sheet_puts_frames_from_first_to_last_beside_their_own_caption(sample_houses):
     serials = range(1, 9)
-    sheet = contact_sheet((STORED[n].video(sample_houses, WRIST), f"[serial]({n})") for n in serials)
+    sheet = contact_sheet((Clip(STORED[n].video(sample_houses, WRIST)), f"[serial]({n})") for n in serials)
     rows = cells(sheet)[1:]
     assert len(rows) == 6
     for serial, (strip, caption) in zip(serials, rows, strict=False):
@@ -115,12 +116,12 @@ def test_the_sheet_puts_frames_from_first_to_last_beside_their_own_caption(sampl
 
 def test_skipping_to_keyframes_gives_the_same_frames(sample_houses, tmp_path):
     video = write_video(tmp_path / "a.mp4", decode(STORED[1].video(sample_houses, WRIST)), g="12")
-    assert [mark[2] for mark in marks_in(cells(contact_sheet([(video, None)]))[1][0])] == [0, 62, 123]
+    assert [mark[2] for mark in marks_in(cells(contact_sheet([(Clip(video), None)]))[1][0])] == [0, 62, 123]
 
 
 def test_the_sheet_stays_small_for_noise_and_long_captions(tmp_path):
     noise = np.random.default_rng(0).integers(0, 2, (4, 78, 136, 1), np.uint8).repeat(3, axis=-1) * 255
-    sheet = contact_sheet([(write_video(tmp_path / "a.mp4", noise), "|界" * 5000)] * 6)
+    sheet = contact_sheet([(Clip(write_video(tmp_path / "a.mp4", noise)), "|界" * 5000)] * 6)
     assert len(sheet.encode()) < 25_000
     assert [(row[0].ndim, row[1][-1]) for row in cells(sheet)[1:]] == [(3, "…")] * 6
 
@@ -134,6 +135,6 @@ def test_a_bad_video_costs_only_its_own_row(sample_houses, tmp_path):
     )
     (tmp_path / "empty.mp4").touch()
     videos = [tmp_path / name for name in ("cut.mp4", "zeroed.mp4", "empty.mp4", "[gone](x).mp4", ".")]
-    *bad, last = cells(contact_sheet((video, "a") for video in (*videos, good)))[1:]
+    *bad, last = cells(contact_sheet((Clip(video), "a") for video in (*videos, good)))[1:]
     assert [row[0].startswith("No frames: ") for row in bad] == [True] * 5
     assert marks_in(last[0])[0] == (5, WRIST_PLACE, 0)

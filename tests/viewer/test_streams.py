@@ -1,6 +1,7 @@
 import av
 import pytest
 
+from molmo_assets.video.types import Clip
 from molmo_assets.viewer.streams import Stream
 from tests.support.truth import STORED, WRIST, read_mark
 
@@ -25,7 +26,7 @@ def test_wherever_a_video_is_cut_its_frames_keep_their_steps(index_first, tmp_pa
     content, ends = index_first
     for kept in range(20, 32):
         (tmp_path / "cut.mp4").write_bytes(content[: ends[kept - 1]])
-        pictures = list(Stream.open(tmp_path / "cut.mp4", is_depth=False).pictures())
+        pictures = list(Stream.open(Clip(tmp_path / "cut.mp4"), is_depth=False).pictures())
         assert kept - 4 <= len(pictures) <= kept
         assert [read_mark(picture)[2] for picture in pictures] == list(range(len(pictures)))
 
@@ -33,6 +34,6 @@ def test_wherever_a_video_is_cut_its_frames_keep_their_steps(index_first, tmp_pa
 def test_a_frame_whose_damage_the_decoder_hides_is_shown_and_flagged(index_first, tmp_path):
     content, ends = index_first
     (tmp_path / "cut.mp4").write_bytes(content[: ends[0] - 600] + b"\xff" * 500 + content[ends[0] - 100 :])
-    stream = Stream.open(tmp_path / "cut.mp4", is_depth=False)
+    stream = Stream.open(Clip(tmp_path / "cut.mp4"), is_depth=False)
     assert len(list(stream.pictures())) == 58
     assert stream.damaged[0] == 0

@@ -26,7 +26,9 @@ class Packets:
 
 
 def packets_for_gpu(clip: Clip) -> Packets | None:
-    """None for a clip that stays on the CPU: depth, and whatever a GPU might refuse or get wrong."""
+    """None for a clip that stays on the CPU: depth, a stretch, and whatever a GPU might refuse or get wrong."""
+    if clip.stretch:
+        return None
     with open_video(clip, to_decode=False) as (container, stream):
         size, setup = (stream.codec_context.width, stream.codec_context.height), stream.codec_context.extradata or b""
         is_h264 = stream.codec_context.name == "h264" and len(setup) > 4 and setup[0] == 1
