@@ -26,6 +26,15 @@ def require_cameras(names: Iterable[str] | None, offered: Collection[str]) -> No
             raise BadEpisode(Reason.CAMERA_MISSING, f"it has no camera '{name}'. {suggest(name, offered)}")
 
 
+@dataclass(frozen=True)
+class Referral:
+    """One thing that an instruction may call the `object` or the `receptacle`. A role's probabilities sum to 1."""
+
+    role: str
+    phrase: str
+    probability: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scene:
     instruction: str | None = None
@@ -38,6 +47,7 @@ class Scene:
     receptacle_id: str | None = None
     object_phrases: tuple[str, ...] = ()
     """What instructions may call it, the likeliest first."""
+    referrals: tuple[Referral, ...] = ()
 
     @property
     def fps(self) -> float | None:
@@ -121,6 +131,8 @@ class Episode:
     """By frame, what the policy was doing, such as `grasp`."""
     base_poses: Floats | None = None
     """(frames, 7): the robot's base in the world, as xyz and a wxyz quaternion."""
+    retries: int | None = None
+    """How often the policy started over, by its own count."""
 
     def __post_init__(self) -> None:
         if not self.video_length:

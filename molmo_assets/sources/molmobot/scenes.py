@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from molmo_assets.core.episode import Scene
+from molmo_assets.core.episode import Referral, Scene
 from molmo_assets.sources.molmobot.json_rows import stored_text
 from molmo_assets.sources.molmobot.object_names import asset_of, category_of
 
@@ -28,16 +28,17 @@ def scene_of(fields: Mapping[str, Any]) -> Scene:
     step_ms, expressions = fields.get("policy_dt_ms"), fields.get("referral_expressions")
     is_step = _is_number(step_ms) and _SHORTEST_STEP_MS <= fields["policy_dt_ms"] <= _LONGEST_STEP_MS
     thing, receptacle = _text(fields.get("object_name")), _text(fields.get("place_receptacle_name"))
-    phrases = _phrases(expressions, _OBJECT_ROLES)
+    phrases, places = _phrases(expressions, _OBJECT_ROLES), _phrases(expressions, _RECEPTACLE_ROLES)
     return Scene(
         task_type=_text(fields.get("task_type")),
         instruction=_text(fields.get("task_description")) or _text(fields.get("text")),
         step_ms=float(fields["policy_dt_ms"]) if is_step else None,
-        object=category_of(thing, phrases),
-        receptacle=category_of(receptacle, _phrases(expressions, _RECEPTACLE_ROLES)),
+        object=category_of(thing, tuple(phrases)),
+        receptacle=category_of(receptacle, tuple(places)),
         object_id=asset_of(thing),
         receptacle_id=asset_of(receptacle),
-        object_phrases=phrases,
+        object_phrases=tuple(phrases),
+        referrals=(*_referrals("object", phrases), *_referrals("receptacle", places)),
     )
 
 
@@ -59,9 +60,19 @@ def _text(value: Any) -> str | None:
     return str(value).encode(errors="replace").decode() if usable else None
 
 
-def _phrases(expressions: Any, roles: tuple[str, ...]) -> tuple[str, ...]:
+def _phrases(expressions: Any, roles: tuple[str, ...]) -> dict[str, float]:
     """From `{role: [[phrase, probability], ...]}`, the likeliest first. A bare phrase will do too."""
     given: Any = next(filter(None, map(expressions.get, roles)), []) if isinstance(expressions, dict) else []
     pairs = [each if isinstance(each, list) else [each] for each in (given if isinstance(given, list) else [given])]
     pairs.sort(key=lambda pair: -pair[1] if pair[1:] and _is_number(pair[1]) else 0)
-    return tuple(dict.fromkeys(phrase for pair in pairs if pair and (phrase := _text(pair[0]))))
+    found: dict[str, float] = {}
+    for pair in pairs:
+        if pair and (phrase := _text(pair[0])):
+            found.setdefault(phrase, pair[1] if pair[1:] and _is_number(pair[1]) and 0 <= pair[1] <= 1 else 0)
+    return found
+
+
+def _referrals(role: str, phrases: Mapping[str, float]) -> list[Referral]:
+    """Without probabilities, all are equally likely."""
+    total = sum(phrases.values())
+    return [Referral(role, phrase, stated / total if total else 1 / len(phrases)) for phrase, stated in phrases.items()]
