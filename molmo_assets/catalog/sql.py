@@ -16,16 +16,20 @@ MAX_FILTER_CHARACTERS = 100_000
 _ROWS_AT_ONCE = 2048
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 # Only a valid episode is ever chosen, and it is then downloaded. So a filter sees each as it would end up.
-_AS_IF_CHOSEN = {"valid": True, "downloaded": True, "reason": None, "detail": None, "depth_fault": None}
+AS_IF_CHOSEN = {"valid": True, "downloaded": True, "reason": None, "detail": None, "depth_fault": None}
 
 
-def _connect(tables: Mapping[str, Path]) -> duckdb.DuckDBPyConnection:
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
+def connect(
+    tables: Mapping[str, Path], limits: Mapping[str, str] | None = None, *, numbered: bool = False
+) -> duckdb.DuckDBPyConnection:
+    """`numbered` gives each table the column `file_row_number`."""
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    connection = duckdb.connect(config={**offline, **(limits or {})})
     # DuckDB takes brackets and stars in a path for a pattern.
     patterns = {name: "".join(f"[{c}]" if c in "[*?" else c for c in str(path)) for name, path in tables.items()}
     for name, pattern in patterns.items():
         try:
-            connection.read_parquet(pattern, hive_partitioning=False).create_view(name)
+            connection.read_parquet(pattern, hive_partitioning=False, file_row_number=numbered).create_view(name)
         except duckdb.Error:
             raise MolmoAssetsError(f"{tables[name]} is damaged. Run any recipe again, which rewrites it.") from None
     allowed = ", ".join("'" + str(path).replace("'", "''") + "'" for path in (*tables.values(), *patterns.values()))
@@ -35,7 +39,7 @@ def _connect(tables: Mapping[str, Path]) -> duckdb.DuckDBPyConnection:
 
 
 @contextmanager
-def _explaining(subject: str, tables: Mapping[str, Sequence[str]]) -> Iterator[None]:
+def explaining_sql(subject: str, tables: Mapping[str, Sequence[str]]) -> Iterator[None]:
     try:
         yield
     except duckdb.PermissionException:
@@ -52,8 +56,8 @@ def _explaining(subject: str, tables: Mapping[str, Sequence[str]]) -> Iterator[N
 def connection_for(sql: str, tables: Mapping[str, Path]) -> Iterator[duckdb.DuckDBPyConnection]:
     """Refuses anything but one SELECT, and explains its errors."""
     with (
-        _connect(tables) as connection,
-        _explaining("The query", {name: connection.view(name).columns for name in tables}),
+        connect(tables) as connection,
+        explaining_sql("The query", {name: connection.view(name).columns for name in tables}),
     ):
         statements = connection.extract_statements(sql)
         if [each.type for each in statements] != [duckdb.StatementType.SELECT]:
@@ -85,10 +89,10 @@ class Filter:
     def __init__(self, where: str, more: Sequence[pa.Field] = ()) -> None:
         if len(where) > MAX_FILTER_CHARACTERS:
             raise UsageError(f"select.where: it is longer than {MAX_FILTER_CHARACTERS:,} characters. Shorten it.")
-        self._connection, self._schema = _connect({}), pa.schema([*EPISODES, *more])
+        self._connection, self._schema = connect({}), pa.schema([*EPISODES, *more])
         self.columns: set[str] = set()
         """The names that it mentions."""
-        with _explaining("select.where", {"episodes": self._schema.names}):
+        with explaining_sql("select.where", {"episodes": self._schema.names}):
             self._condition = duckdb.SQLExpression(where)
             self._refuse_what_is_not_in_the_row(where)
             kinds = self._connection.from_arrow(self._schema.empty_table()).select(self._condition).types
@@ -99,10 +103,10 @@ class Filter:
     def matches(self, episodes: pa.Table) -> set[str]:
         """The ids of those that meet it."""
         seen = episodes.select(self._schema.names)
-        for name, value in _AS_IF_CHOSEN.items():
+        for name, value in AS_IF_CHOSEN.items():
             field = EPISODES.field(name)
             seen = seen.set_column(EPISODES.get_field_index(name), field, pa.array([value] * len(seen), field.type))
-        with _explaining("select.where", {"episodes": self._schema.names}):
+        with explaining_sql("select.where", {"episodes": self._schema.names}):
             found = self._connection.from_arrow(seen).filter(self._condition).select("episode_id").fetchall()
         return {episode_id for (episode_id,) in found}
 
