@@ -10,6 +10,7 @@ from pathlib import Path
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _EVERYTHING = "*"
+_OURS = __name__.partition(".")[0]
 
 
 @dataclass
@@ -58,7 +59,9 @@ class CodeReader:
 
     def _parse(self, module: str) -> tuple[ModuleSpec, list[ast.stmt]] | None:
         if module not in self._modules:
-            spec = self._locate(module)
+            # To a built-in transform, the rest of molmo-assets is a library too: else each release would redo its work.
+            is_library = module.partition(".")[0] == _OURS and not module.startswith(f"{_OURS}.transforms.")
+            spec = None if is_library else self._locate(module)
             is_source = spec and spec.origin and spec.origin.endswith(".py")
             content = Path(spec.origin).read_bytes() if spec and spec.origin and is_source else b""
             self._modules[module] = (spec, ast.parse(content, spec.origin or module).body) if spec else None

@@ -1,4 +1,4 @@
-"""Sources, transforms and formats by name. Entry points are read only for a name that is not built in."""
+"""Sources, transforms, columns and formats by name. Entry points are read only for a name that is not built in."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -8,13 +8,26 @@ from typing import Any, Literal
 from molmo_assets.core.errors import suggest
 from molmo_assets.core.user_code import UserCode
 
-PluginGroup = Literal["sources", "transforms", "formats"]
+PluginGroup = Literal["sources", "transforms", "columns", "formats"]
 BUILT_IN: Mapping[PluginGroup, Mapping[str, str]] = {
     "sources": {
         "molmobot": "molmo_assets.sources.molmobot.source:MolmoBot",
         "radym": "molmo_assets.sources.radym.source:RadymClips",
     },
-    "transforms": {},
+    "transforms": {
+        "trim_idle": "molmo_assets.transforms.trimming:trim_idle",
+        "paraphrase": "molmo_assets.transforms.phrases:paraphrase",
+        "delta_actions": "molmo_assets.transforms.deltas:delta_actions",
+        "scale_gripper": "molmo_assets.transforms.grippers:scale_gripper",
+        "rotations_6d": "molmo_assets.transforms.rotations:rotations_6d",
+        "drop_frozen": "molmo_assets.transforms.frozen:drop_frozen",
+    },
+    "columns": {
+        "jerk": "molmo_assets.transforms.quality:jerk",
+        "gripper_chatter": "molmo_assets.transforms.quality:gripper_chatter",
+        "retries": "molmo_assets.transforms.quality:retries",
+        "frozen_camera": "molmo_assets.transforms.frozen:frozen_camera",
+    },
     "formats": {
         "cosmos": "molmo_assets.formats.cosmos:Cosmos",
         "webdataset": "molmo_assets.formats.webdataset:WebDataset",
@@ -26,7 +39,7 @@ BUILT_IN: Mapping[PluginGroup, Mapping[str, str]] = {
 
 def reference_to(group: PluginGroup, name: str) -> str:
     """As `module:name`. Raises ValueError, for a recipe's reader to place."""
-    if found := BUILT_IN[group].get(name) or _installed(group).get(name.lower()):
+    if found := BUILT_IN[group].get(name.lower()) or _installed(group).get(name.lower()):
         return found
     raise ValueError(f"'{name[:80]}' is not a choice. {suggest(name, [*BUILT_IN[group], *_installed(group)])}")
 
@@ -47,4 +60,5 @@ def plugin_fingerprints(group: PluginGroup, name: str) -> list[str]:
 def _installed(group: PluginGroup) -> dict[str, str]:
     from importlib.metadata import entry_points
 
-    return {each.name.lower(): f"{each.module}:{each.attr}" for each in entry_points(group=f"molmo_assets.{group}")}
+    found = entry_points(group=f"molmo_assets.{'transforms' if group == 'columns' else group}")  # They share one.
+    return {each.name.lower(): f"{each.module}:{each.attr}" for each in found}

@@ -34,4 +34,4 @@ def is_arm(group: str) -> bool:
 
 def measured_joint(robot: str, group: str) -> int | None:
     """For a group that takes a command of one number: the joint that follows it."""
-    return 0 if is_gripper(group) else {("rby1", "torso"): 1}.get((robot, group))
+    return 0 if is_gripper(group.removesuffix("_closure")) else {("rby1", "torso"): 1}.get((robot, group))

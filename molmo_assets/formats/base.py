@@ -161,6 +161,9 @@ class Format:
                 episode, views, nothing, nothing, stride, dropped_fields=dropped if loses_flow else set()
             )
         action = chosen_vectors(episode.actions, self.settings.action, "actions", Reason.ACTIONS_MISSING)
+        if action.is_relative and stride > 1 and self.strides_actions:
+            sentence = "`frame_stride` would drop steps of its relative action. Remove it, or keep actions absolute."
+            raise BadEpisode(Reason.ACTIONS_MISSING, sentence)
         is_aligned = self.settings.state == "aligned"
         state = chosen_vectors(
             episode.states, "joints" if is_aligned else self.settings.state, "states", Reason.STATE_MISSING

@@ -6,13 +6,14 @@ import numpy as np
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.core.vectors import Floats, Vectors
+from molmo_assets.transforms.dimensions import CLOSURE, columns_of, marked
 
 SIZE = (180, 320)
 WRIST, EXTERIOR_1, EXTERIOR_2 = "wrist_image_left", "exterior_image_1_left", "exterior_image_2_left"
 JOINT_NAMES = tuple(f"joint_position_{joint}" for joint in range(7))
 GRIPPER_NAME = "gripper_position_0"
 CLOSED_POSITION, CLOSED_COMMAND = 0.824033, 255.0
-_ARM_AND_GRIPPER = (*(f"arm_{joint}" for joint in range(7)), "gripper_0")
+_ARM = tuple(f"arm_{joint}" for joint in range(7))
 # Franka's modified Denavit-Hartenberg table, with the flange last: a and d in metres, and alpha in right angles.
 _LINKS = (
     (0, 0.333, 0),
@@ -50,9 +51,20 @@ def lacking_camera(roles: Mapping[str, str]) -> str | None:
 
 def joints_and_gripper(vectors: Vectors, closed: float) -> Floats:
     """(steps, 8), with the gripper from 0, which is open, to 1."""
-    if vectors.names[:8] != _ARM_AND_GRIPPER:
+    if vectors.is_relative:
+        sentence = "the preset's trainer makes deltas itself, and needs absolute actions. Remove `delta_actions`."
+        raise BadEpisode(Reason.ACTIONS_MISSING, sentence)
+    if vectors.names[:7] != _ARM or (gripper := closure(vectors, closed)) is None:
         raise BadEpisode(Reason.ACTIONS_MISSING, "it lacks the 7 joints and the gripper that DROID has.")
-    return np.hstack([vectors.values[:, :7], (vectors.values[:, 7:8] / closed).clip(0, 1)])
+    return np.hstack([vectors.values[:, :7], gripper])
+
+
+def closure(vectors: Vectors, closed: float) -> Floats | None:
+    """(steps, 1). After `scale_gripper`, it is from 0 to 1 already."""
+    for name, whole in (("gripper_0", closed), (marked("gripper_0", CLOSURE), 1.0)):
+        if name in vectors.names:
+            return (columns_of(vectors, [name]) / whole).clip(0, 1)
+    return None
 
 
 def flange_poses(joints: Floats) -> Floats:

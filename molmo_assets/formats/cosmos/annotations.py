@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from molmo_assets.core.errors import BadEpisode, Reason
-from molmo_assets.core.geometry import euler_xyz, rotations_from_wxyz
-from molmo_assets.core.vectors import POSE_AXES, Floats
+from molmo_assets.core.geometry import euler_xyz
+from molmo_assets.core.vectors import Floats
 from molmo_assets.formats import droid
 from molmo_assets.formats.base import chosen_vectors
+from molmo_assets.transforms.rotations import matrices_of, rotation_axes
 from molmo_assets.transforms.views import ExportedEpisode
 
 CLIP_FRAMES = 13
-_HAND_AND_GRIPPER = (*(f"tcp_{axis}" for axis in POSE_AXES), "gripper_0")
+_HAND = ("tcp_x", "tcp_y", "tcp_z")
 _KEYS = ("train_annotation_path", "val_annotation_path", "test_annotation_path")
 OVERRIDES = {**dict.fromkeys(_KEYS, "$DATA/annotation"), "video_path": "$DATA"}
 
@@ -21,14 +22,16 @@ OVERRIDES = {**dict.fromkeys(_KEYS, "$DATA/annotation"), "video_path": "$DATA"}
 def hand_states(exported: ExportedEpisode) -> Floats:
     """(frames, 7): x, y, z, roll, pitch, yaw, and the gripper from 0, which is open, to 1."""
     state = chosen_vectors(exported.episode.states, "end_effector", "states", Reason.STATE_MISSING)
-    if exported.episode.robot != "franka" or state.names[:8] != _HAND_AND_GRIPPER:
+    gripper = droid.closure(state, droid.CLOSED_POSITION)
+    if (
+        exported.episode.robot != "franka"
+        or state.names[:3] != _HAND
+        or not rotation_axes(state, "tcp")
+        or gripper is None
+    ):
         sentence = f"`layout: action` is for Franka's one hand and gripper, and this is {exported.episode.robot}."
         raise BadEpisode(Reason.STATE_MISSING, sentence)
-    values = state.values[:: exported.stride]
-    angles = euler_xyz(rotations_from_wxyz(values[:, 3:7]))
-    if not np.isfinite(angles).all():
-        raise BadEpisode(Reason.NOT_FINITE, "an end effector pose has a quaternion of zeros.")
-    return np.hstack([values[:, :3], angles, (values[:, 7:8] / droid.CLOSED_POSITION).clip(0, 1)])
+    return np.hstack([state.values[:, :3], euler_xyz(matrices_of(state, "tcp")), gripper])[:: exported.stride]
 
 
 def annotation(exported: ExportedEpisode, videos: Mapping[str, str]) -> dict[str, Any]:

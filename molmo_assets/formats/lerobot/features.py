@@ -1,7 +1,6 @@
 """The columns that `features` adds to a row."""
 
 from collections.abc import Collection, Mapping
-from itertools import groupby
 
 import numpy as np
 
@@ -10,6 +9,8 @@ from molmo_assets.core.geometry import quaternions_xyzw, without_sign_jumps
 from molmo_assets.core.vectors import POSE_AXES, Vectors, fits_float32
 from molmo_assets.formats.base import chosen_vectors
 from molmo_assets.formats.lerobot import schema
+from molmo_assets.transforms.dimensions import columns_of, names_of
+from molmo_assets.transforms.rotations import rotation_axes
 from molmo_assets.transforms.views import CameraView, ExportedEpisode
 
 Column = Vectors | list[str]
@@ -42,9 +43,9 @@ def _hands_and_base(exported: ExportedEpisode) -> dict[str, Column]:
     episode, columns = exported.episode, dict[str, Column]()
     state = chosen_vectors(episode.states, "end_effector", "states", Reason.STATE_MISSING)
     exported.dropped_fields.update(state.warnings)
-    for hand, own in groupby(enumerate(state.names), lambda each: each[1].rpartition("_")[0]):
-        if len(places := [place for place, _ in own]) == len(POSE_AXES):
-            columns[f"end_effector.{hand}"] = Vectors(state.values[:: exported.stride, places], POSE_AXES)
+    for hand in (group for group in state.groups if rotation_axes(state, group)):
+        axes = tuple(name.removeprefix(f"{hand}_") for name in names_of(state, hand))
+        columns[f"end_effector.{hand}"] = Vectors(columns_of(state, names_of(state, hand))[:: exported.stride], axes)
     if episode.base_poses is None or not fits_float32(episode.base_poses):
         raise BadEpisode(Reason.STATE_MISSING, "it has no finite poses of its base (obs/extra/robot_base_pose).")
     return columns | {"base_pose": Vectors(episode.base_poses[exported.views[0].times], POSE_AXES)}

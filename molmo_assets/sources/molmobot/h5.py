@@ -138,6 +138,7 @@ class Trajectory:
                 end_effectors=self._end_effectors(),
                 base_poses=self._poses("robot_base_pose"),
                 phases=self._phases(),
+                retries=self._retries(),
             )
 
     @cached_property
@@ -313,6 +314,10 @@ class Trajectory:
     def _phases(self) -> list[str]:
         numbers = self._extra("policy_phase")
         return [] if numbers is None else phase_names(self.scene_fields, numbers.tolist())
+
+    def _retries(self) -> int | None:
+        counts = self._extra("policy_num_retries")
+        return int(counts.max(initial=0)) if counts is not None and (np.abs(counts) < 2**31).all() else None
 
     def _end_effectors(self) -> dict[str, Floats]:
         stored = {name.removesuffix("_pose"): self._poses(name) for name in _END_EFFECTORS}

@@ -45,6 +45,7 @@ class Log:
     """(T, 7) by name: xyz and a wxyz quaternion, in the robot's base frame."""
     base_poses: Floats | None = None
     phases: Sequence[str] = ()
+    retries: int | None = None
 
     def actions(self, key: str) -> Sequence[GroupRow]:
         """T - 2 rows; row t is the action taken from frame t."""

@@ -203,5 +203,6 @@ def episode_of(log: Log) -> Episode:
         scene=log.scene,
         success=log.success,
         phases=log.phases,
+        retries=log.retries,
         base_poses=None if log.base_poses is None else _continuous(log.base_poses),
     )
