@@ -15,8 +15,11 @@ def fingerprint(*ingredients: Any) -> str:
 
 
 def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(256 << 10):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def checksum_of(path: Path) -> Checksum:

@@ -5,7 +5,7 @@ import errno
 import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
+from enum import Enum
 
 
 class MolmoAssetsError(Exception):
@@ -28,7 +28,7 @@ class DamageFound(MolmoAssetsError):
     """A file of ours is not as we wrote it. It has been marked, so that the next pass makes it again."""
 
 
-class Reason(StrEnum):
+class Reason(str, Enum):
     """Why an episode is rejected. The values are stored in catalogs, so they never change."""
 
     SHIPPED_MASK = "shipped_mask"
@@ -62,6 +62,9 @@ class Reason(StrEnum):
     WORKER_KILLED = "worker_killed"
     SOURCE_UNREADABLE = "source_unreadable"
     TRANSFORM = "transform"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 MISFITS = (
@@ -110,6 +113,11 @@ def is_machine_fault(error: BaseException) -> bool:
 def is_software_fault(error: BaseException) -> bool:
     """Whether code is at fault, ours or a library's. Parsers answer bad bytes with other kinds."""
     return isinstance(error, TypeError | AttributeError | NameError | ImportError | AssertionError)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As the method does, which Python 3.10 lacks."""
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]
 
 
 def reader_error(what: str, error: BaseException) -> BadEpisode:

@@ -32,8 +32,8 @@ def origin_of(chunks: Iterable[bytes]) -> int:
         if len(chunk) < _SEAL_BYTES:
             chunk, tail = tail + chunk, b""
         crc, tail = zlib.crc32(memoryview(chunk)[:-_SEAL_BYTES], zlib.crc32(tail, crc)), chunk[-_SEAL_BYTES:]
-    is_sealed = tail.startswith(_SEAL) and tail[-4:] == crc.to_bytes(4)
-    return int.from_bytes(tail[-8:-4]) if is_sealed else zlib.crc32(tail, crc)
+    is_sealed = tail.startswith(_SEAL) and tail[-4:] == crc.to_bytes(4, "big")
+    return int.from_bytes(tail[-8:-4], "big") if is_sealed else zlib.crc32(tail, crc)
 
 
 def has_broken_trailer(path: Path) -> bool:
@@ -43,7 +43,7 @@ def has_broken_trailer(path: Path) -> bool:
 
 def trailer_of(content: bytes | memoryview, origin: int) -> bytes:
     """To put behind an h5 file that we have edited. HDF5 ignores what follows its own end."""
-    return _SEAL + origin.to_bytes(4) + zlib.crc32(content).to_bytes(4)
+    return _SEAL + origin.to_bytes(4, "big") + zlib.crc32(content).to_bytes(4, "big")
 
 
 def without_trailer(content: bytes) -> memoryview:

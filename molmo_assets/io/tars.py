@@ -184,7 +184,7 @@ def _size(header: bytes, extended: dict[bytes, bytes]) -> int:
     if int(header[148:156].strip(b"\0 "), 8) != sum(header) - sum(header[148:156]) + 8 * ord(" "):
         raise ValueError
     field = header[124:136]
-    size = int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.strip(b"\0 ") or b"0", 8)
+    size = int.from_bytes(field[1:], "big") if field[0] == 0x80 else int(field.strip(b"\0 ") or b"0", 8)
     if (size := int(extended.get(b"size", size))) < 0:
         raise ValueError
     return size

@@ -3,7 +3,7 @@ import json
 import os
 import tracemalloc
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from molmo_assets import MolmoAssetsError, ShardDataset
 from molmo_assets.core.errors import UsageError
-from molmo_assets.loaders.shards.order import Order, WorkerSlot
+from molmo_assets.loaders.shards.order import Order
 from molmo_assets.loaders.shards.roots import ShardTar
+from molmo_assets.loaders.shares import WorkerSlot
 from tests.support.shards import drop_or_multiply, keys, names, write_set
 
 
@@ -210,7 +211,8 @@ def test_memory_and_open_files_do_not_grow(tmp_path):
             assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
     tracemalloc.stop()
     assert len(sizes) == 10
-    assert sizes[-1] - sizes[0] < 400_000  # A kept sample would cost more, and Python's own tables can cost less.
+    # A leak shows in every epoch. Python's table of interned names, of some megabytes, may be made anew in one.
+    assert sum(sorted(after - before for before, after in pairwise(sizes))[:-1]) < 350_000
 
 
 @pytest.mark.parametrize(

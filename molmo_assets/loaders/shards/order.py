@@ -6,47 +6,17 @@ next stretch of each root's row, and cuts it by rank and then by worker. A cut m
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count
+from itertools import count
 from random import Random
 from typing import TypeVar
 
 from molmo_assets.loaders.shards.roots import ShardTar
 from molmo_assets.loaders.shards.spans import Span
+from molmo_assets.loaders.shares import WorkerSlot, share_of
 
 _T = TypeVar("_T")
 Pick = tuple[Span, int]
 """A sample, by its position in the span's shard."""
-
-
-@dataclass(frozen=True)
-class WorkerSlot:
-    rank: int
-    ranks: int
-    worker: int = 0
-    workers: int = 1
-
-    def next(self) -> "WorkerSlot":
-        worker, rank = divmod((self.worker * self.ranks + self.rank + 1) % (self.ranks * self.workers), self.ranks)
-        return WorkerSlot(rank, self.ranks, worker, self.workers)
-
-
-def portion(total: int, part: int, parts: int) -> int:
-    return total // parts + (part < total % parts)
-
-
-def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    edges = [0, *(round(total * (edge / sum(weights))) for edge in accumulate(weights))]
-    return [edges[n + 1] - edges[n] for n in range(len(weights))]
-
-
-def _cut(stretches: list[range], part: int, parts: int) -> list[range]:
-    """The remainders go to the parts in turn, so that a part's total is its `portion` of the whole."""
-    pieces, before = [], 0
-    for stretch in stretches:
-        sizes = [portion(before + len(stretch), n, parts) - portion(before, n, parts) for n in range(part + 1)]
-        pieces.append(stretch[sum(sizes[:-1]) : sum(sizes)])
-        before += len(stretch)
-    return pieces
 
 
 @dataclass(frozen=True)
@@ -59,8 +29,7 @@ class Order:
     seed: int
 
     def share(self, epoch: int, seat: WorkerSlot) -> Iterator[Pick]:
-        stretches = [range(epoch * quota, (epoch + 1) * quota) for quota in self.quotas]
-        stretches = _cut(_cut(stretches, seat.rank, seat.ranks), seat.worker, seat.workers)
+        stretches = share_of(self.quotas, epoch, seat)
         random = Random(f"{self.seed} {epoch} {seat.rank} {seat.worker}")
         streams = [self._picks(root, stretch) for root, stretch in enumerate(stretches)]
         if self.mixes and len(streams) > 1:
@@ -68,12 +37,6 @@ class Order:
         else:
             picks = (pick for stream in streams for pick in stream)
         return _shuffled(picks, self.shuffle, random)
-
-    def share_and_more(self, epoch: int, seat: WorkerSlot) -> Iterator[Pick]:
-        """Goes on with the others' shares, for ever. A worker's own may be empty."""
-        while True:
-            yield from self.share(epoch, seat)
-            seat = seat.next()
 
     def _picks(self, root: int, stretch: range) -> Iterator[Pick]:
         size = sum(shard.samples for shard in self.roots[root])

@@ -8,7 +8,7 @@ import numpy as np
 
 from molmo_assets.core.errors import UsageError
 from molmo_assets.io.documents import FORMAT_VERSION
-from molmo_assets.loaders.shards.torch_link import shared_integers
+from molmo_assets.loaders.torch_link import shared_integers
 
 MAX_WORKERS = 256
 
@@ -51,7 +51,7 @@ class Position:
         return {"format_version": FORMAT_VERSION, **identity, **place}
 
     @classmethod
-    def from_stored(cls, state: Mapping[str, Any], identity: Mapping[str, Any]) -> "Position":
+    def from_stored(cls, state: Mapping[str, Any], identity: Mapping[str, Any], kind: str) -> "Position":
         try:
             if state["format_version"] > FORMAT_VERSION:
                 raise UsageError("The state is from a later release. Upgrade molmo-assets.")
@@ -62,7 +62,7 @@ class Position:
             # Between passes the epoch is all that counts, so ranks and data may change there.
             differing = [name for name in identity if cursors and state[name] != identity[name]]
         except (KeyError, TypeError, ValueError):
-            raise UsageError("This is not a ShardDataset's state. Give what state_dict() returned.") from None
+            raise UsageError(f"This is not {kind}'s state. Give what state_dict() returned.") from None
         for name in differing:
             raise UsageError(
                 f"The state was saved with {name}={state[name]!r}, but this dataset has {identity[name]!r}. "

@@ -1,4 +1,4 @@
-"""All that ShardDataset asks of torch, with an answer for when it is not installed."""
+"""All that the datasets ask of torch, with an answer for when it is not installed."""
 
 import os
 from typing import TYPE_CHECKING, Any
