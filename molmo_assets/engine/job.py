@@ -37,6 +37,8 @@ class Job:
     """All that the recipe's `source` covers: see `shards`."""
     commercial: str | None = None
     """Names the stored copy of the list of commercial episodes."""
+    unread_splits: tuple[str, ...] = field(default=(), kw_only=True)
+    """Those that a folder has and `source.splits` leaves out."""
     out: Path | None = None
     """For `convert`: where the one export goes, in place of the home."""
     trusted_masks: TrustedMasks = "shipped"
@@ -50,7 +52,10 @@ class Job:
             return None
         store = RawStore.load(home, snapshot["store"])
         shards = tuple(Shard(**fields) for fields in snapshot["shards"])
-        return cls(home, recipe, store, snapshot["commit"], shards, snapshot["commercial"]) if store else None
+        if store is None:
+            return None
+        unread = tuple(snapshot.get("unread_splits", ()))
+        return cls(home, recipe, store, snapshot["commit"], shards, snapshot["commercial"], unread_splits=unread)
 
     @classmethod
     def load(cls, home: Home, recipe: Recipe, pins: Pins | None = None) -> "Job":
@@ -68,6 +73,7 @@ class Job:
             "commit": self.commit,
             "shards": self.listed,
             "commercial": self.commercial,
+            "unread_splits": self.unread_splits,
         }
         write_document(self.state / "snapshot.json", fields)
 
@@ -92,6 +98,12 @@ class Job:
     @property
     def is_folder(self) -> bool:
         return self.recipe.source.folder is not None
+
+    @property
+    def source_remarks(self) -> list[str]:
+        source, unread = self.recipe.source, self.unread_splits
+        remedy = f"To read all, write `source.splits: [{', '.join((*source.splits, *unread))}]`."
+        return [f"{source.folder} also has {' and '.join(unread)}, which is left out. {remedy}"] if unread else []
 
     @cached_property
     def selection_wanted(self) -> str:

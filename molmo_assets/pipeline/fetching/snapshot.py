@@ -55,6 +55,7 @@ def take_snapshot(home: Home, recipe: Recipe, hub: Hub | None, settle_s: float =
         "bytes": sum(shard.bytes for shard in job.listed),
     }
     notes = {"source": job.store.origin} | ({"commit": job.commit} if job.commit else {})
+    notes |= {"note": " ".join(job.source_remarks)} if job.source_remarks else {}
     content = fingerprint([(shard.key, shard.content, shard.rows) for shard in job.listed], job.commercial)
     return job, Receipt(content, counts, notes, [], round(time.perf_counter() - began, 3), reused=job == earlier)
 
@@ -149,7 +150,10 @@ def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, sett
         content = contents.get(key) or fingerprint([found.stamps[package.path] for package in packages])
         return HubFile("", sum(package.size for package in packages), content)
 
-    return Job(home, recipe, store, None, tuple(_shards(home, recipe, manifests, identify)))
+    configs = recipe.source.chosen_configs
+    unread = {split for config, split in houses if configs is None or config in configs} - set(recipe.source.splits)
+    shards = tuple(_shards(home, recipe, manifests, identify))
+    return Job(home, recipe, store, None, shards, unread_splits=tuple(sorted(unread)))
 
 
 def _store_manifest(home: Home, name: str, rows: pa.Table) -> None:

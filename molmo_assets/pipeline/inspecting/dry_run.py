@@ -87,7 +87,7 @@ def dry_run(job: Job) -> dict[str, Any]:
             {"name": export.name, "up_to_date": not (why := standing_of(job, export).why_not), "why_not": why}
             for export in job.recipe.exports
         ],
-        "warnings": warnings,
+        "warnings": [*job.source_remarks, *warnings],
     }
 
 

@@ -26,6 +26,7 @@ def recipe_status(home: Home, recipe: Recipe, *, looks_at_folder: bool = False) 
         if (home.root / "exports" / recipe.name).exists():
             remarks.append("Its exports are from an earlier `source`, or their records are lost. Run it.")
         return head | {"state": "not run", "shards": None}
+    remarks += job.source_remarks
     is_small = sum(shard.packages for shard in job.listed) <= _MOST_PACKAGES_LOOKED_AT
     change = _change_in_folder(job) if looks_at_folder and job.is_folder and is_small else None
     splits = split_statuses(job)
