@@ -18,7 +18,9 @@ def convert(
     folder: FolderArgument,
     out: OutArgument,
     format: Annotated[str, typer.Option(metavar="F", help="cosmos, webdataset, radym, lerobot or a plug-in.")],
-    source_format: Annotated[str, typer.Option(metavar="F", help="molmobot, radym or a plug-in.")] = "molmobot",
+    source_format: Annotated[
+        str, typer.Option(metavar="F", help="molmobot, radym, lerobot or a plug-in.")
+    ] = "molmobot",
     name: Annotated[str | None, typer.Option(help="The data set's name.")] = None,
     cameras: CamerasOption = None,
     depth: Annotated[bool, typer.Option("--depth", help="Also export depth.")] = False,

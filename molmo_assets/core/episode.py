@@ -48,9 +48,13 @@ class Scene:
     object_phrases: tuple[str, ...] = ()
     """What instructions may call it, the likeliest first."""
     referrals: tuple[Referral, ...] = ()
+    stated_fps: float | None = None
+    """The rate that `step_ms` was worked out from. Dividing back would turn 30 into 29.999999999999996."""
 
     @property
     def fps(self) -> float | None:
+        if self.stated_fps and self.step_ms == 1000 / self.stated_fps:
+            return self.stated_fps
         return 1000 / self.step_ms if self.step_ms else None
 
 

@@ -62,6 +62,8 @@ class Reason(str, Enum):
     WORKER_KILLED = "worker_killed"
     SOURCE_UNREADABLE = "source_unreadable"
     TRANSFORM = "transform"
+    TIMESTAMPS = "timestamps"
+    OFFSETS = "offsets"
 
     def __str__(self) -> str:
         return self.value

@@ -13,6 +13,7 @@ BUILT_IN: Mapping[PluginGroup, Mapping[str, str]] = {
     "sources": {
         "molmobot": "molmo_assets.sources.molmobot.source:MolmoBot",
         "radym": "molmo_assets.sources.radym.source:RadymClips",
+        "lerobot": "molmo_assets.sources.lerobot.source:LeRobotDataSets",
     },
     "transforms": {
         "trim_idle": "molmo_assets.transforms.trimming:trim_idle",

@@ -40,6 +40,12 @@ class Entry:
     config: str | None = None
     """By default, the source's name."""
     part: int = 0
+    size: int | None = None
+    """Its share of `files` in bytes, if other entries have them too."""
+    facts: object = None
+    """What else it depends on, as JSON values. When they change, it is read again too."""
+    shard: int | None = None
+    """From a source whose entries have an order to keep. Others are spread over shards by their names."""
 
 
 @dataclass(frozen=True)
@@ -135,11 +141,11 @@ class Source(ABC):
         """Also a sentence for each part that is lost."""
         try:
             episode = self.episode(self.recording(row).key(row["traj"]))
+            states, actions = (
+                {name: _by_group(each) for name, each in v.items()} for v in (episode.states, episode.actions)
+            )
         except BadEpisode as why:
             return None, [why.sentence]
-        states, actions = (
-            {name: _by_group(each) for name, each in v.items()} for v in (episode.states, episode.actions)
-        )
         return Remains(episode.cameras, episode.video_length, episode.robot, states, actions), []
 
     def terms(self, repo: str | None, names: Iterable[str]) -> Terms:

@@ -22,6 +22,8 @@ class Listing:
     """By path, a fingerprint of each one's files."""
     unsettled: set[str] = field(default_factory=set)
     """The paths that are left out, since they have only just changed."""
+    has_own_shards: bool = False
+    """Whether the source has put its entries in shards."""
 
 
 def list_folder(source: Source, settle_s: float = 0, outputs: Iterable[Path] = ()) -> Listing:
@@ -34,8 +36,11 @@ def list_folder(source: Source, settle_s: float = 0, outputs: Iterable[Path] = (
         if abs(time.time() - changed_at) < settle_s:
             found.unsettled.add(entry.name)
         elif entry.name not in found.stamps:
-            found.stamps[entry.name], size = fingerprint(files), sum(size for _, size, _ in files)
-            package = Package(entry.config or source.name, entry.split, entry.name, 0, 0, size, size, entry.part)
+            found.stamps[entry.name] = fingerprint(files, *[entry.facts] * (entry.facts is not None))
+            size = sum(size for _, size, _ in files) if entry.size is None else entry.size
+            place = entry.config or source.name, entry.split, entry.name, entry.shard or 0
+            package = Package(*place, 0, size, size, entry.part)
+            found.has_own_shards = entry.shard is not None
             found.packages[package.config, package.split].append(package)
     if not found.packages and not found.unsettled:
         raise NotOffered("folder", f"{folder} holds no {source.sought}. Check the path, and the source's format.")
