@@ -23,6 +23,7 @@ LAYERS = [
     "pipeline",
     "loaders",
     "viewer",
+    "browser",
     "defs",
     "demo",
     "cli",

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from molmo_assets.cli import catalog, doctor, episodes, exports, folders, hub, recipes
+from molmo_assets.cli import browser, catalog, doctor, episodes, exports, folders, hub, recipes
 from molmo_assets.cli.options import repeat_flags
 from molmo_assets.cli.output import fail
 from molmo_assets.core.errors import MolmoAssetsError, explain_os_error
@@ -23,6 +23,7 @@ for command in (
     catalog.plan,
     recipes.status,
     recipes.ui,
+    browser.browse,
     recipes.forget,
     catalog.query,
     episodes.show,

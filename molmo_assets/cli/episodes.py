@@ -20,8 +20,10 @@ EpisodeArgument = Annotated[
 
 def show(
     episode: EpisodeArgument = None,
-    export: Annotated[Path | None, typer.Option(metavar="DIR", help="A LeRobot export, for --index.")] = None,
-    index: Annotated[int | None, typer.Option(metavar="N", help="An episode's number in --export.")] = None,
+    export: Annotated[Path | None, typer.Option(metavar="DIR", help="An export's data set, for --index.")] = None,
+    index: Annotated[
+        int | None, typer.Option(metavar="N", help="A sample's number in --export; in LeRobot, an episode's.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="[default: ./episode-<id>.html]")] = None,
     recipe: Annotated[str | None, typer.Option(metavar="NAME", help="Whose source, if several have that id.")] = None,
     home: HomeOption = None,
@@ -29,25 +31,28 @@ def show(
 ) -> None:
     """Write one episode as a web page: cameras, depth, plots, verdict and lineage."""
     from molmo_assets.viewer.episode_report import report_on
-    from molmo_assets.viewer.finding import episode_at
     from molmo_assets.viewer.page import page_html
+    from molmo_assets.viewer.samples import DataSet, report_on_sample
 
     if out and absolute(out).is_dir():
         raise UsageError(f"{out} is a folder. Give --out a file name, such as {out / 'episode.html'}.")
     if export and index is not None and episode is None:
-        episode, split = episode_at(absolute(export), index)
+        data_set = DataSet.open(absolute(export))
+        split = data_set.split
         if len(split.parents) > 3 and split.parents[2].name == "exports" and not home:
             home, recipe = split.parents[3], recipe or split.parents[1].name
+        report = report_on_sample(Home.locate(home), data_set, index, recipe)
     elif episode is None or export or index is not None:
         raise UsageError("Give either an EPISODE, or --export DIR with --index N.")
-    report = report_on(Home.locate(home), episode, recipe)
+    else:
+        report = report_on(Home.locate(home), episode, recipe)
     row, page = report.row, page_html(report)
     target = absolute(out or Path(f"episode-{row['episode_id']}.html"))
     write_bytes(target, page)
     output.warn(report.warnings)
     if as_json:
         verdict = {name: row[name] for name in ("episode_id", "instruction", "valid", "reason", "detail")}
-        written = {"page": target, "bytes": len(page)}
+        written = {"page": target, "bytes": len(page)} | ({"sample": asdict(report.sample)} if report.sample else {})
         return output.show_json(verdict | written | {"lineage": asdict(report.lineage), "warnings": report.warnings})
     reason = f" ({row['reason']}): {row['detail']}" if row["reason"] else "."
     output.show(f"Episode {row['episode_id']} is {report.verdict}{reason}", f"Wrote {target} ({decimal(len(page))}).")

@@ -15,6 +15,14 @@ _NO_RECIPE = "No recipe of this home holds it now, so its files and exports cann
 
 
 @dataclass(frozen=True)
+class SampleFacts:
+    title: str
+    key: str
+    fields: dict[str, str]
+    """By name, its type and shape, or its text."""
+
+
+@dataclass(frozen=True)
 class EpisodeReport:
     wanted: EpisodeQuery
     row: Record
@@ -24,6 +32,8 @@ class EpisodeReport:
     actions: list[Series]
     notes: list[str]
     """What cannot be shown, and why. Each tile of the film has its own."""
+    sample: SampleFacts | None = None
+    """Where the pictures and plots are an export's, and not the source's."""
 
     @property
     def verdict(self) -> str:
@@ -37,7 +47,10 @@ class EpisodeReport:
 def report_on(home: Home, name: str, recipe: str | None = None) -> EpisodeReport:
     """`name` is an episode's id or the start of it, or an exported sample's key or member name."""
     wanted = EpisodeQuery.parse(name)
-    found = find_episode(home, wanted.id_prefix, recipe)
+    return report_of(home, wanted, find_episode(home, wanted.id_prefix, recipe))
+
+
+def report_of(home: Home, wanted: EpisodeQuery, found: Found) -> EpisodeReport:
     lineage, unread = trace(home, found)
     episode, problems = found.jobs[0].source.salvage(found.row) if found.jobs else (None, [_NO_RECIPE])
     notes = [*found.notes, *problems, *unread]

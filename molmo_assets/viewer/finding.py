@@ -13,10 +13,8 @@ import pyarrow.parquet as pq
 
 from molmo_assets.core.errors import MolmoAssetsError, UsageError, suggest
 from molmo_assets.engine.job import Job
-from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import mark_as_suspect
 from molmo_assets.io.home import Home
-from molmo_assets.io.parquet import read_table
 from molmo_assets.recipe.registry import registered_recipes
 
 Record = dict[str, Any]
@@ -68,11 +66,7 @@ def find_episode(home: Home, id_prefix: str, recipe: str | None = None) -> Found
     if recipe and recipe not in (names := [each.name for each in recipes]):
         raise UsageError(f"{home.root} has no recipe '{recipe}'. {suggest(recipe, names)}")
     jobs = [job for each in recipes if (job := Job.find(home, each))]
-    copies = [
-        copy
-        for source in dict.fromkeys(row["source"] for row in rows)
-        for copy in _copies([row for row in rows if row["source"] == source], jobs)
-    ]
+    copies = copies_of(rows, jobs)
     chosen = [copy for copy in copies if recipe is None or recipe in _names(copy)]
     if not chosen:
         raise UsageError(f"Recipe '{recipe}' does not hold episode {rows[0]['episode_id']}. Leave out --recipe.")
@@ -83,22 +77,10 @@ def find_episode(home: Home, id_prefix: str, recipe: str | None = None) -> Found
     return Found(found.row, in_order, [*found.notes, choice] if others else found.notes)
 
 
-def episode_at(folder: Path, index: int) -> tuple[str, Path]:
-    """The id behind a LeRobot index, and the split's folder. `folder` is that of a split, or of a group in it."""
-    split = next((each for each in (folder, folder.parent) if (each / EPISODES_FILE).is_file()), None)
-    if split is None:
-        raise UsageError(f"{folder} has no {EPISODES_FILE}. Give --export the folder that LeRobot opens.")
-    rows = read_table(split / EPISODES_FILE, ["episode_id", "episode_index", "group"])
-    own = rows.filter(pc.field("group") == ("." if split == folder else folder.name))
-    if len(rows) and not len(own):
-        groups = ", ".join(sorted(rows["group"].unique().to_pylist()))
-        raise UsageError(f"{split} holds several data sets, each with its own numbers. Give --export one of {groups}.")
-    numbers = own["episode_index"].drop_null()
-    if not len(numbers):
-        raise UsageError(f"{folder} does not number its episodes. Give an episode_id or a sample's key.")
-    if not 0 <= index < len(numbers):
-        raise UsageError(f"--index: {folder} has the episodes 0 to {len(numbers) - 1}.")
-    return own.filter(pc.field("episode_index") == index)["episode_id"][0].as_py(), split
+def copies_of(rows: list[Record], jobs: list[Job]) -> list[Found]:
+    """`rows` are all that the catalog has of one id, in its order."""
+    sources = dict.fromkeys(row["source"] for row in rows)
+    return [copy for source in sources for copy in _copies([row for row in rows if row["source"] == source], jobs)]
 
 
 def rows_starting_with(path: Path, column: str, prefix: str) -> Iterator[Record]:

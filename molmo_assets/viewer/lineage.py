@@ -5,11 +5,13 @@ from pathlib import Path, PurePosixPath
 
 from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.engine.job import Job
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.home import Home
 from molmo_assets.sources.molmobot.layout import shard_path
+from molmo_assets.sources.packages import HELDOUT
 from molmo_assets.viewer.finding import Found, Record, rows_starting_with
 
 
@@ -52,11 +54,12 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
         problems.append(str(error))
     for job in found.jobs:
         for export in job.recipe.exports:
-            try:
-                folder = home.export(job.recipe.name, export.name) / row["split"]
-                exports.append(_exported(job.recipe.name, export.name, folder, row["episode_id"]))
-            except MolmoAssetsError as error:
-                problems.append(str(error))
+            for split in dict.fromkeys([row["split"], HELDOUT]):
+                try:
+                    folder = home.export(job.recipe.name, export.name) / split
+                    exports.append(_exported(job.recipe.name, export.name, folder, row["episode_id"]))
+                except MolmoAssetsError as error:
+                    problems.append(str(error))
     lineage = Lineage(
         source=row["source"],
         commit=commit,
@@ -71,14 +74,18 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
     return lineage, problems
 
 
+def listed_package(job: Job, row: Record) -> Record | None:
+    """Its row in the manifest of the job's commit."""
+    shard = next(each for each in job.listed if (each.config, each.split) == (row["config"], row["split"]))
+    listed = rows_starting_with(job.paths.manifest_file(shard), "path", row["package"] or "")
+    return next((each for each in listed if (each["path"], each["part"]) == (row["package"], row["part"])), None)
+
+
 def _place(home: Home, found: Found) -> tuple[str | None, Record | None]:
     """A commit, and the package's row in that very commit's manifest. The catalog may be of an earlier one."""
     row = found.row
     for job in found.jobs[:1]:
-        shard = next(each for each in job.listed if (each.config, each.split) == (row["config"], row["split"]))
-        listed = rows_starting_with(job.paths.manifest_file(shard), "path", row["package"] or "")
-        own = (each for each in listed if (each["path"], each["part"]) == (row["package"], row["part"]))
-        return job.commit, next(own, None)
+        return job.commit, listed_package(job, row)
     wanted = {name: row[name] for name in ("source", "config", "split", "part", "shard_id")} | {"path": row["package"]}
     listed = rows_starting_with(home.catalog / "packages.parquet", "path", row["package"] or "")
     matches = [each for each in listed if wanted.items() <= each.items()]

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import av
@@ -17,7 +18,7 @@ import numpy as np
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError
 from molmo_assets.sources.base import Remains
 from molmo_assets.video.types import Clip, Picture
-from molmo_assets.viewer.streams import Stream
+from molmo_assets.viewer.streams import Stream, View
 
 RATE = 20
 """Frames a second in the file: a whole number of WebM's milliseconds each. The page sets the true speed."""
@@ -50,21 +51,28 @@ class Mosaic:
 
 
 def make_mosaic(episode: Remains) -> Mosaic:
-    tiles, shown = [], []
+    views = []
     for camera in episode.cameras.values():
-        for video in camera.videos:
-            tiles.append(tile := Tile(camera.name, is_depth=video is not camera.video))
-            try:
-                shown.append(
-                    (tile, Stream.open(Clip(video) if tile.is_depth else camera.clip(), is_depth=tile.is_depth))
-                )
-            except BadEpisode as error:
-                tile.problem = error.sentence
-    steps = episode.steps or max((stream.frames for _, stream in shown), default=0)
+        views.append(View(camera.name, False, partial(Stream.open, camera.clip(), is_depth=False)))
+        if camera.depth_video:
+            views.append(View(camera.name, True, partial(Stream.open, Clip(camera.depth_video), is_depth=True)))
+    return mosaic_of(views, episode.steps)
+
+
+def mosaic_of(views: Iterable[View], steps: int) -> Mosaic:
+    """With 0 steps, it is as long as the longest."""
+    tiles, shown = [], []
+    for view in views:
+        tiles.append(tile := Tile(view.camera, view.is_depth))
+        try:
+            shown.append((tile, view.open()))
+        except BadEpisode as error:
+            tile.problem = error.sentence
+    steps = steps or max((stream.frames for _, stream in shown), default=0)
     if not shown:
         return Mosaic(tiles, steps, b"")
     size = _lay_out(shown)
-    webm = _encode(_frames(shown, size, steps), size, steps)
+    webm = encode_film(_frames(shown, size, steps), size, steps)
     for tile, stream in shown:
         tile.damaged, tile.problem = stream.damaged, _problem(tile, stream, steps)
     return Mosaic(tiles, steps, webm)
@@ -94,7 +102,7 @@ def _frames(shown: Sequence[tuple[Tile, Stream]], size: tuple[int, int], steps: 
         yield frame
 
 
-def _encode(frames: Iterable[Picture], size: tuple[int, int], steps: int) -> bytes:
+def encode_film(frames: Iterable[Picture], size: tuple[int, int], steps: int) -> bytes:
     if "libvpx-vp9" not in av.codecs_available:
         raise MolmoAssetsError("This build of PyAV has no VP9 encoder. Install its wheel: pip install -U av")
     options = {"deadline": "realtime", "cpu-used": "8", "lag-in-frames": "0", "g": str(_KEYFRAME_EVERY), "threads": "1"}

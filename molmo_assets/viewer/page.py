@@ -40,6 +40,9 @@ def page_html(report: EpisodeReport) -> bytes:
     body = _tag("body", _header(report))
     if has_player := bool(report.mosaic.steps and (report.mosaic.webm or report.states or report.actions)):
         body.append(_player(report))
+    if report.sample:
+        fields = (_tag("li", _tag("code", name), _tag("span", about)) for name, about in report.sample.fields.items())
+        body.append(_tag("section", _tag("h2", "What the trainer reads"), _tag("ul", *fields), id="fields"))
     body.append(_lineage(report.lineage, report.wanted.sample))
     if has_player:
         body.extend([_tag("script", _data(report), type="application/json", id="data"), _tag("script", script)])
@@ -75,6 +78,9 @@ def _header(report: EpisodeReport) -> Element:
         ),
         _tag("p", _tag("code", row["episode_id"]), *(_tag("span", fact) for fact in facts if fact), class_="facts"),
     )
+    if report.sample:
+        about = "Read from the export's own files, after transforms."
+        header.append(_tag("p", _tag("b", report.sample.title), _tag("span", about), id="sample"))
     if row["reason"]:
         header.append(_tag("p", _tag("code", row["reason"]), _tag("span", row["detail"]), id="reason"))
     if report.warnings:
@@ -158,6 +164,7 @@ def _data(report: EpisodeReport) -> str:
         "fps": report.row["fps"],
         "speed": (report.row["fps"] or _USUAL_FPS) / RATE,
         "start": report.wanted.step,
+        "isSample": report.sample is not None,
         "film": {"rate": RATE, "bits": CODE_BITS, "cell": CODE_CELL, "webm": base64.b64encode(mosaic.webm).decode()},
         "tiles": [asdict(tile) for tile in mosaic.tiles],
         "states": [vars(each) for each in report.states],

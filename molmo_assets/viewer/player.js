@@ -27,7 +27,7 @@ function show(step) {
   if (playing) byId("scrubber").value = wanted = step;
   for (const panel of panels) {
     panel.show(step);
-    panel.remark.textContent = panel.element.id === "action" && step > last - 2 ? "the last two frames have none" : "";
+    panel.remark.textContent = panel.element.id === "action" && !data.isSample && step > last - 2 ? "the last two frames have none" : "";
   }
   data.tiles.forEach((tile, index) => {
     const isLost = !tile.box || !hasFilm || tile.lost.includes(step);

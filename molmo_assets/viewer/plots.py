@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from molmo_assets.core.keys import ActionKey
 from molmo_assets.core.robots import in_vector_order
@@ -33,6 +35,21 @@ def action_series(episode: Remains) -> list[Series]:
     return _series(episode.robot, {key: episode.actions[key] for key in keys}, AXES)
 
 
+def series_of(name: str, values: NDArray[Any], dimensions: Sequence[str] | None) -> Series:
+    """Of an exported (steps, D) array. Dimensions that differ only in their last word share a plot."""
+    rows = np.asarray(values, np.float64).reshape(len(values), -1)
+    if not dimensions or len(dimensions) != rows.shape[1]:
+        dimensions = [f"{name}_{index}" for index in range(rows.shape[1])]
+    plots: dict[str, Plot] = {}
+    for dimension, line in zip(dimensions, rows.T, strict=True):
+        plots.setdefault(dimension.rpartition("_")[0], {})[dimension] = list(map(_plotted, line))
+    return Series(name, list(plots.values()))
+
+
+def _plotted(number: float) -> float | None:
+    return float(f"{number:.7g}") if np.isfinite(number) else None
+
+
 def _series(robot: str, logs: Mapping[str, Rows], axes: Mapping[str, Sequence[str]]) -> list[Series]:
     series = []
     for name, rows in logs.items():
@@ -48,8 +65,7 @@ def _plot(group: str, rows: Rows, axes: Sequence[str]) -> Plot:
     width = widths.most_common(1)[0][0] if widths else 0
     return {
         f"{group}_{axes[index] if len(axes) == width else index}": [
-            float(f"{numbers[index]:.7g}") if len(numbers) == width and np.isfinite(numbers[index]) else None
-            for numbers in found
+            _plotted(numbers[index]) if len(numbers) == width else None for numbers in found
         ]
         for index in range(width)
     }

@@ -1,12 +1,14 @@
 """One colour or depth video as a picture for each step, however damaged it is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
@@ -38,7 +40,7 @@ class Stream:
     """Frames in which the decoder hid damage. `pictures` fills it."""
 
     @classmethod
-    def open(cls, clip: Clip, *, is_depth: bool) -> "Stream":
+    def open(cls, clip: Clip, *, is_depth: bool, longest_side: int = _LONGEST_SIDE) -> "Stream":
         with open_video(clip, to_decode=False) as (container, stream):
             track = Track(clip, container, stream)
             frames = sum(
@@ -46,7 +48,7 @@ class Stream:
             )
             if not (frames and stream.codec_context.width and stream.codec_context.height):
                 raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is empty.")
-            scale = min(1, _LONGEST_SIDE / max(stream.codec_context.width, stream.codec_context.height))
+            scale = min(1, longest_side / max(stream.codec_context.width, stream.codec_context.height))
             return cls(
                 clip,
                 is_depth,
@@ -65,7 +67,7 @@ class Stream:
             if frame.is_corrupt:
                 self.damaged.append(index)
             if self.is_depth:
-                yield self._coloured(as_picture(frame, reformatter))
+                yield self._coloured(decode_depth(as_picture(frame, reformatter)))
             else:
                 small = reformatter.reformat(frame, self.width, self.height, "rgb24", interpolation="AREA", threads=1)
                 yield as_picture(small, reformatter)
@@ -87,12 +89,39 @@ class Stream:
                     frames = stream.codec_context.decode(packet)
                     yield from ((index_at[frame.pts], frame) for frame in frames if frame.pts in index_at)
 
-    def _coloured(self, stored: Picture) -> Picture:
+    def _coloured(self, depth_m: NDArray[Any]) -> Picture:
+        depth_m = self._thinned(depth_m)
+        shades = 1.5 + (depth_m.clip(NEAREST_M, FARTHEST_M) - NEAREST_M) * ((_SHADES - 1) / (FARTHEST_M - NEAREST_M))
+        return np.asarray(_PALETTE.take(np.where(depth_m > 0, shades, 0).astype(np.uint8), axis=0))
+
+    def _thinned(self, stored: NDArray[Any]) -> NDArray[Any]:
         # By nearest neighbour, since a blend of two depths is neither.
         rows, columns = (
             ((np.arange(new) + 0.5) * old / new).astype(int)
             for new, old in zip((self.height, self.width), stored.shape, strict=False)
         )
-        depth_m = decode_depth(stored).take(rows, axis=0).take(columns, axis=1)
-        shades = 1.5 + (depth_m - NEAREST_M) * ((_SHADES - 1) / (FARTHEST_M - NEAREST_M))
-        return _PALETTE.take(np.where(depth_m > 0, shades, 0).astype(np.uint8), axis=0)
+        return stored.take(rows, axis=0).take(columns, axis=1)
+
+
+@dataclass
+class Stills(Stream):
+    """Colour pictures, or depths in metres, that are not stored as the source stores them."""
+
+    arrays: Callable[[], Iterable[NDArray[Any]]] = list
+
+    @classmethod
+    def of(cls, clip: Clip, frames: int, arrays: Callable[[], Iterable[NDArray[Any]]]) -> "Stills":
+        first = next(iter(arrays()))
+        scale = min(1, _LONGEST_SIDE / max(first.shape[:2]))
+        height, width = (max(1, round(side * scale)) for side in first.shape[:2])
+        return cls(clip, first.ndim == 2, frames, width, height, arrays=arrays)
+
+    def pictures(self) -> Iterator[Picture | None]:
+        return map(self._coloured if self.is_depth else self._thinned, self.arrays())
+
+
+class View(NamedTuple):
+    camera: str
+    is_depth: bool
+    open: Callable[[], Stream]
+    """Raises BadEpisode."""

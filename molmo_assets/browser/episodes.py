@@ -1,0 +1,136 @@
+"""One episode of the grid: where its files are, its picture and film, and fetching its package to look at it."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import av
+import numpy as np
+import simplejpeg
+
+from molmo_assets.browser.index import ROW
+from molmo_assets.browser.scopes import Scope
+from molmo_assets.core.digests import fingerprint
+from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, UsageError
+from molmo_assets.core.progress import Progress
+from molmo_assets.engine.job import Job
+from molmo_assets.engine.shards import Shard
+from molmo_assets.formats.droid import rank_of
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub, HubFile
+from molmo_assets.io.hub.ranges import RemoteFile
+from molmo_assets.sources.molmobot.download import ShardDownload, download, require_free_disk
+from molmo_assets.sources.molmobot.download_log import DownloadLog
+from molmo_assets.sources.molmobot.layout import shard_path
+from molmo_assets.sources.packages import Package
+from molmo_assets.viewer.finding import Found, copies_of
+from molmo_assets.viewer.lineage import listed_package
+from molmo_assets.viewer.mosaic import encode_film
+from molmo_assets.viewer.streams import Stream
+
+Connect = Callable[[Home, str | None], AbstractContextManager[Hub | None]]
+
+PREVIEWS_KEPT = 20
+_CARD_SIDE = 448
+_FILM_FRAMES = 600
+_fetching = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Browsed:
+    home: Home
+    held: Found
+    """As its recipes hold it."""
+
+    @classmethod
+    def find(cls, home: Home, scope: Scope, episode_id: str, row: int | None) -> "Browsed":
+        """`row` chooses among the sources that have this id."""
+        if not (rows := scope.index.copies(episode_id)):
+            raise UsageError(f"The catalog has no episode {episode_id} now. Go back to the grid, and choose another.")
+        copies = copies_of(rows, scope.jobs)
+        return cls(home, next((each for each in copies if each.row[ROW] == row), copies[0]))
+
+    @cached_property
+    def found(self) -> Found:
+        """With the files of its preview, if there is one."""
+        if not (self._remote and self._preview.is_dir()):
+            return self.held
+        first, *others = self.held.jobs
+        moved = replace(first, store=replace(first.store, location=str(self._preview)))
+        return replace(self.held, jobs=[moved, *others])
+
+    @property
+    def bytes_to_fetch(self) -> int | None:
+        """None if it is on disk, or cannot be fetched alone."""
+        is_here = not self._remote or self._preview.is_dir() or self._stream()
+        return None if is_here or not self._remote else self._remote[2].size
+
+    def fetch(self, connect: Connect) -> None:
+        """Into a folder of its own, so that no recipe's receipts, budget or exports change."""
+        if not self._remote:
+            raise UsageError("Only a package of MolmoBot's layout on the hub can be fetched alone. Run its recipe.")
+        job, shard, package = self._remote
+        with _fetching, self.home.lock("previews"), connect(self.home, job.recipe.source.repo) as hub:
+            if self._preview.is_dir() or hub is None:
+                return
+            partial = self._preview.with_name(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            require_free_disk(partial, [package], None)
+            file = HubFile(shard_path(shard.config, shard.split, shard.id), shard.size, shard.content)
+            log = DownloadLog(partial, partial / ".receipts", shard.content)
+            download([task := ShardDownload(RemoteFile(hub, job.commit or "", file), log, [package])], Progress())
+            if task.errors:
+                raise MolmoAssetsError(task.errors[0])
+            for oldest in sorted(partial.parent.glob("[!.]*"), key=lambda each: -each.stat().st_mtime)[
+                PREVIEWS_KEPT - 1 :
+            ]:
+                shutil.rmtree(oldest)
+            partial.rename(self._preview)
+
+    def picture(self) -> bytes | None:
+        """The first frame, which costs one decode."""
+        stream = self._stream()
+        first = stream and next((each for each in stream.pictures() if each is not None), None)
+        return None if first is None else bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(first), 82))
+
+    def film(self) -> bytes | None:
+        if not (stream := self._stream()):
+            return None
+        blank, steps = np.zeros((stream.height, stream.width, 3), np.uint8), min(stream.frames, _FILM_FRAMES)
+        frames = (blank if each is None else np.ascontiguousarray(each) for each in islice(stream.pictures(), steps))
+        return encode_film(frames, (stream.width, stream.height), steps)
+
+    def _stream(self) -> Stream | None:
+        """Of a camera that sees the whole scene, if it has one that can be opened."""
+        jobs = self.found.jobs
+        episode = jobs[0].source.salvage(self.held.row)[0] if jobs else None
+        for name in sorted(episode.cameras, key=rank_of) if episode else ():
+            with suppress(BadEpisode, av.FFmpegError):
+                assert episode
+                return Stream.open(episode.cameras[name].clip(), is_depth=False, longest_side=_CARD_SIDE)
+        return None
+
+    @cached_property
+    def _remote(self) -> tuple[Job, Shard, Package] | None:
+        row = self.held.row
+        for job in self.held.jobs[:1]:
+            if (
+                job.recipe.source.repo
+                and job.recipe.source.format == "molmobot"
+                and (listed := listed_package(job, row))
+            ):
+                package = Package(config=row["config"], split=row["split"], **listed)
+                place = package.config, package.split, package.shard_id
+                return next(((job, s, package) for s in job.listed if (s.config, s.split, s.id) == place), None)
+        return None
+
+    @property
+    def _preview(self) -> Path:
+        assert self._remote
+        _, shard, package = self._remote
+        return self.home.root / "previews" / fingerprint(shard.content, package.offset, package.size)[:16]

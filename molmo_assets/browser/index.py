@@ -1,0 +1,152 @@
+"""One version of a catalog, ready to be filtered, counted and paged through."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache, reduce
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from molmo_assets.browser import overview
+from molmo_assets.browser.filters import Clause, Parameters, clauses_of, literal, quoted, require_column
+from molmo_assets.browser.overview import Facet, Histogram, Mask
+from molmo_assets.catalog.sql import connect, explaining_sql
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
+from molmo_assets.viewer.finding import Record
+
+ROW = "file_row_number"
+PATIENCE_S = 20.0
+_LIMITS = {"memory_limit": "400MB", "temp_directory": "", "threads": "4"}
+_ON_A_CARD = ("episode_id", "instruction", "valid", "reason", "success", "steps", "fps", "robot", "downloaded")
+_MASKS_KEPT = 24
+
+
+class CatalogIndex:
+    def __init__(self, tables: Mapping[str, Path]) -> None:
+        self._connection = connect(tables, _LIMITS, numbered=True)
+        self._mask = lru_cache(_MASKS_KEPT)(self._matching)
+        try:
+            self.schema = pq.read_schema(tables["episodes"])
+            counted = overview.counted_columns(self.schema)
+            with pq.ParquetFile(tables["episodes"], read_dictionary=counted, page_checksum_verification=True) as file:
+                self.count: int = file.metadata.num_rows
+                self.facets = {name: Facet.of(name, file.read([name])[name]) for name in counted if self.count}
+                measured = overview.measured_columns(self.schema)
+                self._histograms = [each for name in measured if (each := Histogram.of(name, file.read([name])[name]))]
+        except (pa.ArrowException, OSError):
+            raise MolmoAssetsError(
+                f"{tables['episodes']} is damaged. Run any recipe again, which rewrites it."
+            ) from None
+        self._shown = list(filter(overview.is_worth_showing, self.facets.values()))
+
+    def clauses(self, parameters: Parameters) -> list[Clause]:
+        return clauses_of(parameters, self.schema, self._is_condition)
+
+    def mask(self, clauses: Sequence[Clause]) -> Mask | None:
+        """None for no filter."""
+        return reduce(np.logical_and, (self._mask(each.sql) for each in clauses)) if clauses else None
+
+    def overview(self, clauses: Sequence[Clause], parameters: Parameters) -> dict[str, Any]:
+        """A column is counted without its own clause, so that its other values can be added."""
+        matching = self.mask(clauses)
+
+        def others(column: str) -> Mask | None:
+            rest = [each for each in clauses if each.column != column]
+            return matching if len(rest) == len(clauses) else self.mask(rest)
+
+        def chosen(column: str) -> list[str]:
+            return [value for name, value in parameters if name == f"is.{column}"]
+
+        return {
+            "total": self.count,
+            "matching": self.count if matching is None else int(np.count_nonzero(matching)),
+            "facets": [each.report(others(each.column), chosen(each.column)) for each in self._shown],
+            "histograms": [each.report(others(each.column)) for each in self._histograms],
+        }
+
+    def cards(self, mask: Mask | None, sort: str, start: int, count: int) -> list[Record]:
+        """`sort` is a column, with a minus to descend. By default, those that have pictures come first."""
+        column = require_column(sort.removeprefix("-") or "downloaded", self.schema)
+        direction = "DESC" if sort.startswith("-") or not sort else "ASC"
+        with self._querying() as cursor:
+            if mask is not None:
+                cursor.register("matching", pa.table({ROW: np.flatnonzero(mask)}))
+            among = "" if mask is None else f"SEMI JOIN matching USING ({ROW})"
+            order = f"ORDER BY {quoted(column)} {direction} NULLS LAST, {ROW} LIMIT {count} OFFSET {start}"
+            rows = [row for (row,) in cursor.execute(f"SELECT {ROW} FROM episodes {among} {order}").fetchall()]
+        wanted = ", ".join(map(quoted, dict.fromkeys([ROW, *_ON_A_CARD, column])))
+        found = self.records(f"SELECT {wanted} FROM episodes WHERE {ROW} IN ({', '.join(map(str, rows or [-1]))})")
+        return sorted(found, key=lambda card: rows.index(card[ROW]))
+
+    def copies(self, episode_id: str) -> list[Record]:
+        """Several sources can each have an episode of that id."""
+        found = self.records(f"SELECT {ROW} FROM episodes WHERE episode_id = {literal(episode_id)} ORDER BY 1")
+        return [row for each in found for row in self.records(f"SELECT * FROM episodes WHERE {ROW} = {each[ROW]}")]
+
+    def ids(self, mask: Mask | None) -> Iterator[str]:
+        with self._querying() as cursor:
+            for batch in cursor.sql(f"SELECT {ROW}, episode_id FROM episodes").to_arrow_reader(65_536):
+                ids = batch["episode_id"]
+                yield from (ids if mask is None else ids.filter(mask[batch[ROW].to_numpy()])).to_pylist()
+
+    @cached_property
+    def names(self) -> list[tuple[str, str, int]]:
+        """`object` or `phrase`, the name, and how many episodes have it. The commonest come first."""
+        every = "SELECT 'object' AS kind, object AS name FROM episodes"
+        if "object_phrases" in self.schema.names:
+            every += " UNION ALL SELECT 'phrase', unnest(object_phrases) FROM episodes"
+        with self._querying() as cursor:
+            counted = f"SELECT kind, name, count(*) FROM ({every}) WHERE name <> '' GROUP BY ALL ORDER BY 1, 3 DESC, 2"
+            return cursor.execute(counted).fetchall()
+
+    def records(self, sql: str) -> list[Record]:
+        with self._querying() as cursor:
+            names = [column[0] for column in cursor.execute(sql).description]
+            return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+    def _matching(self, sql: str) -> Mask:
+        with self._querying() as cursor:
+            episodes, condition = cursor.view("episodes"), _condition(sql)
+            if not _is_boolean(episodes, condition):
+                raise UsageError("The filter must be true or false for an episode, as in: object = 'mug'")
+            mask = np.zeros(self.count, bool)
+            # A catalog that has just been replaced may be longer. That answer is thrown away.
+            rows = np.asarray(episodes.filter(condition).select(ROW).fetchnumpy()[ROW])
+            mask[rows[rows < self.count]] = True
+            return mask
+
+    def _is_condition(self, text: str) -> bool:
+        with self._connection.cursor() as cursor:
+            try:
+                return _is_boolean(cursor.view("episodes"), _condition(text))
+            except duckdb.Error:
+                return False
+
+    @contextmanager
+    def _querying(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        with self._connection.cursor() as cursor, explaining_sql("The filter", {"episodes": self.schema.names}):
+            (alarm := threading.Timer(PATIENCE_S, cursor.interrupt)).start()
+            try:
+                yield cursor
+            except (duckdb.InterruptException, duckdb.OutOfMemoryException):
+                raise UsageError(
+                    f"The filter needs more than {PATIENCE_S:g} s or {_LIMITS['memory_limit']}. "
+                    "Simplify it, or ask `molmo-assets query`."
+                ) from None
+            finally:
+                alarm.cancel()
+
+
+def _condition(sql: str) -> duckdb.Expression:
+    """Bare, a last word would pass for a name. In brackets alone, text could close them and go on."""
+    duckdb.SQLExpression(sql)
+    return duckdb.SQLExpression(f"(\n{sql}\n)")
+
+
+def _is_boolean(episodes: duckdb.DuckDBPyRelation, condition: duckdb.Expression) -> bool:
+    return [str(kind) for kind in episodes.select(condition).types] == ["BOOLEAN"]

@@ -1,0 +1,117 @@
+"""From looking to doing: the filter, or a list of episodes, as a recipe, and what that would cost."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from molmo_assets.browser.filters import Clause, Parameters, all_of
+from molmo_assets.browser.scopes import Scope
+from molmo_assets.catalog.sql import AS_IF_CHOSEN
+from molmo_assets.core.errors import UsageError
+from molmo_assets.engine.job import Job
+from molmo_assets.io.files import replacing
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline.inspecting.dry_run import dry_run
+from molmo_assets.pipeline.support import require_support
+from molmo_assets.recipe.registry import registered_recipes
+from molmo_assets.recipe.settings import Export, Recipe, identifier
+
+_LIST_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+_NAME = "chosen"
+
+
+@dataclass(frozen=True)
+class Draft:
+    """It takes all but its name and its choice from `base`, so it shares that recipe's downloads and verdicts."""
+
+    base: Job
+    keys: dict[str, Any]
+    notes: list[str]
+
+    @property
+    def text(self) -> str:
+        return yaml.safe_dump(self.keys, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+    def cost(self) -> dict[str, Any]:
+        """What `plan` says, as of the base's snapshot: it asks the hub nothing."""
+        require_support(recipe := Recipe.model_validate(yaml.safe_load(self.text)))
+        configs = recipe.source.chosen_configs
+        listed = tuple(shard for shard in self.base.listed if not configs or shard.config in configs)
+        outlook = dry_run(replace(self.base, recipe=recipe, listed=listed))
+        return outlook | {"shards": sum(bool(each["stages"]) for each in outlook["shards"])}
+
+
+def draft_of(home: Home, scope: Scope, parameters: Parameters, episodes: int | None, listed: Path | None) -> Draft:
+    clauses = scope.index.clauses(parameters)
+    base, notes = _base(scope, clauses, dict(parameters).get("recipe"))
+    keys = base.recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    select = {"commercial_only": True} if base.recipe.select.commercial_only else {}
+    if listed:
+        choice: dict[str, Any] = {"from": str(listed)}
+    else:
+        kept = [each for each in clauses if each.column not in AS_IF_CHOSEN]
+        if dropped := [each.column or "" for each in clauses if each not in kept]:
+            notes.append(f"A recipe takes valid episodes and fetches them, so it leaves out {', '.join(dropped)}.")
+        if shard := dict(parameters).get("shard"):
+            own = base.shard(shard)
+            place = [("is.config", own.config), ("is.split", own.split), ("in.shard_id", f"{own.id}..{own.id + 1}")]
+            kept += scope.index.clauses(place)
+        choice = ({"where": all_of(kept)} if kept else {}) | ({"episodes": episodes} if episodes else {}) | select
+        configs = [value for name, value in parameters if name == "is.config"]
+        offered = {each.config for each in base.listed}
+        if configs and offered.issuperset(configs) and not isinstance(base.recipe.source.parts, dict):
+            keys["source"]["configs"] = configs  # The other configs need not be scouted.
+    taken = {identifier(each.name) for each in registered_recipes(home).recipes}
+    name = next(each for each in chain([_NAME], (f"{_NAME}_{n}" for n in count(2))) if each not in taken)
+    # It must not publish over the base's exports.
+    exports = [export.changed(leave_out=("to", "private")) | {"video": export.video} for export in base.recipe.exports]
+    rest = {key: value for key, value in keys.items() if key not in ("name", "source", "select", "schedule", "exports")}
+    head = {"name": name, "source": keys["source"]} | ({"select": choice} if choice else {})
+    return Draft(base, head | rest | {"exports": list(map(_briefly, exports))}, notes)
+
+
+def list_path(home: Home, name: str) -> Path:
+    if not _LIST_NAME.fullmatch(name):
+        raise UsageError(f"'{name[:120]}' cannot name a list. Use up to 100 letters, digits, dots, - and _.")
+    return home.root / "lists" / f"{name.removesuffix('.txt')}.txt"
+
+
+def save_list(path: Path, ids: Iterable[str], without: Collection[str]) -> int:
+    """Returns how many it holds."""
+    if not (kept := [each for each in dict.fromkeys(ids) if each not in without]):
+        raise UsageError("The list would be empty. Tick some episodes in, or widen the filter.")
+    if path.exists():
+        raise UsageError(f"{path} exists, and a recipe may depend on it. Choose another name.")
+    with replacing(path) as partial, partial.open("w") as file:
+        file.writelines(f"{each}\n" for each in kept)
+    return len(kept)
+
+
+def _base(scope: Scope, clauses: Sequence[Clause], name: str | None) -> tuple[Job, list[str]]:
+    """A recipe has one source: that of most matches. Of its recipes, the one with the most columns and shards."""
+    facet = scope.index.facets.get("source")
+    counts = facet.counts(scope.index.mask(clauses)) if facet else np.zeros(1)
+    matches = dict(zip(facet.values, counts, strict=True)) if facet else {}
+
+    def fit(job: Job) -> tuple[object, ...]:
+        return job.recipe.name == name, matches.get(job.store.origin, 0), len(job.recipe.columns), len(job.listed)
+
+    if not scope.jobs:
+        raise UsageError("No recipe of this home has run, so there is no source to name. Run one first.")
+    base = max(scope.jobs, key=fit)
+    notes = [f"Its source, cameras and exports are those of the recipe {base.recipe.name}."]
+    if others := int(counts.sum() - matches.get(base.store.origin, 0)):
+        notes.append(f"{others:,} of the matching episodes are from other sources, and are not in it.")
+    return base, notes
+
+
+def _briefly(export: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that a reader of the recipe would fill in alike."""
+    usual = Export.model_validate({key: export[key] for key in ("format", "layout") if key in export})
+    return {key: value for key, value in export.items() if key not in ("name", "video") or value != getattr(usual, key)}
