@@ -92,7 +92,7 @@ class Stream:
     def _coloured(self, depth_m: NDArray[Any]) -> Picture:
         depth_m = self._thinned(depth_m)
         shades = 1.5 + (depth_m.clip(NEAREST_M, FARTHEST_M) - NEAREST_M) * ((_SHADES - 1) / (FARTHEST_M - NEAREST_M))
-        return np.asarray(_PALETTE.take(np.where(depth_m > 0, shades, 0).astype(np.uint8), axis=0))
+        return _PALETTE.take(np.where(depth_m > 0, shades, 0).astype(np.uint8), axis=0)
 
     def _thinned(self, stored: NDArray[Any]) -> NDArray[Any]:
         # By nearest neighbour, since a blend of two depths is neither.
@@ -100,7 +100,7 @@ class Stream:
             ((np.arange(new) + 0.5) * old / new).astype(int)
             for new, old in zip((self.height, self.width), stored.shape, strict=False)
         )
-        return stored.take(rows, axis=0).take(columns, axis=1)
+        return np.asarray(stored.take(rows, axis=0).take(columns, axis=1))
 
 
 @dataclass
