@@ -68,7 +68,8 @@ def test_each_ready_recipe_fits_its_source(hub, path, sample_repo, house, tmp_pa
 
 def test_every_reason_column_key_and_command_is_described():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    keys = [name for model in (Export, SourceSettings, Select, Validation, Compute) for name in model.model_fields]
+    models = Export, SourceSettings, Select, Validation, Compute
+    keys = [field.alias or name for model in models for name, field in model.model_fields.items()]
     commands = [command.name or command.callback.__name__ for command in app.registered_commands]
     assert [
         name for name in (*Reason, *EPISODES.names, *keys, *commands) if not re.search(rf"[`.]{name}[` ]", manual)

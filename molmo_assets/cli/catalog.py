@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.filesize import decimal
@@ -17,6 +17,9 @@ from rich.filesize import decimal
 from molmo_assets.cli.options import HomeOption, JsonOption, RecipeArgument
 from molmo_assets.cli.output import counted, note, show, show_json, show_table, warn
 from molmo_assets.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from molmo_assets.recipe.settings import Select
 
 _ROWS_SHOWN = 1000
 
@@ -38,7 +41,7 @@ def plan(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = 
         with connect(located, settings.source.repo) as hub:
             outlook = dry_run(look_at_source(located, settings, hub, Job.find(located, settings), keep=False))
     warn(outlook["warnings"])
-    show_json(outlook) if as_json else _show_plan(outlook, has_quota=bool(settings.select.episodes))
+    show_json(outlook) if as_json else _show_plan(outlook, select=settings.select)
 
 
 def query(
@@ -98,25 +101,28 @@ def _print_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
         note(f"These are the first {_ROWS_SHOWN:,} rows. --csv and --json give all.")
 
 
-def _show_plan(outlook: dict[str, Any], *, has_quota: bool) -> None:
+def _show_plan(outlook: dict[str, Any], *, select: "Select") -> None:
+    has_quota = bool(select.episodes)
     commit = f" at {outlook['commit'][:10]}" if outlook["commit"] else ""
     show(f"{outlook['recipe']} ({outlook['source']}{commit})")
     if outlook["packages_to_scout"]:
         least, most = map(decimal, outlook["bytes_to_scout"])
         packages = counted(outlook["packages_to_scout"], "package")
         show(
-            f"  scout     {'at least ' * has_quota}{packages}: {least} to {most}",
+            f"  scout     {'at least ' * has_quota}{'at most ' * bool(select.from_)}{packages}: {least} to {most}",
             f"            those that match are then fetched: {'about' if has_quota else 'at most'} "
             f"{decimal(outlook['bytes_unscouted'])} in all",
         )
     show(f"  fetch     {counted(outlook['packages_to_fetch'], 'package')}, {decimal(outlook['bytes_to_fetch'])}")
     causes = Counter((each["why"], ", ".join(each["stages"])) for each in outlook["shards"] if each["stages"])
     show(*(f"  work      {counted(count, 'shard')}, as {why}: {stages}" for (why, stages), count in causes.items()))
-    show(f"  skip      {counted(outlook['shards_skipped'], 'shard')}: up to date{' or not drawn on' * has_quota}")
+    show(
+        f"  skip      {counted(outlook['shards_skipped'], 'shard')}: up to date{' or not drawn on' * select.has_picks}"
+    )
     show(*(f"  export    {each['name']}: {each['why_not'] or 'up to date'}" for each in outlook["exports"]))
     if outlook["episodes_known"]:
-        failed = f"{outlook['failed_share']:.0%} of which failed their task"
-        show(f"  episodes  {outlook['episodes_known']:,} known to be chosen, {failed}")
+        failed = "" if (share := outlook["failed_share"]) is None else f", {share:.0%} of which failed their task"
+        show(f"  episodes  {outlook['episodes_known']:,} known to be chosen{failed}")
     if outlook["left_out"]:
         show(f"  left out  {', '.join(f'{count:,} by {why}' for why, count in outlook['left_out'].items())}")
     show(

@@ -85,7 +85,7 @@ class RecipeAutomation:
             tick = Tick(context.instance, self._snapshot(context), since=time.time())
             requests, _ = tick.shard_requests(random.randrange(len(tick.job.listed)), look_for_s=30)
             write_document(self.round_file, {"since": tick.since})
-            own = name_of(self.recipe, "selection" if self.recipe.select.episodes else "shard")
+            own = name_of(self.recipe, "selection" if self.recipe.select.has_picks else "shard")
             return [each for each in requests if each.job_name == own] or dg.SkipReason(_why_not(tick))
 
         return begin

@@ -70,7 +70,7 @@ class Tick:
         self.is_busy = bool(busy)
         if self.paused_by:
             return [], first_to_check
-        if recipe.select.episodes and not (selection := selection_step(job)).is_done():
+        if recipe.select.has_picks and not (selection := selection_step(job)).is_done():
             self.is_busy |= bool(self._unfinished("selection", [SELECTION.name]))
             if self.is_busy:
                 return [], first_to_check

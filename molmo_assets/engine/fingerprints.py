@@ -7,6 +7,7 @@ from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.plugins import plugin_fingerprints
 from molmo_assets.core.user_code import UserCode
 from molmo_assets.formats.registry import corrections_of, format_version
+from molmo_assets.recipe.episode_list import digest_of_list
 from molmo_assets.recipe.settings import Recipe, TrustedMasks
 
 
@@ -60,6 +61,11 @@ class Fingerprints:
             name: fingerprint(code.fingerprint, code.options, views, *self.plugin_source, *self.robot_name)
             for name, code in self.column_code.items()
         }
+
+    @cached_property
+    def episode_list(self) -> list[str]:
+        """What `select.from` holds now. It adds nothing to a fingerprint while it is unset."""
+        return [digest_of_list(self.recipe.select.from_)] if self.recipe.select.from_ else []
 
     @property
     def catalog(self) -> list[object]:

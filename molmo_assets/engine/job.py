@@ -107,31 +107,37 @@ class Job:
 
     @cached_property
     def selection_wanted(self) -> str:
-        """The fingerprint of all that can change which episodes fill `select.episodes`."""
+        """The fingerprint of all that can change which episodes the asset `selection` takes."""
         shards = [(shard.key, shard.content, shard.rows) for shard in self.listed]
         settings = self.recipe.select.changed(), self.fingerprints.validation, self.commercial, self.store.id
-        return fingerprint(*settings, shards, *self.fingerprints.catalog, *["depth"] * self.recipe.exports_depth)
+        more = *self.fingerprints.catalog, *["depth"] * self.recipe.exports_depth, *self.fingerprints.episode_list
+        return fingerprint(*settings, shards, *more)
 
     @cached_property
     def picks(self) -> dict[str, dict[str, Any]] | None:
-        """By shard, what the `selection` asset took; None if that is out of date, or the recipe has no quota."""
-        stored = read_document(self.state / "picks.json") if self.recipe.select.episodes else None
+        """By shard, what the `selection` asset took; None if that is out of date, or the recipe has none."""
+        stored = read_document(self.state / "picks.json") if self.recipe.select.has_picks else None
         return stored["shards"] if stored and stored["fingerprint"] == self.selection_wanted else None
 
     @cached_property
     def shards(self) -> tuple[Shard, ...]:
-        """The partitions. With a quota, they are the shards that it draws on."""
-        if self.recipe.select.episodes is None:
+        """The partitions. With a quota or a list, they are the shards that it draws on."""
+        if not self.recipe.select.has_picks:
             return self.listed
         return tuple(shard for shard in self.listed if shard.key in (self.picks or ()))
 
     def shard(self, key: str) -> Shard:
         by_key = {shard.key: shard for shard in self.shards}
-        if self.recipe.select.episodes and self.picks is None:
+        if self.recipe.select.has_picks and self.picks is None:
             raise MolmoAssetsError(f"{self.recipe.name}/selection is missing or out of date. Materialize it first.")
         if key not in by_key:
             raise MolmoAssetsError(f"{self.recipe.label} has no shard {key} now. {suggest(key, list(by_key)[:50])}")
         return by_key[key]
+
+    @property
+    def scouts_picks(self) -> bool:
+        """A list's packages are scouted only if the recipe needs to know more of their episodes than the ids."""
+        return bool(self.recipe.select.from_ and self.recipe.columns)
 
     @property
     def prepares_trainer(self) -> bool:

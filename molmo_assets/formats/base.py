@@ -77,6 +77,8 @@ class Group:
     """Both are of a file that `pack` wrote."""
     announce: Callable[[Iterable[str]], None]
     """For files that `finish` is about to write and a later one may not, so that an interrupt orphans none."""
+    is_ordered: bool = False
+    """Whether episodes must be numbered in the order of `packs`, whatever was published before."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def shards_to_mend(job: Job, export: Export) -> list[str]:
 
 def release_what_is_done(job: Job) -> None:
     """What the recipe has dropped; and with `keep_raw: false`, raw files that a kill left behind."""
-    if job.recipe.select.episodes and not job.picks:
+    if job.recipe.select.has_picks and not job.picks:
         return
     prune_trainer_folder(job)
     if not job.recipe.keep_raw:

@@ -17,8 +17,12 @@ from molmo_assets.recipe.settings import Export
 NEVER_CORRECTED = ("manifest", "downloaded")
 
 
-def choice_fingerprints(packages: Iterable[str], episodes: Iterable[str]) -> list[str]:
-    return [fingerprint(sorted(packages)), fingerprint(sorted(episodes))]
+def choice_fingerprints(packages: Iterable[str], episodes: Iterable[str], **arrangement: object) -> list[str]:
+    """`arrangement` says where in the exports the episodes go. What is empty adds nothing."""
+    return [
+        fingerprint(sorted(packages)),
+        fingerprint(sorted(episodes), *(each for each in sorted(arrangement.items()) if each[1])),
+    ]
 
 
 def shard_steps(job: Job, shard: Shard, foreseen: list[str] | None = None) -> dict[str, Step]:
@@ -108,7 +112,8 @@ def publish_step(job: Job, export: Export, shards: Iterable[States]) -> Step:
     # Some formats state their own absolute path, so a home that has moved is published again.
     source = job.recipe.source
     stated = source.changed(leave_out=("poll_seconds", "settle_seconds")), job.recipe.validation.changed()
-    wanted = fingerprint(str(job.home.root), ready, job.recipe.select.changed(), export.changed(), *stated)
+    chosen = job.recipe.select.changed(), *job.fingerprints.episode_list
+    wanted = fingerprint(str(job.home.root), ready, *chosen, export.changed(), *stated)
     return Step(wanted, job.state / export.name, job.home.root)
 
 

@@ -11,6 +11,7 @@ from molmo_assets.core.errors import UsageError
 from molmo_assets.core.plugins import load_plugin
 from molmo_assets.core.user_code import UserCode
 from molmo_assets.formats.registry import load_format
+from molmo_assets.recipe.episode_list import read_episode_list
 from molmo_assets.recipe.settings import Export, Recipe, SourceSettings
 from molmo_assets.sources.base import load_source
 
@@ -28,6 +29,8 @@ def _problems(recipe: Recipe) -> Iterator[str]:
     for key, use in (uses | {f"columns.{name}": use for name, use in recipe.columns.items()}).items():
         yield from _refusals(partial(_require_a_function, use.code(recipe.code_folder)), f"{key}: ")
     yield from _refusals(partial(_require_a_filter, recipe))
+    if recipe.select.from_:
+        yield from _refusals(partial(read_episode_list, recipe.select.from_))
     yield from _refusals(partial(_require_a_fitting_source, recipe))
     places: dict[str, int] = {}
     for index, export in enumerate(recipe.exports):

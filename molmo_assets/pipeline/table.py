@@ -21,9 +21,11 @@ def _choice(basis: Basis) -> Sequence[str | None]:
 
 def _choosing(basis: Basis) -> tuple[object, ...]:
     job, shard, manifest = basis.job, basis.shard, basis.steps["manifest"].fingerprint
-    if job.recipe.select.episodes:
+    if job.recipe.select.has_picks and not job.scouts_picks:
         return manifest, (job.picks or {}).get(shard.key)
     is_distrusted = job.paths.full_scan_mark(shard).exists()
+    if job.scouts_picks:
+        return manifest, (job.picks or {}).get(shard.key), is_distrusted, *job.fingerprints.catalog
     return manifest, (
         job.recipe.select.where,
         job.commercial,
@@ -53,7 +55,7 @@ SELECTION = Stage(
     ("hub_snapshot",),
     "recipe",
     "duckdb",
-    "Exactly `select.episodes` valid episodes. It adds a partition for each shard that holds some.",
+    "Exactly `select.episodes` valid episodes, or those of `select.from`. It adds their shards as partitions.",
     version=2,
     fetches=True,
     uses="validate",
@@ -151,7 +153,11 @@ def _of_export(name: str, format: str) -> tuple[Stage, Stage]:
 
 def stages_of(recipe: Recipe, scope: Scope | None = None) -> tuple[Stage, ...]:
     select = recipe.select
-    needed = {"selection": select.episodes, "scouted": select.is_used, "columns": recipe.columns and not select.is_used}
+    needed = {
+        "selection": select.has_picks,
+        "scouted": select.is_used,
+        "columns": recipe.columns and not select.is_used,
+    }
     unneeded = tuple(name for name, is_needed in needed.items() if not is_needed)
     return _table(unneeded, tuple((each.name, each.format) for each in recipe.exports), scope)
 

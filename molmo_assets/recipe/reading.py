@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from molmo_assets.core.errors import UsageError, require_utf8_folder, suggest
-from molmo_assets.recipe.settings import Export, Recipe
+from molmo_assets.recipe.episode_list import origin_of_list
+from molmo_assets.recipe.settings import Export, Recipe, SourceSettings
 from molmo_assets.recipe.values import ANY_ROBOT
 
 MAX_RECIPE_BYTES = 256 << 10
@@ -75,7 +76,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def read_recipe(path: Path) -> Recipe:
-    """A relative `source.folder` or `to` is taken from the recipe file's own folder."""
+    """A relative `source.folder`, `select.from` or `to` is taken from the recipe file's own folder."""
     require_utf8_folder(path)
     content = _read_content(path)
     try:
@@ -103,6 +104,9 @@ def _anchored(recipe: Recipe, base: Path) -> Recipe:
     changes: dict[str, Any] = {}
     if source.folder:
         changes["source"] = source.model_copy(update={"folder": place(source.folder)})
+    if recipe.select.from_:
+        changes["select"] = recipe.select.model_copy(update={"from_": (listed := place(recipe.select.from_))})
+        changes["source"] = _as_exported(changes.get("source", source), origin_of_list(listed))
     if recipe.transforms or recipe.columns or recipe.code_folder:
         changes["code_folder"] = place(recipe.code_folder or ".")
     if recipe.exports:
@@ -111,6 +115,16 @@ def _anchored(recipe: Recipe, base: Path) -> Recipe:
             for each in recipe.exports
         )
     return recipe.model_copy(update=changes)
+
+
+def _as_exported(source: SourceSettings, origin: dict[str, Any]) -> SourceSettings:
+    """Where the recipe does not say otherwise, it reads the commit and the split that an export was made from."""
+    stated, inherited = origin.get("source", {}), dict[str, Any]()
+    if source.repo and source.repo.lower() == str(stated.get("repo")).lower() and stated.get("commit"):
+        inherited["revision"] = str(stated["commit"])
+    if origin.get("split") not in (None, "train", "heldout"):
+        inherited["splits"] = (origin["split"],)
+    return source.model_copy(update={key: inherited[key] for key in inherited.keys() - source.model_fields_set})
 
 
 def export_from_flags(keys: dict[str, Any]) -> Export:

@@ -117,10 +117,25 @@ class Select(Settings):
     seed: Seed = 0
     per_house: Count = 2
     commercial_only: StrictBool = False
+    from_: Path | None = Field(default=None, alias="from")
 
     @property
     def is_used(self) -> bool:
-        return self.where is not None or self.episodes is not None or self.commercial_only
+        return self.where is not None or self.has_picks or self.commercial_only
+
+    @property
+    def has_picks(self) -> bool:
+        """Whether the asset `selection` chooses, from all shards at once."""
+        return self.episodes is not None or self.from_ is not None
+
+    def changed(self, *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
+        return {key.rstrip("_"): value for key, value in super().changed(leave_out=leave_out).items()}
+
+    @model_validator(mode="after")
+    def _keys_go_together(self) -> Self:
+        for key in self.changed(leave_out=("from_", "seed")) if self.from_ else ():
+            raise ValueError(f"`from` names the episodes, so `{key}` would not be followed. Remove one of the two.")
+        return self
 
 
 class Validation(Settings):

@@ -47,10 +47,13 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
     published = set(ledger["packs"])
     # A file number is never used twice, so a job that is running never finds other episodes in a video.
     order = {home: position for home, position in ledger["packs"].items() if home in packs}
+    if group.is_ordered and list(order) != list(packs)[: len(order)]:
+        order = {}
+    is_renumbered = published != order.keys()
     added = [home for home in packs if home not in order]
     order |= {home: position for position, home in enumerate(added, ledger["files"])}
     numbers = {"packs": order, "files": ledger["files"] + len(added)}
-    if not published <= packs.keys() or ledger.get("version", version) != version:
+    if is_renumbered or ledger.get("version", version) != version:
         # Stored first: from here on, files no longer hold what the old ledger says.
         ledger = {"generation": ledger["generation"] + 1, **numbers, "written": {}}
         write_document(group.folder / LEDGER, ledger)

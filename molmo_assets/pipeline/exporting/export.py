@@ -2,9 +2,10 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,6 +24,7 @@ from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting.owned_files import file_stem, files_lock, note_owned, place_of, scratch_folder
 from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, Packing, convert_episode, pack_samples
+from molmo_assets.pipeline.fetching.listing import chosen_runs
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.running import fits_some_shard, run_stage
@@ -96,6 +98,7 @@ def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Pr
         each.clean_up()
         each.scratch.mkdir(parents=True)
     rows = [row for row in judged_episodes(job, first.shard) if row["used"]]
+    rows.sort(key=lambda row: first.places.get(row["episode_id"], 0))
     tasks = [conversion_of(job, row, targets) for row in rows]
     progress.begin(f"convert {', '.join(each.export.name for each in exports)}", len(tasks), "episodes")
     for row, results in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
@@ -130,6 +133,9 @@ class _ShardExport:
         self.skipped: list[dict[str, str]] = []
         self.dropped_fields: set[str] = set()
         self.error: MolmoAssetsError | None = None
+        in_order = (each for run in chosen_runs(job, shard) for each in (*run, None))
+        self.places = {episode_id: place for place, episode_id in enumerate(in_order) if episode_id}
+        """Where `select.from` gives an order. The numbers have a gap between two runs."""
 
     @property
     def unfit(self) -> list[dict[str, str]]:
@@ -178,7 +184,8 @@ class _ShardExport:
         batches = [
             (name, samples[start : start + size])
             for name, group in self.groups.items()
-            for samples in group.buckets.values()
+            for bucket in group.buckets.values()
+            for samples in self._runs_in(bucket)
             for start in range(0, len(samples), size)
         ]
         tasks = [
@@ -200,6 +207,12 @@ class _ShardExport:
             )
             progress.advance()
         return staged
+
+    def _runs_in(self, samples: list[tuple[str, Sample]]) -> Iterator[list[tuple[str, Sample]]]:
+        """A pack's episodes are numbered in a row, so none may span a gap in the order."""
+        places = [self.places.get(episode_id, 0) for episode_id, _ in samples]
+        cuts = [number for number in range(1, len(samples)) if places[number] - places[number - 1] > 1]
+        return (samples[start:end] for start, end in pairwise([0, *cuts, len(samples)]))
 
     def _raise_any_error(self) -> None:
         if self.error:

@@ -32,6 +32,7 @@ from molmo_assets.io.parquet import table_writer
 from molmo_assets.pipeline.exporting.owned_files import note_owned, place_of
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan
+from molmo_assets.recipe.episode_list import read_episode_list
 from molmo_assets.recipe.settings import Export
 from molmo_assets.sources.base import Terms
 
@@ -79,14 +80,19 @@ class Publication:
         self.packed: dict[str, Checksum] = {}
         self.written: dict[str, Checksum | None] = {}
         self.places: dict[str, tuple[str, int]] = {}
+        self.indexes = read_episode_list(listed).indexes if (listed := job.recipe.select.from_) else {}
+        """The numbers that episodes have in the export that this one rebuilds, in their order."""
 
     def results(self) -> Iterator[dict[str, Any]]:
         return results_of(self.export, self.ready)
 
     def packs(self, group: str) -> Iterator[Packed]:
-        for result in self.results():
-            for pack in result["groups"].get(group, {}).get("packs", ()):
-                yield Packed(pack["bucket"], pack["facts"], pack["samples"])
+        stored = (pack for result in self.results() for pack in result["groups"].get(group, {}).get("packs", ()))
+        packs = (Packed(pack["bucket"], pack["facts"], pack["samples"]) for pack in stored)
+        if not self.indexes:
+            return packs
+        ranks = {episode_id: rank for rank, episode_id in enumerate(self.indexes)}
+        return iter(sorted(packs, key=lambda pack: ranks.get(pack.samples[0]["episode_id"], len(ranks))))
 
     def path_of(self, name: str) -> Path:
         path = place_of(self.job, self.export, self.split, name)
@@ -151,6 +157,11 @@ class Publication:
         if unreadable:
             warnings.append(f"{len(unreadable)} h5 files of the source cannot be read; {EXPORT_FILE} names them.")
         counts["unreadable_files"] = len(unreadable)
+        if moved := sum(self.indexes.get(key, index) != index for key, (_, index) in self.places.items()):
+            warnings.append(
+                f"{moved:,} episodes have another index than in {self.job.recipe.select.from_}, since it lacks some "
+                "of those, or has another `group_by`."
+            )
         if self.missing:
             warnings.append(f"It is incomplete: {len(self.missing)} shards are not ready; {EXPORT_FILE} names them.")
         counts.update(skipped=len(skipped), files=len(files), bytes=sum(file["bytes"] for file in files.values()))
@@ -217,6 +228,7 @@ class Publication:
                 checksum_of=lambda path: self.packed[within(path)],
                 path_of=lambda path: self.path_of(within(path)),
                 announce=announce,
+                is_ordered=bool(self.indexes),
             )
         )
         announce(finished.files)

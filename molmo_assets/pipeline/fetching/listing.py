@@ -62,6 +62,11 @@ def chosen_episodes(job: Job, shard: Shard) -> set[str] | None:
     return set(_stored(job, shard, "scouted", "choice.json")["episodes"]) if job.recipe.select.is_used else None
 
 
+def chosen_runs(job: Job, shard: Shard) -> list[list[str]]:
+    """The ids in the order of the export that `select.from` names, cut wherever other shards' come between."""
+    return list(_stored(job, shard, "scouted", "choice.json").get("runs", ())) if job.recipe.select.from_ else []
+
+
 def in_batches(package_refs: Iterable[tuple[Shard, Package]], most: int, most_bytes: int) -> Iterator[Wanted]:
     """A package that is larger than `most_bytes` unpacked makes a batch of its own."""
     batch: dict[Shard, list[Package]] = {}

@@ -20,7 +20,7 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content, by_size_and_time
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import write_document
-from molmo_assets.pipeline.fetching.listing import chosen_packages
+from molmo_assets.pipeline.fetching.listing import chosen_episodes, chosen_packages
 from molmo_assets.pipeline.indexing.pruning import note_dropped
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.rejections import Rejections
@@ -73,7 +73,10 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         note_dropped(job, step, outputs)
         counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
         return Outcome(
-            counts, outputs | by_content(step.file("shares.json")), {"folders": sorted(shares), **rejections()}
+            counts,
+            outputs | by_content(step.file("shares.json")),
+            {"folders": sorted(shares), **rejections()},
+            _listed_in_vain(job, shard),
         )
 
     def count(step: Step) -> Outcome:
@@ -83,11 +86,25 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
             {"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0},
             {},
             {"folders": [], **rejections()},
+            _listed_in_vain(job, shard),
         )
 
     if not job.prepares_trainer:
         return run_stage(job, shard, "trajectory_index", count, needs=("validation_mask",))
     return run_stage(job, shard, "trajectory_index", work)
+
+
+def _listed_in_vain(job: Job, shard: Shard) -> list[str]:
+    if not job.recipe.select.from_:
+        return []
+    faults = {row["episode_id"]: row["detail"] for row in judged_episodes(job, shard) if not row["valid"]}
+    used = {row["episode_id"] for row in judged_episodes(job, shard) if row["used"]}
+    lost = sorted((chosen_episodes(job, shard) or set()) - used)
+    return [
+        f"{shard.key}: {len(lost):,} listed episodes cannot be used, such as {first}: "
+        f"{faults.get(first, 'its package does not hold it.')}"
+        for first in lost[:1]
+    ]
 
 
 def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:

@@ -18,6 +18,7 @@ from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan, choice_fingerprints, plan_shard, selection_step, verdicts_file
 from molmo_assets.pipeline.running import last_failure
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
+from molmo_assets.pipeline.selecting.listed import ListSearch
 from molmo_assets.pipeline.selecting.sampling import QuotaSampler
 from molmo_assets.sources.molmobot.download import MAX_SPAN_BYTES, merge_ranges
 from molmo_assets.sources.molmobot.prefixes import LEAST_H5_SHARE, MOST_H5_SHARE
@@ -39,7 +40,8 @@ class _Outlook:
 
 def dry_run(job: Job) -> dict[str, Any]:
     select, packages = job.recipe.select, dict(every_package(job))
-    outlooks = _of_quota(job) if select.episodes else _of_filter(job, packages)
+    search = ListSearch(job) if select.from_ else None
+    outlooks = _of_list(search) if search else _of_quota(job) if select.episodes else _of_filter(job, packages)
     shards, sizes, totals = [], [], Counter[str]()
     for shard, outlook in outlooks.items():
         planned = plan_shard(job, shard, foreseen=outlook.choice)
@@ -66,6 +68,7 @@ def dry_run(job: Job) -> dict[str, Any]:
     successes = [success for outlook in outlooks.values() for success in outlook.successes]
     unknown = totals["bytes_unscouted"]
     peak, warnings = _disk(job, sizes)
+    warnings += search.warnings() if search else []
     return {
         "recipe": job.recipe.name,
         "source": job.store.origin,
@@ -76,12 +79,12 @@ def dry_run(job: Job) -> dict[str, Any]:
         **{name: totals[name] for name in ("packages_to_scout", "packages_to_fetch", "bytes_to_fetch")},
         "bytes_to_scout": [int(unknown * share) for share in (LEAST_H5_SHARE, MOST_H5_SHARE)],
         "bytes_unscouted": unknown,
-        "is_exact": not totals["packages_to_scout"] and (not select.episodes or selection_step(job).is_done()),
+        "is_exact": not totals["packages_to_scout"] and (not select.has_picks or selection_step(job).is_done()),
         "peak_disk_bytes": peak,
         "hub_requests": 0 if job.is_folder else 1 + totals["resolves"],
         "range_requests": totals["ranges"],
         "episodes_known": len(successes),
-        "failed_share": successes.count(False) / len(successes) if successes else None,
+        "failed_share": successes.count(False) / len(successes) if successes and not search else None,
         "left_out": dict(sum((outlook.left_out for outlook in outlooks.values()), Counter()).most_common()),
         "exports": [
             {"name": export.name, "up_to_date": not (why := standing_of(job, export).why_not), "why_not": why}
@@ -126,6 +129,19 @@ def _of_quota(job: Job) -> dict[Shard, _Outlook]:
             if pick.episode_id:
                 outlook.successes.append(pick.success)
     sampler.require_a_fit()
+    return {shard: outlooks[shard] for shard in job.listed if shard in outlooks}
+
+
+def _of_list(search: ListSearch) -> dict[Shard, _Outlook]:
+    """As if the episodes that nothing places were in the last package, so the run may need less."""
+    job, picks = search.job, search.picks()
+    outlooks = {shard: _Outlook(unknown=packages) for shard, packages in search.unscouted()}
+    for shard, own in picks.items():
+        outlook = outlooks.setdefault(shard, _Outlook())
+        outlook.wanted = [package for package in search.packages[shard] if package.name in own["packages"]]
+        outlook.unknown = [package for package in outlook.unknown if package not in outlook.wanted]
+        outlook.successes = [None] * len(own["episodes"])
+        outlook.choice = None if outlook.unknown else choice_fingerprints(**own)
     return {shard: outlooks[shard] for shard in job.listed if shard in outlooks}
 
 

@@ -49,10 +49,12 @@ def recipe_status(home: Home, recipe: Recipe, *, looks_at_folder: bool = False) 
     ]
     is_merged = is_in_catalog(job, catalog_share(job, shards))
     is_done = is_merged and all(split.is_done for split in splits) and all(each["up_to_date"] for each in exports)
-    is_done &= not recipe.select.episodes or selection_step(job).is_done()
+    is_done &= not recipe.select.has_picks or selection_step(job).is_done()
     if is_done and sum(shard.packages for shard in job.shards) <= _MOST_PACKAGES_LOOKED_AT:
         is_done = not any(each.pending for each in plan(job))
         remarks += ["Raw files are missing or damaged. Run it."] * (not is_done)
+    if recipe.select.from_:
+        remarks += _about_the_list(job, counts["chosen"] - counts["kept"] if is_done else 0)
     if change:
         is_done = False
         remarks += [change] * (not exports)
@@ -79,6 +81,15 @@ def _change_in_folder(job: Job) -> str | None:
     except (MolmoAssetsError, OSError) as error:
         return str(error)
     return None if now.listed == job.listed else f"{job.recipe.source.folder} has changed since the last run."
+
+
+def _about_the_list(job: Job, unusable: int) -> list[str]:
+    path = job.recipe.select.from_
+    if (found := selection_step(job).receipt()) is None:
+        return [f"{path} is gone." if path and not path.exists() else f"It has not been run with {path} as it is now."]
+    return found.warnings + [f"{unusable:,} of the episodes in {path} are invalid, or gone from their package."] * (
+        unusable > 0
+    )
 
 
 def _orphans(home: Home, recipe: Recipe) -> Iterator[str]:

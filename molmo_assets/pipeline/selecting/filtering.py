@@ -1,7 +1,7 @@
 """Which scouted episodes a recipe would take, if their videos prove sound."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import orjson
@@ -34,8 +34,9 @@ class Candidates:
 
 
 class EpisodeFilter:
-    def __init__(self, job: Job) -> None:
-        self.job, where = job, job.recipe.select.where
+    def __init__(self, job: Job, only: Container[str] | None = None) -> None:
+        """`only` are the ids of a list."""
+        self.job, self._only, where = job, only, job.recipe.select.where
         self._filter = None if where is None else Filter(where, column_fields(job.fingerprints.column_code))
         self._clearances: dict[tuple[str, str], Clearance] = {}
 
@@ -53,6 +54,8 @@ class EpisodeFilter:
         except UsageError as error:
             raise UsageError(f"{self.job.recipe.label}: {error}") from None
         for row in scouted.table.to_pylist() if packages is None else scouted.rows(packages):
+            if self._only is not None and row["episode_id"] not in self._only:
+                continue
             label = f"{row['h5']} traj_{row['traj']}"
             try:
                 if matches is not None and row["episode_id"] not in matches:

@@ -2,10 +2,12 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from molmo_assets.catalog.package_table import PackageTable
 from molmo_assets.catalog.tables import SCOUTED
 from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import write_document
@@ -24,7 +26,7 @@ def scout_shard(context: Context, shard: Shard) -> Receipt:
     receipt = run_stage(
         job, shard, "scouted", lambda step: (_as_picked if job.picks else _by_filter)(context, shard, step)
     )
-    if job.paths.full_scan_mark(shard).exists() != was_disordered and not job.picks:
+    if job.paths.full_scan_mark(shard).exists() != was_disordered and not job.recipe.select.episodes:
         # The mark is part of the fingerprint, so that other recipes choose again too.
         return replace(scout_shard(context, shard), counts=receipt.counts, reused=False)
     return receipt
@@ -38,7 +40,7 @@ def download_chosen(context: Context, shard: Shard) -> Receipt:
         upgrade_shard(context, shard)
     # Any recipe's download may show it, and the others then choose again.
     is_wrong = job.paths.scouted_file(shard).exists() and disproves_scouting(job, shard, chosen_packages(job, shard))
-    if is_wrong and job.recipe.select.is_used and not job.picks:
+    if is_wrong and job.recipe.select.is_used and not job.recipe.select.episodes:
         scout_shard(context, shard)
         receipt = download_shard(context, shard)
         return replace(receipt, counts=receipt.counts | {"bytes_fetched": context.bytes_read}, reused=False)
@@ -85,24 +87,42 @@ def _by_filter(context: Context, shard: Shard, step: Step) -> Outcome:
     outcome.notes["left_out"] = dict(found.left_out.counts.most_common())
     found.left_out.merge(Rejections.among((), unreadable))
     outcome.notes |= found.left_out.note()
-    shared = known.path, *(job.paths.column_file(shard, name) for name in job.fingerprints.column_code)
-    outcome.outputs |= dict.fromkeys(shared, Stamp()) if packages else {}
+    outcome.outputs |= _shared_findings(job, shard) if packages else {}
     outcome.warnings += [f"{shard.key}: {why}" for why in unreadable]
     return outcome
 
 
 def _as_picked(context: Context, shard: Shard, step: Step) -> Outcome:
-    picks = (context.job.picks or {})[shard.key]
+    job, picks = context.job, (context.job.picks or {})[shard.key]
     if "error" in picks:
         raise MolmoAssetsError(f"The selection is incomplete. {picks['error']}")
-    outcome = _choice(step, picks["packages"], picks["episodes"])
-    packages = (package for package in listed_packages(context.job, shard) if package.name in picks["packages"])
+    packages, before = (
+        [each for each in listed_packages(job, shard) if each.name in picks["packages"]],
+        context.bytes_read,
+    )
+    if job.scouts_picks and (
+        errors := scout_packages(context, {shard: packages}, EpisodeFilter(job, set(picks["episodes"])))
+    ):
+        raise context.failure(errors[shard])
+    outcome = _choice(step, picks["packages"], picks["episodes"], runs=picks.get("runs"))
     outcome.counts["bytes"] = sum(package.size for package in packages)
+    if job.scouts_picks and packages:
+        outcome.counts["bytes_fetched"] = context.bytes_read - before
+        outcome.outputs |= _shared_findings(job, shard)
     return outcome
 
 
-def _choice(step: Step, packages: list[str], episodes: list[str]) -> Outcome:
-    choice = {"packages": sorted(packages), "episodes": sorted(episodes)}
+def _shared_findings(job: Job, shard: Shard) -> dict[Path, Stamp]:
+    columns = (job.paths.column_file(shard, name) for name in job.fingerprints.column_code)
+    return dict.fromkeys((job.paths.scouted_file(shard), *columns), Stamp())
+
+
+def _choice(step: Step, packages: list[str], episodes: list[str], **arrangement: object) -> Outcome:
+    choice = {"packages": sorted(packages), "episodes": sorted(episodes)} | {
+        name: each for name, each in arrangement.items() if each
+    }
     write_document(step.file("choice.json"), choice)
     counts = {"chosen": len(episodes), "packages_chosen": len(packages)}
-    return Outcome(counts, by_content(step.file("choice.json")), {"choice": choice_fingerprints(packages, episodes)})
+    return Outcome(
+        counts, by_content(step.file("choice.json")), {"choice": choice_fingerprints(packages, episodes, **arrangement)}
+    )

@@ -5,19 +5,22 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from molmo_assets.catalog.package_table import PackageTable
 from molmo_assets.catalog.tables import EPISODES
 from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.engine import raw_cache
-from molmo_assets.engine.receipts import Outcome, Receipt, by_size_and_time
+from molmo_assets.engine.receipts import Outcome, Receipt
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.fetching.fetch import Context, failure_of, fetch_packages
 from molmo_assets.pipeline.fetching.listing import in_batches
 from molmo_assets.pipeline.planning import selection_step, verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
+from molmo_assets.pipeline.selecting.listed import select_listed
+from molmo_assets.pipeline.selecting.picks import store_picks
 from molmo_assets.pipeline.selecting.sampling import PackageRef, Pick, QuotaSampler
 from molmo_assets.pipeline.selecting.scouting import PACKAGES_AT_ONCE, disproves_scouting, scout_packages
 from molmo_assets.pipeline.validating import judge_packages
@@ -29,7 +32,9 @@ def select_episodes(context: Context) -> Receipt:
     with explaining_os_errors(job.home.root), job.home.lock(f"recipes/{job.recipe.name}/selection"):
         (step := selection_step(job)).file("failure.json").unlink(missing_ok=True)
         try:
-            return step.bring_up_to_date(_Selection(context).fill)
+            return step.bring_up_to_date(
+                partial(select_listed, context) if job.recipe.select.from_ else _Selection(context).fill
+            )
         except MolmoAssetsError as error:
             with suppress(OSError):  # As on a full disk. The first error is the one to show.
                 write_document(step.file("failure.json"), {"fingerprint": step.fingerprint, "error": str(error)})
@@ -59,11 +64,12 @@ class _Selection:
         self.sampler.require_a_fit()
         judged = self._judged(reached)
         self._refuse_if_blocked(judged)
-        by_shard = self._store(picks)
+        by_shard = self._by_shard(picks)
+        outputs = store_picks(job, by_shard)
         shutil.rmtree(job.paths.prefixes(), ignore_errors=True)
         if not job.recipe.keep_raw:
             job.pins.release()
-            raw_cache.release_idle(job, [key for key in raw_cache.held_shards(job) if key not in by_shard])
+            raw_cache.release_idle(job, sorted(set(raw_cache.held_shards(job)) - {shard.key for shard in by_shard}))
         if failed := [each["error"] for each in by_shard.values() if "error" in each]:
             raise MolmoAssetsError(
                 f"The selection is incomplete, and nothing was substituted.\n{self.context.failure(failed)}"
@@ -79,7 +85,7 @@ class _Selection:
         }
         reasons = {reason: count for reason, count in judged.most_common() if reason != "valid"}
         notes = {"reasons": reasons, **(Rejections(len(picks)) if picks else self._rejections()).note()}
-        return Outcome(counts, by_size_and_time(job.state / "picks.json"), notes, warnings)
+        return Outcome(counts, outputs, notes, warnings)
 
     def _picks_of(self, order: Sequence[PackageRef]) -> list[Pick]:
         """Each round judges what the last draw took on trust; the next replaces what proved invalid."""
@@ -159,15 +165,12 @@ class _Selection:
                 f"above validate.max_invalid in {self.job.recipe.label}. Raise that limit to use the valid ones."
             )
 
-    def _store(self, picks: Sequence[Pick]) -> dict[str, dict[str, Any]]:
+    def _by_shard(self, picks: Sequence[Pick]) -> dict[Shard, dict[str, Any]]:
         taken: dict[Shard, list[Pick]] = defaultdict(list)
         for pick in picks:
             taken[pick.shard].append(pick)
-        for split in {shard.split for shard in self.job.listed} - {shard.split for shard in taken}:
-            # An export needs one partition to be published from, even as empty.
-            taken[next(shard for shard in self.job.listed if shard.split == split)] = []
-        by_shard: dict[str, dict[str, Any]] = {
-            shard.key: {
+        return {
+            shard: {
                 "packages": sorted({p.package.name for p in own}),
                 "episodes": sorted(str(p.episode_id) for p in own),
             }
@@ -175,5 +178,3 @@ class _Selection:
             else {"error": self.errors[shard]}
             for shard, own in taken.items()
         }
-        write_document(self.job.state / "picks.json", {"fingerprint": self.job.selection_wanted, "shards": by_shard})
-        return by_shard
