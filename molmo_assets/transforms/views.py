@@ -1,6 +1,7 @@
 """An episode as one export sees it: its chosen cameras, cropped, resized and thinned, and its flat vectors."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,7 +21,7 @@ from molmo_assets.video.container import probe
 from molmo_assets.video.cutting import copy_start
 from molmo_assets.video.decoders import load_decoder
 from molmo_assets.video.depth import check_depth_video, decode_depth
-from molmo_assets.video.encode import RANDOM_READS, h264, write_video
+from molmo_assets.video.encode import RANDOM_READS, Codec, h264, write_video
 from molmo_assets.video.framing import Framer, Framing
 from molmo_assets.video.pyav import PyAVDecoder, as_picture
 from molmo_assets.video.types import Clip, Picture
@@ -68,7 +69,7 @@ class CameraView:
     camera: Camera
     framing: Framing
     times: list[int]
-    """The video's own numbers of the frames that are exported."""
+    """The video's own numbers of the frames that are exported. At a higher rate than its own, they repeat."""
     video_length: int
     frame_cache: FrameCache
     is_trimmed: bool = False
@@ -140,16 +141,16 @@ class CameraView:
         write_video(spare_path, self.pictures("yuv420p"), self.size, fps, h264(keyframe_every))
         return spare_path
 
-    def exact_video(self, path: Path, fps: int, *, transcode: bool) -> Path:
+    def exact_video(self, path: Path, fps: int, *, transcode: bool, codec: Codec = RANDOM_READS) -> Path:
         """With the exported frames and no others, for a trainer that reads them at random."""
         is_start = self.framing.changes_nothing and not self.is_trimmed and self.times[-1] == len(self.times) - 1
         if transcode or not (is_start and copy_start(self.camera.clip(), len(self.times), path, fps)):
-            write_video(path, self.pictures("yuv420p"), self.size, fps, RANDOM_READS)
+            write_video(path, self.pictures("yuv420p"), self.size, fps, codec)
         return path
 
     def _frames(self, video: Clip) -> Iterator[av.VideoFrame]:
-        every, wanted = self.frame_cache.frames(video, self.video_length), set(self.times)
-        return (frame for time, frame in enumerate(every) if time in wanted)
+        every, wanted = self.frame_cache.frames(video, self.video_length), Counter(self.times)
+        return (frame for time, frame in enumerate(every) for _ in range(wanted[time]))
 
 
 @dataclass(frozen=True)

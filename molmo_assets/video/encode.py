@@ -1,6 +1,7 @@
 """Pictures into files. Every encoder runs on one thread, so that its bytes never depend on the machine's load."""
 
 import io
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -23,6 +24,12 @@ class Codec:
 def h264(keyframe_every: int) -> Codec:
     # Well above the source's quality (crf 25), so that a second generation adds little.
     return Codec("libx264", "yuv420p", {"crf": "18", "preset": "superfast", "g": str(keyframe_every)})
+
+
+def av1(keyframe_every: int, crf: int) -> Codec:
+    os.environ.setdefault("SVT_LOG", "1")  # Else it prints twenty lines for each video, past FFmpeg's log.
+    options = {"crf": str(crf), "preset": "12", "g": str(keyframe_every), "svtav1-params": "lp=1"}
+    return Codec("libsvtav1", "yuv420p", options)
 
 
 RANDOM_READS = Codec(

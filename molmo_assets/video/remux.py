@@ -37,10 +37,10 @@ def coding_of(clip: Clip) -> Coding:
         return Coding(setup, codec.codec.canonical_name, codec.pix_fmt or "", len(packets), delay)
 
 
-def join(target: Path, clips: Sequence[Clip], fps: int, delay: int) -> None:
+def join(target: Path, clips: Sequence[Clip], fps: int, delay: int, ticks_per_frame: int = _TICKS_PER_FRAME) -> None:
     """Frame n of the result shows at exactly n / fps: counted in whole frames, time cannot drift."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    tick, before = Fraction(1, fps * _TICKS_PER_FRAME), 0
+    tick, before = Fraction(1, fps * ticks_per_frame), 0
     timescale = str(tick.denominator)
     options = {"video_track_timescale": timescale, "movie_timescale": timescale}
     with av.open(str(target), "w", format="mp4", options=options) as output:
@@ -53,9 +53,9 @@ def join(target: Path, clips: Sequence[Clip], fps: int, delay: int) -> None:
                 )
             joined.time_base = tick
             for index, (packet, place) in enumerate(zip(packets, places_of(packets), strict=True)):
-                packet.pts = (before + place) * _TICKS_PER_FRAME
-                packet.dts = (before + index - delay) * _TICKS_PER_FRAME
-                packet.stream, packet.time_base, packet.duration = joined, tick, _TICKS_PER_FRAME
+                packet.pts = (before + place) * ticks_per_frame
+                packet.dts = (before + index - delay) * ticks_per_frame
+                packet.stream, packet.time_base, packet.duration = joined, tick, ticks_per_frame
                 output.mux(packet)
             before += len(packets)
 

@@ -46,7 +46,9 @@ def checks(folder: Path, exported: Sequence[Mapping[str, Any]], stride: int) -> 
     for path, held in data.items():
         yield Check([path], partial(_check_rows, path, held, info))
     for (path, key), own in spans.items():
-        yield Check([path], partial(_check_video, path, own, info["fps"], info["features"][key]["shape"]))
+        shape = info["features"][key]["shape"]
+        size = shape[:2] if shape[2] in (1, 3) else shape[1:]  # Under `like`, channels may come first.
+        yield Check([path], partial(_check_video, path, own, info["fps"], size))
 
 
 def _episodes_and_tasks(folder: Path, info: _Row) -> tuple[list[_Row], dict[str, int]]:
@@ -90,9 +92,9 @@ def _check_rows(path: Path, episodes: Sequence[_Row], info: _Row) -> None:
             expect(f"the width of {name}", [np.size(table[name][0].as_py())], feature["shape"])
 
 
-def _check_video(path: Path, spans: Sequence[tuple[float, int]], fps: int, shape: list[int]) -> None:
+def _check_video(path: Path, spans: Sequence[tuple[float, int]], fps: int, size: list[int]) -> None:
     with open_video(Clip(path), to_decode=False) as (container, stream):
-        expect("the picture size", [stream.codec_context.height, stream.codec_context.width], shape[:2])
+        expect("the picture size", [stream.codec_context.height, stream.codec_context.width], size)
         packets = [(packet.pts or 0, packet.is_keyframe) for packet in container.demux(stream) if packet.size]
         tick = float(stream.time_base or 0)
     times, is_keyframe = (np.array(column) for column in zip(*sorted(packets), strict=True))

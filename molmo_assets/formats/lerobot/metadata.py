@@ -28,6 +28,7 @@ def write(group: Group, version: str, features: Mapping[str, Any], totals: Total
     kind, texts = group.kind, {}
     videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
     renamed = {schema.STATE if name == "state" else name: summary for name, summary in group.stats.by_name.items()}
+    renamed |= group.stats.by_name  # Under `like`, a feature may be named `state`.
     stats = {
         key: schema.stats_of(summary, totals.rows, is_video=key in videos)
         for key, summary in renamed.items()

@@ -42,6 +42,8 @@ def vector_feature(names: Sequence[str]) -> dict[str, Any]:
 
 
 def features(kind: Mapping[str, Any], pack: Mapping[str, Any]) -> dict[str, Any]:
+    if "features" in kind:  # Those of `like`.
+        return dict(kind["features"])
     usual = {STATE: vector_feature(kind["state_names"]), ACTION: vector_feature(kind["action_names"])}
     return {
         **pack.get("columns", usual),  # Release 0.2 had no others.

@@ -18,6 +18,7 @@ from molmo_assets.formats.archives import npz_bytes
 from molmo_assets.formats.base import PRIVATE_FOLDER, Pack, Sample
 from molmo_assets.formats.lerobot import schema
 from molmo_assets.formats.lerobot.features import Column
+from molmo_assets.formats.lerobot.like.template import Template
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.io.documents import write_document
 from molmo_assets.io.parquet import versioned, write_tables
@@ -26,7 +27,7 @@ from molmo_assets.transforms.views import CameraView, ExportedEpisode
 from molmo_assets.video import remux
 from molmo_assets.video.container import open_video
 from molmo_assets.video.depth import FARTHEST_M
-from molmo_assets.video.encode import LOSSLESS_12_BIT, write_video
+from molmo_assets.video.encode import LOSSLESS_12_BIT, RANDOM_READS, write_video
 from molmo_assets.video.types import Clip
 
 _DEPTH_LEVELS = 4095
@@ -46,20 +47,23 @@ def convert(
     columns: Mapping[str, Column],
     settings: Export,
     scratch: Scratch,
+    template: Template | None = None,
 ) -> Sample:
     fps, length = schema.declared_fps(exported.fps), exported.frames
-    written = {
-        view.camera.name: view.exact_video(scratch.new_path(), fps, transcode=settings.video == "transcode")
-        for view in exported.views
-    }
+    written: dict[int, Path] = {}
     videos: dict[str, tuple[Path, CameraView, bool]] = {}
     for key, view in views.items():
-        videos[key] = written[view.camera.name], view, False
+        if id(view) not in written:  # A preset may give one view two keys.
+            codec, transcode = template.streams[key].codec if template else RANDOM_READS, settings.video == "transcode"
+            written[id(view)] = view.exact_video(scratch.new_path(), fps, transcode=transcode, codec=codec)
+        videos[key] = written[id(view)], view, False
         if settings.depth and view.camera.depth_video:
             videos[f"{key}_depth"] = _depth_video(view, scratch.new_path(), fps), view, True
 
     arrays: dict[str, Any] = {
-        name: column.values.astype(np.float32) if isinstance(column, Vectors) else np.array(column)
+        name: column.values.astype(template.features[name]["dtype"] if template else np.float32)
+        if isinstance(column, Vectors)
+        else np.array(column)
         for name, column in columns.items()
     }
     places = np.arange(length)[:, None]
@@ -75,7 +79,8 @@ def convert(
         "video_frames": length,
         "stats": {name: schema.stats_of(each, length, is_video=name in videos) for name, each in summaries.items()},
     }
-    exported.more_stats.by_name |= {n: each for n, each in summaries.items() if n not in (schema.STATE, schema.ACTION)}
+    summed_anyway = () if template else (schema.STATE, schema.ACTION)
+    exported.more_stats.by_name |= {name: each for name, each in summaries.items() if name not in summed_anyway}
 
     codings = {key: remux.coding_of(Clip(video)) for key, (video, _, _) in videos.items()}
     features = {key: _feature(view, codings[key], fps, is_depth) for key, (_, view, is_depth) in videos.items()}
@@ -94,7 +99,7 @@ def convert(
     return Sample(exported.episode.ref.id, scratch.put_members(members), bucket)
 
 
-def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool) -> Pack:
+def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool, template: Template | None = None) -> Pack:
     members = [sample.members.members() for sample in samples]
     videos = [orjson.loads(held["videos"].read()) for held in members]
     features = {key: feature for key, (feature, _) in videos[0].items()}
@@ -113,7 +118,12 @@ def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool) ->
         for run in runs:
             files.append(f"{home}/{video_name(key, run.start)}")
             clips = [Clip(Path(members[index][key].path)) for index in run]
-            remux.join(folder / files[-1], clips, feature["info"]["video.fps"], max(videos[i][key][1] for i in run))
+            if stream := template and template.streams[key]:
+                remux.join(
+                    folder / files[-1], clips, feature["info"]["video.fps"], stream.delay, stream.ticks_per_frame
+                )
+            else:
+                remux.join(folder / files[-1], clips, feature["info"]["video.fps"], max(videos[i][key][1] for i in run))
     facts = {"home": home, "videos": features, "columns": orjson.loads(members[0]["columns"].read())}
     return Pack(files, [files[0]] * len(samples), facts)
 
