@@ -2,7 +2,9 @@
 
 import logging
 import re
+import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import lru_cache
 from importlib.resources import files
 from itertools import chain
@@ -17,7 +19,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from molmo_assets.browser import exports, recipes
-from molmo_assets.browser.episodes import Browsed, Connect
+from molmo_assets.browser.episodes import Browsed, Connect, previewed_episodes
 from molmo_assets.browser.filters import all_of
 from molmo_assets.browser.guard import Guard
 from molmo_assets.browser.scopes import NoCatalog, Scope, Scopes
@@ -43,6 +45,11 @@ class Routes:
     def __init__(self, home: Home, connect: Connect) -> None:
         self.home, self.connect, self.scopes, self.search = home, connect, Scopes(home), Search()
 
+    def warm_up(self) -> None:
+        """While the user is still opening the page. Whoever asks for the catalog is told what is wrong with it."""
+        with suppress(MolmoAssetsError, OSError):
+            self.scopes.scope()
+
     def static(self, request: Request) -> Response:
         if (file := _STATIC.get(request.path_params.get("name", "index.html"))) is None:
             return Response(status_code=404)
@@ -60,6 +67,8 @@ class Routes:
             pages = max(1, -(-overview["matching"] // PAGE_SIZE))
             page = min(max(1, _number(request, "page") or 1), pages)
             cards = index.cards(index.mask(clauses), sort, (page - 1) * PAGE_SIZE, PAGE_SIZE)
+            previewed = previewed_episodes(self.home)
+            cards = [card | {"hasFiles": card["downloaded"] or card["episode_id"] in previewed} for card in cards]
             facts = {"where": all_of(clauses), "isWords": any(each.is_words for each in clauses), "filmRate": RATE}
             paging = {"page": page, "pages": pages, "first": (page - 1) * PAGE_SIZE}
             return overview | facts | paging | {"columns": index.schema.names, "cards": cards}
@@ -78,7 +87,7 @@ class Routes:
         return {"row": browsed.held.row, "bytesToFetch": browsed.bytes_to_fetch}
 
     def fetch(self, request: Request) -> object:
-        self._browsed(request).fetch(self.connect)
+        self._browsed(request).fetch(self.connect, self._ask(request, lambda scope: scope.index))
         return {}
 
     def picture(self, request: Request) -> Response:
@@ -150,6 +159,7 @@ class Routes:
 
 def make_app(home: Home, connect: Connect) -> Starlette:
     own = Routes(home, connect)
+    threading.Thread(target=own.warm_up).start()
     decoders = lru_cache(lambda: anyio.CapacityLimiter(_DECODERS))  # It must be made inside the event loop.
 
     def route(path: str, answer: Callable[[Request], Any], method: str = "GET", *, decodes: bool = False) -> Route:

@@ -13,7 +13,7 @@ import av
 import numpy as np
 import simplejpeg
 
-from molmo_assets.browser.index import ROW
+from molmo_assets.browser.index import ROW, CatalogIndex
 from molmo_assets.browser.scopes import Scope
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, UsageError
@@ -21,6 +21,7 @@ from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.droid import rank_of
+from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub, HubFile
 from molmo_assets.io.hub.ranges import RemoteFile
@@ -38,7 +39,13 @@ Connect = Callable[[Home, str | None], AbstractContextManager[Hub | None]]
 PREVIEWS_KEPT = 20
 _CARD_SIDE = 448
 _FILM_FRAMES = 600
+_LISTING = "episodes.json"
 _fetching = threading.Lock()
+
+
+def previewed_episodes(home: Home) -> set[str]:
+    listings = filter(None, map(read_document, home.root.glob(f"previews/[!.]*/{_LISTING}")))
+    return {episode_id for listing in listings for episode_id in listing["episodes"]}
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,10 @@ class Browsed:
 
     @classmethod
     def find(cls, home: Home, scope: Scope, episode_id: str, row: int | None) -> "Browsed":
-        """`row` chooses among the sources that have this id."""
-        if not (rows := scope.index.copies(episode_id)):
+        """`row` chooses among the sources that have this id. In a bookmark, it may be another episode's by now."""
+        hinted, stores = row is not None and scope.index.row(row), {job.store.id: job.store.origin for job in scope.jobs}
+        is_enough = hinted and hinted["episode_id"] == episode_id and len(stores) == len(set(stores.values()))
+        if not (rows := [hinted] if hinted and is_enough else scope.index.rows_of(episode_id)):
             raise UsageError(f"The catalog has no episode {episode_id} now. Go back to the grid, and choose another.")
         copies = copies_of(rows, scope.jobs)
         return cls(home, next((each for each in copies if each.row[ROW] == row), copies[0]))
@@ -70,7 +79,7 @@ class Browsed:
         is_here = not self._remote or self._preview.is_dir() or self._stream()
         return None if is_here or not self._remote else self._remote[2].size
 
-    def fetch(self, connect: Connect) -> None:
+    def fetch(self, connect: Connect, index: CatalogIndex) -> None:
         """Into a folder of its own, so that no recipe's receipts, budget or exports change."""
         if not self._remote:
             raise UsageError("Only a package of MolmoBot's layout on the hub can be fetched alone. Run its recipe.")
@@ -90,6 +99,9 @@ class Browsed:
                 PREVIEWS_KEPT - 1 :
             ]:
                 shutil.rmtree(oldest)
+            place = [(f"is.{name}", self.held.row[name]) for name in ("source", "config", "split", "package")]
+            own = index.clauses([*place, ("in.part", f"{package.part}..{package.part + 1}")])
+            write_document(partial / _LISTING, {"episodes": list(index.ids(index.mask(own)))})
             partial.rename(self._preview)
 
     def picture(self) -> bytes | None:

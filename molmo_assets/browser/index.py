@@ -11,6 +11,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from molmo_assets.browser import overview
 from molmo_assets.browser.filters import Clause, Parameters, clauses_of, literal, quoted, require_column
@@ -72,21 +73,18 @@ class CatalogIndex:
     def cards(self, mask: Mask | None, sort: str, start: int, count: int) -> list[Record]:
         """`sort` is a column, with a minus to descend. By default, those that have pictures come first."""
         column = require_column(sort.removeprefix("-") or "downloaded", self.schema)
-        direction = "DESC" if sort.startswith("-") or not sort else "ASC"
-        with self._querying() as cursor:
-            if mask is not None:
-                cursor.register("matching", pa.table({ROW: np.flatnonzero(mask)}))
-            among = "" if mask is None else f"SEMI JOIN matching USING ({ROW})"
-            order = f"ORDER BY {quoted(column)} {direction} NULLS LAST, {ROW} LIMIT {count} OFFSET {start}"
-            rows = [row for (row,) in cursor.execute(f"SELECT {ROW} FROM episodes {among} {order}").fetchall()]
+        rows = self._sorted_rows(mask, sort, start, count) if sort else self._usual_rows(mask)[start:][:count].tolist()
         wanted = ", ".join(map(quoted, dict.fromkeys([ROW, *_ON_A_CARD, column])))
-        found = self.records(f"SELECT {wanted} FROM episodes WHERE {ROW} IN ({', '.join(map(str, rows or [-1]))})")
+        found = self._records(f"SELECT {wanted} FROM episodes WHERE {ROW} IN ({', '.join(map(str, rows or [-1]))})")
         return sorted(found, key=lambda card: rows.index(card[ROW]))
 
-    def copies(self, episode_id: str) -> list[Record]:
+    def row(self, number: int) -> Record | None:
+        return next(iter(self._records(f"SELECT * FROM episodes WHERE {ROW} = {number}")), None)
+
+    def rows_of(self, episode_id: str) -> list[Record]:
         """Several sources can each have an episode of that id."""
-        found = self.records(f"SELECT {ROW} FROM episodes WHERE episode_id = {literal(episode_id)} ORDER BY 1")
-        return [row for each in found for row in self.records(f"SELECT * FROM episodes WHERE {ROW} = {each[ROW]}")]
+        numbers = np.flatnonzero(self._matching(f"episode_id = {literal(episode_id)}"))
+        return list(filter(None, map(self.row, numbers)))
 
     def ids(self, mask: Mask | None) -> Iterator[str]:
         with self._querying() as cursor:
@@ -104,7 +102,21 @@ class CatalogIndex:
             counted = f"SELECT kind, name, count(*) FROM ({every}) WHERE name <> '' GROUP BY ALL ORDER BY 1, 3 DESC, 2"
             return cursor.execute(counted).fetchall()
 
-    def records(self, sql: str) -> list[Record]:
+    def _usual_rows(self, mask: Mask | None) -> NDArray[np.intp]:
+        facet = self.facets.get("downloaded")
+        is_first = facet.codes == facet.values.index("true") if facet else np.zeros(0, bool)
+        return np.concatenate([np.flatnonzero(each if mask is None else each & mask) for each in (is_first, ~is_first)])
+
+    def _sorted_rows(self, mask: Mask | None, sort: str, start: int, count: int) -> list[int]:
+        order = f"{quoted(sort.removeprefix('-'))} {'DESC' if sort.startswith('-') else 'ASC'} NULLS LAST, {ROW}"
+        with self._querying() as cursor:
+            if mask is not None:
+                cursor.register("matching", pa.table({ROW: np.flatnonzero(mask)}))
+            among = "" if mask is None else f"SEMI JOIN matching USING ({ROW})"
+            cursor.execute(f"SELECT {ROW} FROM episodes {among} ORDER BY {order} LIMIT {count} OFFSET {start}")
+            return [row for (row,) in cursor.fetchall()]
+
+    def _records(self, sql: str) -> list[Record]:
         with self._querying() as cursor:
             names = [column[0] for column in cursor.execute(sql).description]
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]

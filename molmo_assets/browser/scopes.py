@@ -37,13 +37,13 @@ class Scope:
 class Scopes:
     def __init__(self, home: Home) -> None:
         self.home = home
-        self._lock = threading.RLock()
+        self._lock, self._jobs_lock = threading.Lock(), threading.Lock()
         self._jobs: tuple[object, list[Job]] = None, []
         self._open: dict[tuple[str, str], tuple[object, Scope]] = {}
 
     def jobs(self) -> list[Job]:
         files = [*self.home.recipes.glob("*.y*ml"), *self.home.state.glob("recipes/*/snapshot.json")]
-        with self._lock:
+        with self._jobs_lock:
             if (stamp := _stamp(files)) != self._jobs[0]:
                 found = (Job.find(self.home, recipe) for recipe in registered_recipes(self.home).recipes)
                 self._jobs = stamp, list(filter(None, found))

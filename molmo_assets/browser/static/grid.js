@@ -57,7 +57,7 @@ export function showCards(cards, filmRate) {
 
 function cardOf(card, filmRate, options) {
   const sort = address().get("sort")?.replace(/^-/, "");
-  const absent = h("span.absent", null, card.downloaded ? "" : "Not downloaded");
+  const absent = h("span.absent", null, card.hasFiles ? "" : "Not downloaded");
   const frame = h("div.frame", null, absent);
   const facts = [card.robot, card.steps !== null && `${card.steps} steps`, card.success === false && "task failed"];
   const link = h(
@@ -75,7 +75,7 @@ function cardOf(card, filmRate, options) {
   element.loadPicture = async () => {
     const src = await media("/picture", card, options).catch(() => null);
     if (src) fill(frame, h("img", { src, alt: "" }));
-    else if (card.downloaded) absent.textContent = "No picture on disk";
+    else if (card.hasFiles) absent.textContent = "No picture on disk";
   };
   const play = async () => {
     film ??= await media("/film", card, newFilm()).catch(() => null);
@@ -92,6 +92,6 @@ function cardOf(card, filmRate, options) {
     clearTimeout(timer);
     frame.querySelector("video")?.remove();
   };
-  watcher.observe(element);
+  if (card.hasFiles) watcher.observe(element);
   return element;
 }

@@ -34,8 +34,12 @@ async function render() {
   if (!now.has("episode")) closeViewer();
   if (listed.key !== episodesAt) listed = { key: episodesAt, done: showListing() };
   await listed.done;
-  const renewCard = (id) => document.querySelector(`[data-episode="${CSS.escape(id)}"]`)?.loadPicture();
-  if (now.has("episode") && String(now) === String(address())) showEpisode(listing, listingAt, renewCard);
+  if (now.has("episode") && String(now) === String(address())) showEpisode(listing, listingAt, renew);
+}
+
+function renew() {
+  listed.key = null;
+  render();
 }
 
 async function showListing() {

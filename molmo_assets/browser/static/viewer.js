@@ -60,7 +60,7 @@ function pageIn(path, parameters) {
   return holder;
 }
 
-// `listing` is the page of the grid that lies under it. `onFetched` renews the episode's card.
+// `listing` is the page of the grid that lies under it.
 export async function showEpisode(listing, listingAt, onFetched) {
   const options = latest();
   const name = [...scope(), ...only("episode", "row")];
@@ -81,8 +81,7 @@ export async function showEpisode(listing, listingAt, onFetched) {
   Object.assign(keys, { i: () => tick(id, "+"), o: () => tick(id, "-") });
   try {
     const { row, bytesToFetch } = await ask("episode", name, options);
-    const again = () => (onFetched(id), address().get("episode") === id && showEpisode(listing, listingAt, onFetched));
-    fill(body, bytesToFetch === null ? pageIn("/episode", name) : offer(row, bytesToFetch, name, again), numbersOf(row));
+    fill(body, bytesToFetch === null ? pageIn("/episode", name) : offer(row, bytesToFetch, name, onFetched), numbersOf(row));
   } catch (error) {
     if (!isCancelled(error)) fill(body, notice(error.message, "bad"));
   }
