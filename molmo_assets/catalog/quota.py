@@ -1,7 +1,7 @@
 """Takes N episodes from a fixed order, spread over houses. A larger N takes the same ones, and more."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 _T = TypeVar("_T")
@@ -29,3 +29,9 @@ class Quota(Generic[_T]):
 
     def taken(self) -> list[_T]:
         return [episode for each in self._rounds for episode in each][: self._count]
+
+
+def in_equal_shares(queues: Sequence[Sequence[_T]], count: int) -> list[_T]:
+    """The queues take turns, and one that has run out leaves its turn to the others."""
+    turns = sorted((place, number) for number, queue in enumerate(queues) for place in range(min(len(queue), count)))
+    return [queues[number][place] for place, number in turns[:count]]

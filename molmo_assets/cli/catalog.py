@@ -102,7 +102,7 @@ def _print_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
 
 
 def _show_plan(outlook: dict[str, Any], *, select: "Select") -> None:
-    has_quota = bool(select.episodes)
+    has_quota = bool(select.episodes) and not select.balance
     commit = f" at {outlook['commit'][:10]}" if outlook["commit"] else ""
     show(f"{outlook['recipe']} ({outlook['source']}{commit})")
     if outlook["packages_to_scout"]:
@@ -123,6 +123,8 @@ def _show_plan(outlook: dict[str, Any], *, select: "Select") -> None:
     if outlook["episodes_known"]:
         failed = "" if (share := outlook["failed_share"]) is None else f", {share:.0%} of which failed their task"
         show(f"  episodes  {outlook['episodes_known']:,} known to be chosen{failed}")
+        if select.holdout:
+            show(f"  held out  {outlook['held_out']:,} of those, as far as they are scouted")
     if outlook["left_out"]:
         show(f"  left out  {', '.join(f'{count:,} by {why}' for why, count in outlook['left_out'].items())}")
     show(

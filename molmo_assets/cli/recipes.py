@@ -168,6 +168,8 @@ def _show_status(standing: dict[str, Any]) -> None:
         episodes = f"{standing['chosen']:,} chosen; their packages hold {episodes}"
     stages = ", ".join(f"{stage} {done}/{standing['shards']}" for stage, done in standing["stages"].items())
     show(f"  shards    {stages}", f"  episodes  {episodes}")
+    if standing["held_out"] is not None:
+        show(f"  held out  {counted(standing['held_out'], 'episode')}")
     for part, own in groupby(map(Path, standing["trainer_folders"]), lambda split: split.parent):
         show(f"  MolmoBot  {part} ({', '.join(split.name for split in own)})")
     show(*(f"  train     {command}" for command in standing["trainer_commands"] if not standing["exports"]))

@@ -21,7 +21,7 @@ from molmo_assets.io.home import Home
 from molmo_assets.pipeline import planning as plan
 from molmo_assets.pipeline.exporting.publish import publishing_lock, verify_splits
 from molmo_assets.pipeline.exporting.standing import Standing, standing_of
-from molmo_assets.pipeline.inspecting import audits
+from molmo_assets.pipeline.inspecting import audits, leaks
 from molmo_assets.pipeline.rejections import why_nothing_is_kept
 from molmo_assets.pipeline.running import why_blocked
 from molmo_assets.pipeline.table import CATALOG, DOWNLOAD, INDEX, VALIDATION
@@ -30,7 +30,10 @@ from molmo_assets.recipe.settings import Export, Recipe
 
 _PROBLEMS_SHOWN = 20
 _NOT_RUN = "the recipe has not been run with its present source."
-UP_TO_DATE, VERIFY = "up_to_date", "verify"
+UP_TO_DATE, VERIFY, HOLDOUT = "up_to_date", "verify", "holdout"
+_ABOUT_HOLDOUT = (
+    "No value that select.holdout holds out occurs in the split train. If one does, do not train: run the recipe."
+)
 _CHECKS = {
     "downloaded": {
         "package_count": "Every chosen package of the manifest was unpacked. If not, materialize this shard again."
@@ -66,6 +69,10 @@ def specs_of(key: dg.AssetKey, partitions: dg.DynamicPartitionsDefinition | None
         )
         for name, about in _CHECKS.get(key.path[-1], {}).items()
     ]
+
+
+def _of_holdout(recipe: Recipe) -> dict[str, str]:
+    return {HOLDOUT: _ABOUT_HOLDOUT} if recipe.select.holdout else {}
 
 
 def results_of(stage: Stage, job: Job, shard: Shard | None, receipt: Receipt) -> list[dg.AssetCheckResult]:
@@ -121,7 +128,10 @@ def export_checks(
 
     @dg.multi_asset_check(
         name=f"{key.to_python_identifier()}_{VERIFY}",
-        specs=[dg.AssetCheckSpec(name, asset=key, description=about) for name, about in _OF_EXPORTS.items()],
+        specs=[
+            dg.AssetCheckSpec(name, asset=key, description=about)
+            for name, about in (_OF_EXPORTS | _of_holdout(recipe)).items()
+        ],
         required_resource_keys={keys.executor},
         can_subset=True,
     )
@@ -134,6 +144,8 @@ def export_checks(
             yield (
                 _verified(job, export, executor, progress, in_full=in_full) if job else _result([_NOT_RUN], name=VERIFY)
             )
+        if HOLDOUT in asked:
+            yield _result(leaks.held_out_in_export(job, export) if job else [_NOT_RUN], name=HOLDOUT)
         if UP_TO_DATE in asked:
             why_not = standing_of(job, export).why_not if job else _NOT_RUN
             yield _result([why_not] if why_not else [], dg.AssetCheckSeverity.WARN, name=UP_TO_DATE)
@@ -146,7 +158,7 @@ def _verified(
 ) -> dg.AssetCheckResult:
     try:
         with publishing_lock(job, export):
-            folders = {shard.split: job.paths.export_folder(export, shard.split) for shard in job.shards}
+            folders = {split: job.paths.export_folder(export, split) for split in job.export_splits(*job.shards)}
             splits = [split for split, folder in sorted(folders.items()) if _has_been_published(folder)]
             report = verify_splits(job, export, splits, executor, progress, in_full=in_full)
             standing = standing_of(job, export)

@@ -68,6 +68,12 @@ class Fingerprints:
         return [digest_of_list(self.recipe.select.from_)] if self.recipe.select.from_ else []
 
     @property
+    def holdout(self) -> list[object]:
+        """Likewise for `select.holdout`."""
+        select = self.recipe.select
+        return [(select.holdout.by, select.holdout.share, select.seed)] if select.holdout else []
+
+    @property
     def catalog(self) -> list[object]:
         """What the recipe adds to an episode's row. It adds nothing to a fingerprint while there is none."""
         return [*self.robot_name, *self.columns.items()]

@@ -21,7 +21,7 @@ from molmo_assets.io.home import Home
 from molmo_assets.recipe.settings import Recipe, TrustedMasks
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.sources.molmobot.download_log import DownloadLog
-from molmo_assets.sources.packages import split_folder
+from molmo_assets.sources.packages import HELDOUT, split_folder
 
 if TYPE_CHECKING:
     from molmo_assets.sources.base import Source
@@ -109,7 +109,12 @@ class Job:
     def selection_wanted(self) -> str:
         """The fingerprint of all that can change which episodes the asset `selection` takes."""
         shards = [(shard.key, shard.content, shard.rows) for shard in self.listed]
-        settings = self.recipe.select.changed(), self.fingerprints.validation, self.commercial, self.store.id
+        settings = (
+            self.recipe.select.changed(leave_out=("holdout",)),
+            self.fingerprints.validation,
+            self.commercial,
+            self.store.id,
+        )
         more = *self.fingerprints.catalog, *["depth"] * self.recipe.exports_depth, *self.fingerprints.episode_list
         return fingerprint(*settings, shards, *more)
 
@@ -136,8 +141,17 @@ class Job:
 
     @property
     def scouts_picks(self) -> bool:
-        """A list's packages are scouted only if the recipe needs to know more of their episodes than the ids."""
-        return bool(self.recipe.select.from_ and self.recipe.columns)
+        """Whether the recipe needs to know more of the picked episodes than `selection` had to."""
+        select = self.recipe.select
+        return select.has_picks and bool(select.holdout or (select.from_ and self.recipe.columns))
+
+    def holds_out_of(self, shard: Shard) -> bool:
+        """Other splits stay as the source has them, so that scores on them can be compared."""
+        return self.recipe.select.holdout is not None and shard.split == "train"
+
+    def export_splits(self, *shards: Shard) -> list[str]:
+        """Those that the shards' episodes can go to."""
+        return sorted({shard.split for shard in shards}) + [HELDOUT] * any(map(self.holds_out_of, shards))
 
     @property
     def prepares_trainer(self) -> bool:

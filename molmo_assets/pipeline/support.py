@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
+
 from molmo_assets.catalog.columns import column_fields
+from molmo_assets.catalog.tables import EPISODES
 from molmo_assets.compute.cluster import compute_problems
-from molmo_assets.core.errors import UsageError
+from molmo_assets.core.errors import UsageError, suggest
 from molmo_assets.core.plugins import load_plugin
 from molmo_assets.core.user_code import UserCode
 from molmo_assets.formats.registry import load_format
 from molmo_assets.recipe.episode_list import read_episode_list
 from molmo_assets.recipe.settings import Export, Recipe, SourceSettings
 from molmo_assets.sources.base import load_source
+from molmo_assets.sources.packages import HELDOUT
 
 
 def require_support(recipe: Recipe) -> None:
@@ -24,6 +28,8 @@ def require_support(recipe: Recipe) -> None:
 def _problems(recipe: Recipe) -> Iterator[str]:
     if recipe.select.commercial_only and recipe.source.folder:
         yield "select.commercial_only: the list of commercial episodes is in the repo. Use `source.repo`."
+    if recipe.select.holdout and ("train" not in recipe.source.splits or HELDOUT in recipe.source.splits):
+        yield f"select.holdout: it moves episodes from train to {HELDOUT}. `source.splits` needs train, not {HELDOUT}."
     yield from compute_problems(recipe.compute)
     uses = {f"transforms[{index}]": use for index, use in enumerate(recipe.transforms)}
     for key, use in (uses | {f"columns.{name}": use for name, use in recipe.columns.items()}).items():
@@ -55,10 +61,26 @@ def _require_a_function(code: UserCode) -> None:
 
 def _require_a_filter(recipe: Recipe) -> None:
     fields = column_fields({name: use.code(recipe.code_folder) for name, use in recipe.columns.items()})
+    for key, name in recipe.select.grouping_columns.items():
+        _require_a_grouping_column(key, name, [*EPISODES, *fields])
     if recipe.select.where is not None:
         from molmo_assets.catalog.sql import Filter
 
         Filter(recipe.select.where, fields)
+
+
+def _require_a_grouping_column(key: str, name: str, fields: list[pa.Field]) -> None:
+    from molmo_assets.catalog.sql import AS_IF_CHOSEN
+
+    kinds = {each.name: each.type for each in fields if each.name not in AS_IF_CHOSEN}
+    usable = [each for each, kind in kinds.items() if kind in (pa.string(), pa.int64(), pa.bool_())]
+    if name in kinds and name not in usable:
+        raise UsageError(
+            f"{key}: {name} holds {'fractions' if kinds[name] == pa.float64() else 'lists'}, which make no groups. "
+            "Use a column of text, whole numbers or booleans; `columns` can compute one."
+        )
+    if name not in usable:
+        raise UsageError(f"{key}: scouting knows no column '{name[:70]}'. {suggest(name, usable)}")
 
 
 def _require_a_fitting_source(recipe: Recipe) -> None:

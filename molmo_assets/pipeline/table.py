@@ -25,13 +25,20 @@ def _choosing(basis: Basis) -> tuple[object, ...]:
         return manifest, (job.picks or {}).get(shard.key)
     is_distrusted = job.paths.full_scan_mark(shard).exists()
     if job.scouts_picks:
-        return manifest, (job.picks or {}).get(shard.key), is_distrusted, *job.fingerprints.catalog
+        return (
+            manifest,
+            (job.picks or {}).get(shard.key),
+            is_distrusted,
+            *job.fingerprints.catalog,
+            *job.fingerprints.holdout,
+        )
     return manifest, (
         job.recipe.select.where,
         job.commercial,
         job.fingerprints.validation,
         is_distrusted,
         *job.fingerprints.catalog,
+        *job.fingerprints.holdout,
     )
 
 

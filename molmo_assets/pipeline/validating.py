@@ -13,7 +13,7 @@ from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.parquet import write_rows
 from molmo_assets.pipeline.fetching.fetch import Context, fetch_once_more, recordings_of
-from molmo_assets.pipeline.fetching.listing import chosen_episodes, chosen_packages
+from molmo_assets.pipeline.fetching.listing import chosen_episodes, chosen_packages, held_out_episodes
 from molmo_assets.pipeline.planning import shard_steps, verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.running import run_stage
@@ -148,7 +148,8 @@ def judged_episodes(job: Job, shard: Shard) -> list[Row]:
         chosen_episodes(job, shard),
     )
     marked = (
-        row | {"chosen": chosen is None or row["episode_id"] in chosen} for row in with_export_split(rows).to_pylist()
+        row | {"chosen": chosen is None or row["episode_id"] in chosen}
+        for row in with_export_split(rows, held_out_episodes(job, shard)).to_pylist()
     )
     return [row | {"used": row["valid"] and row["chosen"]} for row in marked]
 

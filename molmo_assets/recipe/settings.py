@@ -111,6 +111,11 @@ class SourceSettings(Settings):
         return self
 
 
+class Holdout(Settings):
+    by: Choice[StrictStr]
+    share: Annotated[float, Field(strict=True, gt=0, lt=1)] = 0.1
+
+
 class Select(Settings):
     where: StrictStr | None = None
     episodes: Count | None = None
@@ -118,23 +123,33 @@ class Select(Settings):
     per_house: Count = 2
     commercial_only: StrictBool = False
     from_: Path | None = Field(default=None, alias="from")
+    balance: Choice[StrictStr] | None = None
+    holdout: Holdout | None = None
 
     @property
     def is_used(self) -> bool:
-        return self.where is not None or self.has_picks or self.commercial_only
+        return self.where is not None or self.has_picks or self.commercial_only or self.holdout is not None
 
     @property
     def has_picks(self) -> bool:
         """Whether the asset `selection` chooses, from all shards at once."""
         return self.episodes is not None or self.from_ is not None
 
+    @property
+    def grouping_columns(self) -> dict[str, str]:
+        """By the key that names it."""
+        named = {"select.balance": self.balance, "select.holdout.by": self.holdout.by if self.holdout else None}
+        return {key: column for key, column in named.items() if column is not None}
+
     def changed(self, *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
         return {key.rstrip("_"): value for key, value in super().changed(leave_out=leave_out).items()}
 
     @model_validator(mode="after")
     def _keys_go_together(self) -> Self:
-        for key in self.changed(leave_out=("from_", "seed")) if self.from_ else ():
+        for key in self.changed(leave_out=("from_", "seed", "holdout")) if self.from_ else ():
             raise ValueError(f"`from` names the episodes, so `{key}` would not be followed. Remove one of the two.")
+        if self.balance is not None and self.episodes is None:
+            raise ValueError("`balance` shares out `episodes`, which is not given. Add it.")
         return self
 
 

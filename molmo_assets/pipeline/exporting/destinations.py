@@ -14,13 +14,14 @@ from molmo_assets.pipeline.exporting.hub_upload import HubRepo, repo_named_by
 from molmo_assets.pipeline.exporting.mirror import owner_of
 from molmo_assets.pipeline.exporting.owned_files import owned_splits
 from molmo_assets.recipe.settings import Export, Recipe
+from molmo_assets.sources.packages import HELDOUT
 
 
 def require_destinations(recipe: Recipe) -> None:
     """Fails within seconds if an upload cannot work."""
     for export in (export for export in recipe.exports if export.to):
         if repo_named_by(export.to or ""):
-            for split in recipe.source.splits:
+            for split in (*recipe.source.splits, *[HELDOUT] * bool(recipe.select.holdout)):
                 _repo(recipe, export, split).require_access()
         elif "private" in export.model_fields_set:
             raise UsageError(
@@ -56,7 +57,7 @@ def mirror(
             repo.upload(folder, progress) if repo else upload.upload_export(folder, place, progress, recipe=recipe.name)
         )
         counts.update({name: sent[name] for name in ("files_uploaded", "bytes_uploaded")})
-    kept = {shard.split for shard in job.listed}
+    kept = set(job.export_splits(*job.listed))
     if not is_on_hub:
         if (export.to or "").startswith("hf://"):
             warnings.append(

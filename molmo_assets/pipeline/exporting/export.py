@@ -1,7 +1,7 @@
 """`<export>_shards`: one shard's valid episodes, as files of an export."""
 
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,15 +14,15 @@ from molmo_assets.core.digests import Checksum, fingerprint
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, Reason, UsageError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
-from molmo_assets.core.stats import Summaries
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.base import Sample
-from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
+from molmo_assets.formats.grouping import refuse_mixture
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting.owned_files import file_stem, files_lock, note_owned, place_of, scratch_folder
+from molmo_assets.pipeline.exporting.results import ShardResult, result_file
 from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, Packing, convert_episode, pack_samples
 from molmo_assets.pipeline.fetching.listing import chosen_runs
 from molmo_assets.pipeline.planning import shard_steps
@@ -64,9 +64,9 @@ def export_shard(
                 others = _sharing_a_decode(job, shard, export, shared_decode)
                 _convert([own, *others], executor, progress)
                 shared_decode.converted |= {other.step: other for other in others}
-            staged = own.pack(executor, progress)
+            own.pack(executor, progress)
             until_recorded.enter_context(files_lock(job, export))
-            return own.place(staged)
+            return own.place()
         finally:
             own.clean_up()
 
@@ -114,28 +114,20 @@ def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Pr
         progress.advance()
 
 
-@dataclass
-class _Group:
-    kinds: dict[EpisodeSchema, None] = field(default_factory=dict)
-    stats: Summaries = field(default_factory=Summaries)
-    buckets: dict[str, list[tuple[str, Sample]]] = field(default_factory=lambda: defaultdict(list))
-    """Each sample with its episode's id."""
-    packs: list[dict[str, Any]] = field(default_factory=list)
-
-
 class _ShardExport:
     def __init__(self, job: Job, shard: Shard, export: Export, step: Step) -> None:
         self.job, self.shard, self.export, self.step = job, shard, export, step
         self.name, self.scratch = file_stem(shard), scratch_folder(job, export, shard)
         self.folder = job.paths.export_folder(export, shard.split)
-        self.groups: dict[str, _Group] = defaultdict(_Group)
-        self.episodes: dict[str, dict[str, Any]] = {}
-        self.skipped: list[dict[str, str]] = []
-        self.dropped_fields: set[str] = set()
+        self.results = defaultdict(ShardResult, {shard.split: ShardResult()})
         self.error: MolmoAssetsError | None = None
         in_order = (each for run in chosen_runs(job, shard) for each in (*run, None))
         self.places = {episode_id: place for place, episode_id in enumerate(in_order) if episode_id}
         """Where `select.from` gives an order. The numbers have a gap between two runs."""
+
+    @property
+    def skipped(self) -> list[dict[str, str]]:
+        return [each for result in self.results.values() for each in result.skipped]
 
     @property
     def unfit(self) -> list[dict[str, str]]:
@@ -146,28 +138,28 @@ class _ShardExport:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def add(self, row: dict[str, Any], result: Converted | MolmoAssetsError) -> None:
-        episode_id = row["episode_id"]
+        episode_id, split = row["episode_id"], self.results[row["export_split"]]
         if self.export.depth and row["depth_fault"]:
             result = BadEpisode(Reason.DEPTH_INVALID, row["depth_fault"])
         if isinstance(result, BadEpisode):
             detail = self.job.source.recording(row).about(row["traj"], result.sentence)
             if result.reason == Reason.WORKER_KILLED:
                 raise MolmoAssetsError(detail)
-            self.skipped.append({"episode_id": episode_id, "reason": result.reason.value, "detail": detail})
+            split.skipped.append({"episode_id": episode_id, "reason": result.reason.value, "detail": detail})
             return
         if isinstance(result, MolmoAssetsError):
             raise result
-        group = self.groups[result.group]
+        group = split.groups[result.group]
         if result.kind not in group.kinds:
             group.kinds[result.kind] = None
             refuse_mixture(
                 group.kinds, self.export.name, self.export.group_by, one_fps=load_format(self.export).one_fps
             )
         group.stats.merge(result.stats)
-        self.dropped_fields |= result.dropped_fields
+        split.dropped_fields |= result.dropped_fields
         for sample in result.samples:
             group.buckets[sample.bucket].append((episode_id, sample))
-        self.episodes[episode_id] = (
+        split.episodes[episode_id] = (
             row
             | result.lengths
             | {
@@ -177,36 +169,34 @@ class _ShardExport:
             }
         )
 
-    def pack(self, executor: Executor, progress: Progress) -> dict[str, tuple[Path, Checksum]]:
-        """By final name, where each file waits."""
+    def pack(self, executor: Executor, progress: Progress) -> None:
         self._raise_any_error()
         size = self.export.samples_per_file
         batches = [
-            (name, samples[start : start + size])
-            for name, group in self.groups.items()
+            (split, name, samples[start : start + size])
+            for split in self.results.values()
+            for name, group in split.groups.items()
             for bucket in group.buckets.values()
             for samples in self._runs_in(bucket)
             for start in range(0, len(samples), size)
         ]
         tasks = [
             Packing(self.export, [sample for _, sample in batch], f"{self.name}-{n:04d}", self.scratch / f"pack-{n}")
-            for n, (_, batch) in enumerate(batches)
+            for n, (*_, batch) in enumerate(batches)
         ]
         progress.begin(f"pack {self.export.name}", len(tasks), "files")
-        staged: dict[str, tuple[Path, Checksum]] = {}
-        for (name, batch), result in zip(batches, executor.map(pack_samples, tasks), strict=True):
+        for (split, name, batch), result in zip(batches, executor.map(pack_samples, tasks), strict=True):
             if isinstance(result, TaskFailure):
                 raise MolmoAssetsError(f"{self.folder}: packing crashed twice ({result.cause}). Run again.")
-            staged |= {str(PurePosixPath(name, path)): file for path, file in result.files.items()}
+            split.staged |= {str(PurePosixPath(name, path)): file for path, file in result.files.items()}
             samples = [
                 sample.facts | {"key": sample.key, "episode_id": episode_id, "file": home}
                 for (episode_id, sample), home in zip(batch, result.pack.sample_files, strict=True)
             ]
-            self.groups[name].packs.append(
+            split.groups[name].packs.append(
                 {"bucket": batch[0][1].bucket, "facts": result.pack.facts, "samples": samples}
             )
             progress.advance()
-        return staged
 
     def _runs_in(self, samples: list[tuple[str, Sample]]) -> Iterator[list[tuple[str, Sample]]]:
         """A pack's episodes are numbered in a row, so none may span a gap in the order."""
@@ -217,7 +207,8 @@ class _ShardExport:
     def _raise_any_error(self) -> None:
         if self.error:
             raise self.error
-        if self.unfit and not self.episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
+        has_episodes = any(result.episodes for result in self.results.values())
+        if self.unfit and not has_episodes and not fits_some_shard(self.job, self.export.shards_asset, "episodes"):
             is_wrong = any(each["reason"] == Reason.ACTIONS_WRONG for each in self.skipped)
             earlier = (
                 f"\nIf {self.folder} was exported with this `action`, it holds those wrong numbers: do not train on it."
@@ -228,32 +219,18 @@ class _ShardExport:
                 f"{earlier * (is_wrong and (self.folder / EXPORT_FILE).exists())}"
             )
 
-    def place(self, staged: dict[str, tuple[Path, Checksum]]) -> Outcome:
-        note_owned(self.job, self.export, self.shard.split, staged, self.shard)
-        places = {name: place_of(self.job, self.export, self.shard.split, name) for name in staged}
-        for name, (path, _) in staged.items():
-            places[name].parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, places[name])
-        groups = {
-            name: {"kinds": list(group.kinds), "stats": group.stats.stored(), "packs": group.packs}
-            for name, group in self.groups.items()
-        }
-        files = {name: checksum for name, (_, checksum) in staged.items()}
-        result, left_out = (
-            self.step.file("result.json"),
-            {"skipped": self.skipped, "losses": sorted(self.dropped_fields)},
-        )
-        write_document(result, {"groups": groups, "episodes": self.episodes, "files": files} | left_out)
-        counts = {
-            "episodes": len(self.episodes),
-            "samples": sum(len(pack["samples"]) for group in self.groups.values() for pack in group.packs),
-            "skipped": len(self.skipped),
-            "files": len(files),
-            "bytes": sum(checksum["bytes"] for checksum in files.values()),
-        }
+    def place(self) -> Outcome:
+        counts, outputs, files = Counter[str](), dict[Path, Stamp](), dict[str, Checksum]()
+        for split, result in self.results.items():
+            note_owned(self.job, self.export, split, result.staged, self.shard)
+            for name, (path, checksum) in result.staged.items():
+                (place := place_of(self.job, self.export, split, name)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, place)
+                outputs[place] = Stamp(checksum["bytes"], place.stat().st_mtime_ns, checksum["sha256"])
+                files[name] = checksum
+            write_document(file := result_file(self.step, self.shard, split), result.stored())
+            outputs |= by_content(file)
+            counts.update(result.counts())
         warnings = [f"Export '{self.export.name}' left out {each['detail']}" for each in self.unfit[:_WARNINGS_SHOWN]]
-        outputs = by_content(result)
-        for name, checksum in files.items():
-            path = places[name]
-            outputs[path] = Stamp(checksum["bytes"], path.stat().st_mtime_ns, checksum["sha256"])
-        return Outcome(counts, outputs, {"content": fingerprint(files)}, warnings)
+        splits = {"splits": list(self.results)} if len(self.results) > 1 else {}
+        return Outcome(dict(counts), outputs, {"content": fingerprint(files), **splits}, warnings)

@@ -13,7 +13,7 @@ from molmo_assets.engine.job import Job
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.parquet import read_table
-from molmo_assets.pipeline.exporting.publication import results_of
+from molmo_assets.pipeline.exporting.results import results_of
 from molmo_assets.pipeline.planning import ShardPlan
 from molmo_assets.recipe.settings import Export
 
@@ -28,12 +28,12 @@ def require_no_loss(job: Job, export: Export, shards: Sequence[ShardPlan]) -> No
     if not awaited:
         return
     has_gained, was_complete = False, True
-    for split in sorted({each.shard.split for each in shards}):
+    for split in job.export_splits(*(each.shard for each in shards)):
         folder = job.paths.export_folder(export, split)
-        ready = [each for each in shards if each.shard.split == split and export.shards_asset in each.done]
-        now, earlier = pa.chunked_array(_ids_by_shard(export, ready), pa.string()), _published_ids(folder)
+        ready = [each for each in shards if split in job.export_splits(each.shard) and export.shards_asset in each.done]
+        now, earlier = pa.chunked_array(_ids_by_shard(export, split, ready), pa.string()), _published_ids(folder)
         loses = earlier is None or pc.all(pc.is_in(earlier, now.combine_chunks())).as_py() is False
-        if loses and any(shard.split == split for shard in awaited):
+        if loses and split in job.export_splits(*awaited):
             raise _waiting(folder, len(awaited), "publishing now would drop episodes that it holds")
         has_gained |= loses or len(now) > len(earlier or ())
         if (folder / EXPORT_FILE).exists() or ready:
@@ -46,8 +46,8 @@ def _waiting(folder: Path, awaited: int, why: str) -> Waiting:
     return Waiting(f"{folder} stays as it was until {awaited:,} more of its shards are ready: {why}.")
 
 
-def _ids_by_shard(export: Export, ready: Sequence[ShardPlan]) -> Iterator[pa.Array]:
-    return (pa.array(list(result["episodes"]), pa.string()) for result in results_of(export, ready))
+def _ids_by_shard(export: Export, split: str, ready: Sequence[ShardPlan]) -> Iterator[pa.Array]:
+    return (pa.array(list(result["episodes"]), pa.string()) for result in results_of(export, split, ready))
 
 
 def _published_ids(folder: Path) -> pa.ChunkedArray | None:

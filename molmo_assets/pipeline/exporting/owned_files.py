@@ -19,6 +19,7 @@ from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.files import remove_abandoned_partials
+from molmo_assets.pipeline.exporting.results import result_files
 from molmo_assets.pipeline.exporting.standing import is_inside, listed_files, strays_in
 from molmo_assets.pipeline.planning import plan_shard
 from molmo_assets.recipe.settings import Export
@@ -75,7 +76,7 @@ def adopt_published_files(job: Job, export: Export) -> None:
         document, split = read_document(folder / EXPORT_FILE) or {}, folder.name
         is_ours = (document.get("name"), document.get("split")) == (export.name, split)
         is_ours |= not document and (folder / EPISODES_FILE).exists()
-        if not is_ours and all(shard.split != split for shard in job.listed):
+        if not is_ours and split not in job.export_splits(*job.listed):
             continue
         retired = (
             path.parent.parent / path.name for below in ("", "*/") for path in folder.glob(f"{below}{RETIRED_FOLDER}/*")
@@ -136,12 +137,11 @@ def _records(job: Job, export: Export, split: str) -> dict[Path, dict[str, Any]]
 def _wanted_files(job: Job, export: Export, split: str) -> tuple[set[str], list[Shard]]:
     """With those of shards that are converted but not yet published; and the shards that are still to convert."""
     wanted, due = listed_files(job.paths.export_folder(export, split)), []
-    for shard in (shard for shard in job.shards if shard.split == split):
+    for shard in (shard for shard in job.shards if split in job.export_splits(shard)):
         planned = plan_shard(job, shard, check_files=False)
         if export.shards_asset in planned.done:
-            wanted.update(
-                (read_document(planned.steps[export.shards_asset].file("result.json")) or {}).get("files", ())
-            )
+            for file in result_files(export, split, [planned]):
+                wanted.update((read_document(file) or {}).get("files", ()))
         else:
             due.append(shard)
     return wanted, due

@@ -26,23 +26,15 @@ from molmo_assets.formats.description import (
 )
 from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
 from molmo_assets.formats.registry import format_version, load_format
-from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.parquet import table_writer
 from molmo_assets.pipeline.exporting.owned_files import note_owned, place_of
+from molmo_assets.pipeline.exporting.results import results_of
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan
 from molmo_assets.recipe.episode_list import read_episode_list
 from molmo_assets.recipe.settings import Export
 from molmo_assets.sources.base import Terms
-
-
-def results_of(export: Export, ready: Iterable[ShardPlan]) -> Iterator[dict[str, Any]]:
-    for each in ready:
-        path = each.steps[export.shards_asset].file("result.json")
-        if (result := read_document(path)) is None:
-            raise damage_in(path)
-        yield result
 
 
 @dataclass
@@ -84,7 +76,7 @@ class Publication:
         """The numbers that episodes have in the export that this one rebuilds, in their order."""
 
     def results(self) -> Iterator[dict[str, Any]]:
-        return results_of(self.export, self.ready)
+        return results_of(self.export, self.split, self.ready)
 
     def packs(self, group: str) -> Iterator[Packed]:
         stored = (pack for result in self.results() for pack in result["groups"].get(group, {}).get("packs", ()))
@@ -117,6 +109,10 @@ class Publication:
             skipped += result["skipped"]
             dropped_fields.update(result["losses"])
         chooses_none = all((choice := each.done.get("scouted")) and not choice.counts["chosen"] for each in self.ready)
+        # With a holdout, the shards' episodes may all be in their other split.
+        chooses_none |= not counts["episodes"] and any(
+            each.done[self.export.shards_asset].counts["episodes"] for each in self.ready
+        )
         if (
             not counts["episodes"]
             and not chooses_none

@@ -84,8 +84,10 @@ def _publish(
     owned_files.adopt_published_files(job, export)
     counts, outputs, remarks, complete = Counter[str](), list[Path](), list[tuple[str, str]](), dict[str, bool]()
     commands: list[str] = []
-    for split in sorted({each.shard.split for each in shards if export.shards_asset in each.done}):
-        publication = Publication(job, export, split, [each for each in shards if each.shard.split == split])
+    for split in job.export_splits(*(each.shard for each in shards if export.shards_asset in each.done)):
+        publication = Publication(
+            job, export, split, [each for each in shards if split in job.export_splits(each.shard)]
+        )
         document = publication.write()
         counts.update(document["counts"])
         outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]

@@ -62,6 +62,11 @@ def chosen_episodes(job: Job, shard: Shard) -> set[str] | None:
     return set(_stored(job, shard, "scouted", "choice.json")["episodes"]) if job.recipe.select.is_used else None
 
 
+def held_out_episodes(job: Job, shard: Shard) -> list[str]:
+    """Of the chosen ones."""
+    return list(_stored(job, shard, "scouted", "choice.json").get("heldout", ())) if job.holds_out_of(shard) else []
+
+
 def chosen_runs(job: Job, shard: Shard) -> list[list[str]]:
     """The ids in the order of the export that `select.from` names, cut wherever other shards' come between."""
     return list(_stored(job, shard, "scouted", "choice.json").get("runs", ())) if job.recipe.select.from_ else []

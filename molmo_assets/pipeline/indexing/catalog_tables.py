@@ -29,6 +29,7 @@ from molmo_assets.io.parquet import TableWriter, table_writer
 from molmo_assets.pipeline.fetching.listing import chosen_packages, every_package
 from molmo_assets.pipeline.planning import PlannedHome, ShardPlan, verdicts_file
 from molmo_assets.pipeline.selecting.columns import ShardColumns
+from molmo_assets.pipeline.selecting.holdout import held_out_among
 from molmo_assets.sources.packages import Package
 
 _STATES = ("pending", "scouted", "downloaded", "validated")
@@ -107,7 +108,11 @@ class _Split:
                 states.setdefault(name, {"state": found.state, "unreadable_files": unreadable})
             if found.episodes:
                 named = with_robot_named(found.episodes.select(EPISODES.names), recipe.source.robot)
-                self._add_episodes(with_columns(with_export_split(named), self.more, values), shard_id, recipe.name)
+                held_out = set[str]().union(
+                    *(held_out_among(each.job, each.shard, found.episodes) for each in listings)
+                )
+                table = with_columns(with_export_split(named, held_out), self.more, values)
+                self._add_episodes(table, shard_id, recipe.name)
         rows = [
             {column: getattr(package, column, None) for column in PACKAGES.names}
             | {"source": source, **states.get(name, {"state": "pending", "unreadable_files": []})}

@@ -28,7 +28,7 @@ from molmo_assets.pipeline.running import require_usable_verdicts, run_stage
 from molmo_assets.pipeline.validating import judged_episodes, rules_of
 from molmo_assets.sources.molmobot.layout import batch_file
 from molmo_assets.sources.molmobot.trainer.preparing import Preparation, prepare_for_trainer
-from molmo_assets.sources.packages import split_folder
+from molmo_assets.sources.packages import HELDOUT
 
 
 def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
@@ -43,12 +43,14 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
     def rejections() -> dict[str, Any]:
         return Rejections.among(row for row in judged_episodes(job, shard) if row["chosen"]).note()
 
+    def held_out() -> dict[str, int]:
+        rows = judged_episodes(job, shard) if job.holds_out_of(shard) else []
+        return {"held_out": sum(row["used"] and row["export_split"] == HELDOUT for row in rows)} if rows else {}
+
     def work(step: Step) -> Outcome:
         if not job.is_folder:  # `downloaded` has not run again, if only `keep_raw` has changed.
             raw_cache.hold(job, {shard: chosen_packages(job, shard)})
-        by_file = (list(rows) for _, rows in groupby(judged_episodes(job, shard), lambda row: row["h5"]))
-        takes_all = not job.recipe.select.is_used
-        tasks = [_preparation(job, rows) for rows in by_file if takes_all or any(row["used"] for row in rows)]
+        tasks = preparations(job, shard)
         progress.begin("index", len(tasks), "files")
         indexes: dict[str, dict[str, Any]] = defaultdict(dict)
         stats: dict[str, Summaries] = defaultdict(Summaries)
@@ -58,7 +60,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
             file = task.file
             if isinstance(prepared, TaskFailure):
                 raise MolmoAssetsError(f"{file.path}: writing its mask crashed twice ({prepared.cause}). Run again.")
-            folder = str(split_folder(file.config, file.part, file.split))
+            folder = task.target.parents[1].relative_to(job.trainer_folder).as_posix()
             path = PurePosixPath(file.house, file.path.name)
             index = indexes[folder]
             if prepared.lengths:
@@ -71,7 +73,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         shares = {folder: {"index": index, "stats": stats[folder].stored()} for folder, index in indexes.items()}
         write_document(step.file("shares.json"), {"folders": shares})
         note_dropped(job, step, outputs)
-        counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size}
+        counts = {"files": len(tasks), "episodes": episodes, "steps": steps, "bytes": size, **held_out()}
         return Outcome(
             counts,
             outputs | by_content(step.file("shares.json")),
@@ -83,7 +85,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         note_dropped(job, step, ())
         lengths = [row["steps"] for row in judged_episodes(job, shard) if row["used"]]
         return Outcome(
-            {"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0},
+            {"files": 0, "episodes": len(lengths), "steps": sum(lengths), "bytes": 0, **held_out()},
             {},
             {"folders": [], **rejections()},
             _listed_in_vain(job, shard),
@@ -107,7 +109,13 @@ def _listed_in_vain(job: Job, shard: Shard) -> list[str]:
     ]
 
 
-def _preparation(job: Job, rows: list[dict[str, Any]]) -> Preparation:
-    file = batch_file(job.source.recording(rows[0]))
-    target = job.trainer_file(file)
-    return Preparation(file, tuple(row["used"] for row in rows), rules_of(job), target)
+def preparations(job: Job, shard: Shard) -> list[Preparation]:
+    """An h5 file with episodes of two splits is in both of their folders, each with its own mask."""
+    tasks = []
+    for _, of_file in groupby(judged_episodes(job, shard), lambda row: row["h5"]):
+        file = batch_file(job.source.recording((rows := list(of_file))[0]))
+        for split in job.export_splits(shard):
+            mask = tuple(row["used"] and row["export_split"] == split for row in rows)
+            if any(mask) or not job.recipe.select.is_used:
+                tasks.append(Preparation(file, mask, rules_of(job), job.trainer_file(replace(file, split=split))))
+    return tasks

@@ -7,16 +7,16 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from molmo_assets.catalog.sql import answering
-from molmo_assets.catalog.tables import catalog_files
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.file_names import is_escaped
 from molmo_assets.io.parquet import read_table
+from molmo_assets.pipeline.catalog_reader import catalog_tables
 from molmo_assets.pipeline.fetching.listing import chosen_packages
+from molmo_assets.pipeline.indexing.index import preparations
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.validating import judged_episodes
-from molmo_assets.sources.molmobot.layout import batch_file
 from molmo_assets.sources.molmobot.manifest import in_parts, packages_of
 from molmo_assets.sources.molmobot.trainer.index import mask_problem
 from molmo_assets.sources.packages import Package
@@ -24,7 +24,7 @@ from molmo_assets.sources.packages import Package
 _LEAKS = """
 SELECT v.h5, v.traj, t.h5, t.traj, v.episode_id, t.episode_id
 FROM episodes v JOIN episodes t ON v.content_hash = t.content_hash AND v.source = t.source
-WHERE t.split = 'train' AND v.split <> 'train' AND v.valid AND t.valid ORDER BY ALL
+WHERE t.{split} = 'train' AND v.{split} <> 'train' AND v.valid AND t.valid ORDER BY ALL
 """
 
 
@@ -54,16 +54,17 @@ def index_against_masks(job: Job, shard: Shard) -> list[str]:
     for folder, share in shares["folders"].items():
         for path, lengths in (entry for house in share["index"].values() for entry in house.items()):
             indexed[job.trainer_folder / folder / path] = set(lengths)
-    rows = (row for row in judged_episodes(job, shard) if row["used"] or not job.recipe.select.is_used)
-    files = {replace(file, path=job.trainer_file(file)) for file in map(job.source.recording, rows)}
-    return sorted(problem for file in files if (problem := mask_problem(batch_file(file), indexed[file.path])))
+    files = (replace(task.file, path=task.target) for task in preparations(job, shard))
+    return sorted(problem for file in files if (problem := mask_problem(file, indexed[file.path])))
 
 
 def leaks_between_splits(job: Job) -> list[str]:
     """Episodes that the recipe uses both for training and in another split."""
-    if len({shard.split for shard in job.shards}) < 2:
+    if len(job.export_splits(*job.shards)) < 2:
         return []
-    with answering(_LEAKS, catalog_files(job.home.catalog)) as (_, rows):
+    # The home's table also marks what other recipes hold out.
+    recipe, column = (job.recipe, "export_split") if job.recipe.select.holdout else (None, "split")
+    with catalog_tables(job.home, recipe) as tables, answering(_LEAKS.format(split=column), tables) as (_, rows):
         leaks = list(rows)
     suspects = {episode_id for leak in leaks for episode_id in leak[4:]}
     judged = (shard for shard in job.shards if suspects and shard_steps(job, shard)["validation_mask"].is_done())

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan, choice_fingerprints, plan_shard, selection_step, verdicts_file
 from molmo_assets.pipeline.running import last_failure
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
+from molmo_assets.pipeline.selecting.holdout import held_out_of_chosen
 from molmo_assets.pipeline.selecting.listed import ListSearch
 from molmo_assets.pipeline.selecting.sampling import QuotaSampler
 from molmo_assets.sources.molmobot.download import MAX_SPAN_BYTES, merge_ranges
@@ -32,8 +33,8 @@ class _Outlook:
     wanted: list[Package] = field(default_factory=list)
     unknown: list[Package] = field(default_factory=list)
     """To be scouted, and perhaps then fetched."""
-    successes: list[bool | None] = field(default_factory=list)
-    """Of the episodes that are known to be chosen."""
+    successes: dict[str, bool | None] = field(default_factory=dict)
+    """By id, of the episodes that are known to be chosen."""
     left_out: Counter[str] = field(default_factory=Counter)
     choice: list[str] | None = None
 
@@ -58,6 +59,7 @@ def dry_run(job: Job) -> dict[str, Any]:
             "bytes_unscouted": sum(package.size for package in remote),
         }
         shards.append(entry)
+        totals.update(held_out=len(held_out_of_chosen(job, shard, outlook.successes)))
         totals.update({name: value for name, value in entry.items() if isinstance(value, int)})
         totals.update(resolves=bool(missing) + bool(remote), ranges=len(merge_ranges(missing, MAX_SPAN_BYTES)))
         if not job.is_folder and (job.recipe.keep_raw or planned.pending):
@@ -65,7 +67,7 @@ def dry_run(job: Job) -> dict[str, Any]:
             sizes.append(raw_cache.held_after(job, shard.key, claim))
     if job.recipe.keep_raw:
         sizes.append(raw_cache.held_bytes(job, leave_out={shard.key for shard in outlooks}))
-    successes = [success for outlook in outlooks.values() for success in outlook.successes]
+    successes = [success for outlook in outlooks.values() for success in outlook.successes.values()]
     unknown = totals["bytes_unscouted"]
     peak, warnings = _disk(job, sizes)
     warnings += search.warnings() if search else []
@@ -85,6 +87,7 @@ def dry_run(job: Job) -> dict[str, Any]:
         "range_requests": totals["ranges"],
         "episodes_known": len(successes),
         "failed_share": successes.count(False) / len(successes) if successes and not search else None,
+        **({"held_out": totals["held_out"]} if select.holdout else {}),
         "left_out": dict(sum((outlook.left_out for outlook in outlooks.values()), Counter()).most_common()),
         "exports": [
             {"name": export.name, "up_to_date": not (why := standing_of(job, export).why_not), "why_not": why}
@@ -110,8 +113,8 @@ def _of_filter(job: Job, packages: dict[Shard, list[Package]]) -> dict[Shard, _O
             outlook.wanted = [each for each in listed if each.name in found.by_package and each not in outlook.unknown]
             rows = [row for each in found.by_package.values() for row in each]
             if not outlook.unknown:
-                outlook.choice = choice_fingerprints(found.by_package, (row["episode_id"] for row in rows))
-        outlook.successes = [row["success"] for row in rows if row["episode_id"] not in rejected]
+                outlook.choice = _choice(job, shard, found.by_package, [row["episode_id"] for row in rows])
+        outlook.successes = {row["episode_id"]: row["success"] for row in rows if row["episode_id"] not in rejected}
         outlook.left_out.update(rejected[row["episode_id"]] for row in rows if row["episode_id"] in rejected)
     return outlooks
 
@@ -127,8 +130,11 @@ def _of_quota(job: Job) -> dict[Shard, _Outlook]:
             if pick.package not in own:
                 own.append(pick.package)
             if pick.episode_id:
-                outlook.successes.append(pick.success)
+                outlook.successes[pick.episode_id] = pick.success
     sampler.require_a_fit()
+    for shard, outlook in outlooks.items():
+        if "episodes" in (picked := (job.picks or {}).get(shard.key, {})):
+            outlook.choice = _choice(job, shard, **picked)
     return {shard: outlooks[shard] for shard in job.listed if shard in outlooks}
 
 
@@ -140,9 +146,13 @@ def _of_list(search: ListSearch) -> dict[Shard, _Outlook]:
         outlook = outlooks.setdefault(shard, _Outlook())
         outlook.wanted = [package for package in search.packages[shard] if package.name in own["packages"]]
         outlook.unknown = [package for package in outlook.unknown if package not in outlook.wanted]
-        outlook.successes = [None] * len(own["episodes"])
-        outlook.choice = None if outlook.unknown else choice_fingerprints(**own)
+        outlook.successes = dict.fromkeys(own["episodes"])
+        outlook.choice = None if outlook.unknown else _choice(job, shard, **own)
     return {shard: outlooks[shard] for shard in job.listed if shard in outlooks}
+
+
+def _choice(job: Job, shard: Shard, packages: Iterable[str], episodes: list[str], **more: object) -> list[str]:
+    return choice_fingerprints(packages, episodes, **more, heldout=held_out_of_chosen(job, shard, episodes))
 
 
 def _why(job: Job, planned: ShardPlan) -> str:

@@ -55,6 +55,11 @@ def recipe_status(home: Home, recipe: Recipe, *, looks_at_folder: bool = False) 
         remarks += ["Raw files are missing or damaged. Run it."] * (not is_done)
     if recipe.select.from_:
         remarks += _about_the_list(job, counts["chosen"] - counts["kept"] if is_done else 0)
+    if (holdout := recipe.select.holdout) and is_done and counts["held_out"] in (0, counts["kept"]):
+        remarks.append(
+            f"{'Every' if counts['held_out'] else 'No'} episode is held out: each {holdout.by} is drawn on its own, "
+            "and there are few. Try another `select.seed` or `share`."
+        )
     if change:
         is_done = False
         remarks += [change] * (not exports)
@@ -65,6 +70,7 @@ def recipe_status(home: Home, recipe: Recipe, *, looks_at_folder: bool = False) 
         "stages": _shards_done_by_stage(shards),
         **{name: counts[name] for name in COUNTED},
         "chosen": counts["chosen"] if recipe.select.is_used else None,
+        "held_out": counts["held_out"] if recipe.select.holdout else None,
         "reasons": dict(reasons.most_common()),
         "failures": failures,
         "trainer_folders": [str(job.trainer_folder / name) for name in folders if is_merged],

@@ -88,6 +88,7 @@ def _status_of(job: Job, shards: Sequence[Shard]) -> SplitStatus:
         if index := each.done.get("trajectory_index"):
             folders.update(index.notes["folders"])
             counts["kept"] += index.counts["episodes"]
+            counts["held_out"] += index.counts.get("held_out", 0)
     failures = [
         {"shard": each.shard.key, "stage": stage, "error": error}
         for each in planned

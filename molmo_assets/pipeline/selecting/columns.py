@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from molmo_assets.catalog.columns import column_fields, column_values
 from molmo_assets.catalog.package_table import PackageRows, PackageTable
-from molmo_assets.catalog.tables import EPISODES
+from molmo_assets.catalog.tables import EPISODES, with_robot_named
 from molmo_assets.compute.executor import Executor, TaskFailure
 from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.core.keys import EpisodeRef
@@ -63,6 +63,15 @@ class ShardColumns:
                 known[name][ref.id] = value
         for name, table in self.tables.items():
             table.add({package.name: _rows(package, own, known[name]) for package, own in episodes.items()})
+
+
+def values_in(job: Job, shard: Shard, episodes: pa.Table, column: str) -> dict[str, Any]:
+    """By episode id, a column of the catalog or of the recipe's own."""
+    ids = episodes["episode_id"].to_pylist()
+    if column in job.recipe.columns:
+        known = ShardColumns(job, shard).values()[column]
+        return {episode_id: known.get(episode_id) for episode_id in ids}
+    return dict(zip(ids, with_robot_named(episodes, job.recipe.source.robot)[column].to_pylist(), strict=True))
 
 
 def _values(

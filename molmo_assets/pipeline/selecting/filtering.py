@@ -77,7 +77,8 @@ class EpisodeFilter:
 
     def unscouted(self, shard: Shard, scouted: PackageTable, packages: Sequence[Package]) -> list[Package]:
         """Also those that lack a column: one of the recipe's, or one that an earlier release did not record."""
-        asked = _UNKNOWN_TO_VERSION_1 & self._filter.columns if self._filter else set()
+        named = *(self._filter.columns if self._filter else ()), *self.job.recipe.select.grouping_columns.values()
+        asked = _UNKNOWN_TO_VERSION_1.intersection(named)
         earlier = scouted.rows(scouted.outdated(packages)) if asked else []
         lacking = {package_of(row) for row in earlier if any(row[column] is None for column in asked)}
         columns = ShardColumns(self.job, shard)

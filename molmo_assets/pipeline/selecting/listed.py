@@ -23,7 +23,7 @@ from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
 from molmo_assets.pipeline.selecting.picks import store_picks
 from molmo_assets.pipeline.selecting.scouting import scout_packages
 from molmo_assets.recipe.episode_list import PLACE_COLUMNS, origin_of_list, read_episode_list
-from molmo_assets.sources.packages import Package
+from molmo_assets.sources.packages import HELDOUT, Package
 
 _IDS_NAMED = 3
 _HOUSE = re.compile(r"house_\d+(?=(\.tar\.zst)?$)")
@@ -80,6 +80,8 @@ class ListSearch:
                 f"{self.path} {known}, and this recipe reads {self.job.commit}. "
                 "An episode's data may differ; `source.revision` chooses the commit."
             )
+        if origin.get("split") == HELDOUT and not self.job.recipe.select.holdout:
+            yield f"{self.path} was held out. Here it goes to train: copy their `select.holdout` and `seed`."
 
     def shortfall(self) -> str:
         named = [each for each in self.listed.ids if each in self.missing][:_IDS_NAMED]

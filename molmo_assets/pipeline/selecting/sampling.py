@@ -1,12 +1,13 @@
 """The episodes that would fill a quota, by all that is known so far. An unjudged one is taken to be valid."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from molmo_assets.catalog.package_table import PackageTable, Row
-from molmo_assets.catalog.quota import Quota
+from molmo_assets.catalog.quota import Quota, in_equal_shares
 from molmo_assets.catalog.tables import EPISODES, SCOUTED
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import Reason
@@ -15,6 +16,7 @@ from molmo_assets.engine.shards import Shard
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
+from molmo_assets.pipeline.selecting.columns import values_in
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
 from molmo_assets.pipeline.upgrading.verdicts import settled_packages
 from molmo_assets.sources.packages import Package
@@ -33,6 +35,8 @@ class Pick:
     house: str | None = None
     success: bool | None = None
     is_judged: bool = False
+    value: object = None
+    """In the column that `select.balance` names."""
 
 
 class QuotaSampler:
@@ -47,6 +51,8 @@ class QuotaSampler:
         self.reached: list[PackageRef] = []
         """The packages that the last call of `picks` looked at."""
         self._known: dict[Shard, dict[Package, list[Pick]]] = {}
+        self._offered: dict[Shard, dict[Package, set[object]]] = defaultdict(dict)
+        """The values to balance that a package seemed to have, before it was judged."""
 
     def order(self, split: str) -> list[PackageRef]:
         """By hash, so it is the same on every machine, whatever the home already holds."""
@@ -66,6 +72,8 @@ class QuotaSampler:
         count, per_house = self.select.episodes or 0, self.select.per_house
         quota: Quota[Pick] = Quota(count, per_house)
         self.reached = []
+        if self.select.balance:
+            return self._balanced(order, scout)
         for place, (shard, package) in enumerate(order):
             if not quota.missing:
                 break
@@ -84,9 +92,42 @@ class QuotaSampler:
             for pick in self._of(shard).get(package, [Pick(shard, package)] * per_house):
                 quota.offer(pick, (shard.config, pick.house or package.name))
                 self.has_fitted = True
-            if not self.has_fitted and sum(map(len, self.misfits.values())) >= _MISFITS_BEFORE_STOPPING:
-                self.require_a_fit()
+            self._require_a_fit_soon()
         return quota.taken()
+
+    def _balanced(self, order: Sequence[PackageRef], scout: Callable[[list[PackageRef]], object]) -> list[Pick]:
+        """Each value has a quota of its own. Any package may hold a rare one, so none is taken until all are known."""
+        count = self.select.episodes or 0
+        for shard in sorted({shard for shard, _ in order}, key=lambda shard: shard.key):
+            if unknown := [(shard, package) for package in self.packages[shard] if package not in self._of(shard)]:
+                scout(unknown)
+            self.has_fitted |= any(self._of(shard).values())
+            self._require_a_fit_soon()
+        if unknown := [(shard, package) for shard, package in order if package not in self._of(shard)]:
+            return [Pick(*package_ref) for package_ref in unknown]
+        quotas: dict[object, Quota[Pick]] = defaultdict(lambda: Quota(count, self.select.per_house))
+        for shard, package in order:
+            for pick in self._of(shard)[package]:
+                quotas[pick.value].offer(pick, (shard.config, pick.house))
+        values = sorted(quotas, key=lambda value: fingerprint(self.select.seed, value))
+        picks = in_equal_shares([quotas[value].taken() for value in values], count)
+        self.reached = list(self._on_the_way_to(picks, order))
+        return picks
+
+    def _on_the_way_to(self, picks: Sequence[Pick], order: Sequence[PackageRef]) -> Iterator[PackageRef]:
+        """For each value, the packages that offered it, up to the last that gave a pick."""
+        awaited = defaultdict(set)
+        for pick in picks:
+            awaited[pick.value].add(pick.package)
+        for shard, package in order:
+            if values := [value for value in self._offered[shard][package] if awaited[value] or not picks]:
+                yield shard, package
+                for value in values:
+                    awaited[value].discard(package)
+
+    def _require_a_fit_soon(self) -> None:
+        if not self.has_fitted and sum(map(len, self.misfits.values())) >= _MISFITS_BEFORE_STOPPING:
+            self.require_a_fit()
 
     def require_a_fit(self) -> None:
         """Episodes that lack what the recipe names are a mistake of the recipe only if no split has any other."""
@@ -114,10 +155,21 @@ class QuotaSampler:
         settled = settled_packages(self.job, shard, judged, packages)
         verdicts = {row["episode_id"]: self._as_needed(row) for row in judged.rows(settled)}
         self._known[shard] = {}
+        values = values_in(self.job, shard, scouted.table, self.select.balance) if self.select.balance else {}
         for package in packages:
             is_judged, rows = package in settled, found.by_package.get(package.name, [])
+            if self.select.balance:
+                self._offered[shard][package] = {values[row["episode_id"]] for row in rows}
             self._known[shard][package] = [
-                Pick(shard, package, row["episode_id"], row["house"], row["success"], is_judged)
+                Pick(
+                    shard,
+                    package,
+                    row["episode_id"],
+                    row["house"],
+                    row["success"],
+                    is_judged,
+                    values.get(row["episode_id"]),
+                )
                 for row in sorted(rows, key=lambda row: fingerprint(self.select.seed, row["episode_id"]))
                 if not is_judged or (row["episode_id"] in verdicts and not verdicts[row["episode_id"]]["reason"])
             ]

@@ -17,6 +17,7 @@ from molmo_assets.pipeline.planning import choice_fingerprints
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.running import fits_some_shard, run_stage
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
+from molmo_assets.pipeline.selecting.holdout import held_out_of_chosen
 from molmo_assets.pipeline.selecting.scouting import disproves_scouting, scout_packages
 from molmo_assets.pipeline.upgrading.shards import upgrade_shard
 
@@ -26,7 +27,7 @@ def scout_shard(context: Context, shard: Shard) -> Receipt:
     receipt = run_stage(
         job, shard, "scouted", lambda step: (_as_picked if job.picks else _by_filter)(context, shard, step)
     )
-    if job.paths.full_scan_mark(shard).exists() != was_disordered and not job.recipe.select.episodes:
+    if job.paths.full_scan_mark(shard).exists() != was_disordered and (job.scouts_picks or not job.picks):
         # The mark is part of the fingerprint, so that other recipes choose again too.
         return replace(scout_shard(context, shard), counts=receipt.counts, reused=False)
     return receipt
@@ -40,7 +41,7 @@ def download_chosen(context: Context, shard: Shard) -> Receipt:
         upgrade_shard(context, shard)
     # Any recipe's download may show it, and the others then choose again.
     is_wrong = job.paths.scouted_file(shard).exists() and disproves_scouting(job, shard, chosen_packages(job, shard))
-    if is_wrong and job.recipe.select.is_used and not job.recipe.select.episodes:
+    if is_wrong and job.recipe.select.is_used and (job.scouts_picks or not job.picks):
         scout_shard(context, shard)
         receipt = download_shard(context, shard)
         return replace(receipt, counts=receipt.counts | {"bytes_fetched": context.bytes_read}, reused=False)
@@ -76,7 +77,7 @@ def _by_filter(context: Context, shard: Shard, step: Step) -> Outcome:
     episodes = [row["episode_id"] for rows in found.by_package.values() for row in rows]
     if found.misfits and not episodes and not fits_some_shard(job, "scouted", "chosen"):
         raise episode_filter.misfit(found.misfits[0], found.left_out)
-    outcome = _choice(step, list(found.by_package), episodes)
+    outcome = _choice(step, list(found.by_package), episodes, heldout=held_out_of_chosen(job, shard, episodes))
     outcome.counts |= {
         "packages": len(packages),
         "episodes": len(episodes) + found.left_out.counts.total(),
@@ -104,7 +105,7 @@ def _as_picked(context: Context, shard: Shard, step: Step) -> Outcome:
         errors := scout_packages(context, {shard: packages}, EpisodeFilter(job, set(picks["episodes"])))
     ):
         raise context.failure(errors[shard])
-    outcome = _choice(step, picks["packages"], picks["episodes"], runs=picks.get("runs"))
+    outcome = _choice(step, **picks, heldout=held_out_of_chosen(job, shard, picks["episodes"]))
     outcome.counts["bytes"] = sum(package.size for package in packages)
     if job.scouts_picks and packages:
         outcome.counts["bytes_fetched"] = context.bytes_read - before

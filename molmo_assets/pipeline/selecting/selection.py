@@ -25,6 +25,8 @@ from molmo_assets.pipeline.selecting.sampling import PackageRef, Pick, QuotaSamp
 from molmo_assets.pipeline.selecting.scouting import PACKAGES_AT_ONCE, disproves_scouting, scout_packages
 from molmo_assets.pipeline.validating import judge_packages
 
+_SHARES_NOTED = 100
+
 
 def select_episodes(context: Context) -> Receipt:
     """If a shard fails, its places stay empty: the picks are stored for the others to go on, and this raises."""
@@ -78,13 +80,20 @@ class _Selection:
             "episodes": len(picks),
             "houses": len({(pick.shard.config, pick.house) for pick in picks}),
             "shards": len(by_shard),
-            "packages_scouted": len(reached),
+            "packages_scouted": sum(map(len, self.sampler.packages.values()))
+            if job.recipe.select.balance
+            else len(reached),
             "invalid": judged.total() - judged["valid"],
             "bytes": sum(package.size for package in {pick.package for pick in picks}),
             "bytes_fetched": self.context.bytes_read,
         }
         reasons = {reason: count for reason, count in judged.most_common() if reason != "valid"}
-        notes = {"reasons": reasons, **(Rejections(len(picks)) if picks else self._rejections()).note()}
+        shares = Counter(str(pick.value) for pick in picks if job.recipe.select.balance).most_common(_SHARES_NOTED)
+        notes = {
+            "reasons": reasons,
+            **({"balance": dict(shares)} if shares else {}),
+            **(Rejections(len(picks)) if picks else self._rejections()).note(),
+        }
         return Outcome(counts, outputs, notes, warnings)
 
     def _picks_of(self, order: Sequence[PackageRef]) -> list[Pick]:
@@ -112,7 +121,9 @@ class _Selection:
                 self.errors |= {shard: str(failure_of(errors)) for shard, errors in work(batch).items() if errors}
             for shard in batch:
                 self.sampler.forget(shard)
-            self._stop_if_all_fail_alike()
+            # A balance scouts every shard, and adding up their rejections each time would take long.
+            if not (self.job.recipe.select.balance and work == self._scout and self.sampler.has_fitted):
+                self._stop_if_all_fail_alike()
 
     def _stop_if_all_fail_alike(self) -> None:
         if self.has_kept:
@@ -130,7 +141,10 @@ class _Selection:
         return judged
 
     def _scout(self, wanted: Wanted) -> Mapping[Shard, Sequence[str]]:
-        return scout_packages(self.context, wanted, self.sampler.episode_filter)
+        errors = scout_packages(self.context, wanted, self.sampler.episode_filter)
+        if self.job.recipe.select.balance:  # It scouts all and takes few, so the bytes would pile up for nothing.
+            shutil.rmtree(self.job.paths.prefixes(), ignore_errors=True)
+        return errors
 
     def _fetch_and_judge(self, wanted: Wanted) -> Mapping[Shard, Sequence[str]]:
         errors = (
