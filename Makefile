@@ -42,6 +42,7 @@ test-latents: .venv-latents/.installed
 
 conformance: $(VENV)/.installed-dev $(LEROBOT_ENV)/.installed
 	$(BIN)/python -m tests.conformance.run $(LEROBOT_ENV)/bin/python
+	$(BIN)/python -m tests.conformance.round_trip $(LEROBOT_ENV)/bin/python
 
 bench: $(VENV)/.installed-dev
 	$(INSTALL) 'imageio[ffmpeg]'

@@ -13,7 +13,6 @@ BUILT_IN: Mapping[PluginGroup, Mapping[str, str]] = {
     "sources": {
         "molmobot": "molmo_assets.sources.molmobot.source:MolmoBot",
         "radym": "molmo_assets.sources.radym.source:RadymClips",
-        "lerobot": "molmo_assets.sources.lerobot.source:LeRobotDataSets",
     },
     "transforms": {
         "trim_idle": "molmo_assets.transforms.trimming:trim_idle",
@@ -36,24 +35,36 @@ BUILT_IN: Mapping[PluginGroup, Mapping[str, str]] = {
         "lerobot": "molmo_assets.formats.lerobot:LeRobot",
     },
 }
+_BUNDLED_SOURCES = {"lerobot": ("molmo_assets.sources.lerobot.source:LeRobotDataSets", "1")}
+"""Ours, but treated as plug-ins are: their options enter fingerprints, and exports state their episodes' lengths.
+
+Raise one's version when the same input gives another result.
+"""
+
+
+def _ours(group: PluginGroup) -> dict[str, str]:
+    bundled = {name: reference for name, (reference, _) in _BUNDLED_SOURCES.items() if group == "sources"}
+    return {**BUILT_IN[group], **bundled}
 
 
 def reference_to(group: PluginGroup, name: str) -> str:
     """As `module:name`. Raises ValueError, for a recipe's reader to place."""
-    if found := BUILT_IN[group].get(name.lower()) or _installed(group).get(name.lower()):
+    if found := _ours(group).get(name.lower()) or _installed(group).get(name.lower()):
         return found
-    raise ValueError(f"'{name[:80]}' is not a choice. {suggest(name, [*BUILT_IN[group], *_installed(group)])}")
+    raise ValueError(f"'{name[:80]}' is not a choice. {suggest(name, [*_ours(group), *_installed(group)])}")
 
 
 def load_plugin(group: PluginGroup, name: str) -> Any:
-    if name not in BUILT_IN[group]:
+    if name not in _ours(group):
         return UserCode.find(reference_to(group, name)).load()
-    module, _, attribute = BUILT_IN[group][name].partition(":")
+    module, _, attribute = _ours(group)[name].partition(":")
     return getattr(import_module(module), attribute)
 
 
 def plugin_fingerprints(group: PluginGroup, name: str) -> list[str]:
     """Of its code, which changes without a version. There is none for what is built in."""
+    if group == "sources" and name in _BUNDLED_SOURCES:
+        return [f"{name} {_BUNDLED_SOURCES[name][1]}"]
     return [] if name in BUILT_IN[group] else [UserCode.find(reference_to(group, name)).fingerprint]
 
 

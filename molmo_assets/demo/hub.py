@@ -27,7 +27,7 @@ class Served:
 
     @property
     def is_large(self) -> bool:
-        return self.name.endswith((".tar", ".parquet"))
+        return self.name.endswith((".tar", ".parquet", ".mp4"))
 
     def entry(self) -> dict[str, Any]:
         large = {"lfs": {"oid": self.sha256, "size": self.size, "pointerSize": 134}} if self.is_large else {}

@@ -16,7 +16,7 @@ from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
 from molmo_assets.recipe.registry import registered_recipes
-from molmo_assets.sources.molmobot.download_log import is_wanted, remove_files
+from molmo_assets.sources.download_log import remove_files
 from molmo_assets.sources.packages import Package
 
 _Hold = dict[str, int]
@@ -29,7 +29,8 @@ def claim_on(job: Job, shard: Shard, packages: Iterable[Package]) -> _Hold:
     """Their bytes on disk. Until a package has been read, the manifest's figure for all its cameras must do."""
     download_log, cameras, claim = job.download_log(shard), _cameras(job, shard.key), {}
     for package in packages:
-        sizes = (size for path, size in (download_log.contents(package) or {}).items() if is_wanted(path, cameras))
+        contents = download_log.contents(package) or {}
+        sizes = (size for path, size in contents.items() if download_log.is_wanted(path, cameras))
         claim[package.name] = sum(sizes) or package.inflated_size
     return claim
 
@@ -140,13 +141,13 @@ def held_only_by(store: RawStore, recipe: str, key: str) -> list[Path]:
     # A record that cannot be read may hold anything.
     anything: dict[str, Any] = {"packages": names, "cameras": None}
     others = [read_document(file) or anything for file in files if file != own and file.exists()]
-    sources = _source_folders(store.home)
+    sources, log = _source_folders(store.home), store.download_log(key, "")
 
     def is_spared(package: str, file: Path) -> bool:
-        is_held = any(package in each["packages"] and is_wanted(file.name, each["cameras"]) for each in others)
+        is_held = any(package in each["packages"] and log.is_wanted(file.name, each["cameras"]) for each in others)
         return is_held or any(file.resolve().is_relative_to(folder) for folder in sources)
 
-    return [file for package, file in store.download_log(key, "").files_of(names) if not is_spared(package, file)]
+    return [file for package, file in log.files_of(names) if not is_spared(package, file)]
 
 
 def _source_folders(home: Home) -> set[Path]:

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
+from molmo_assets.sources.download_log import download_log_of
 from molmo_assets.sources.molmobot.download_log import DownloadLog
 
 _OUTGROWN = 4
+_FIRST_FORMAT = "molmobot"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class RawStore:
     """Where the houses are: relative to the home, or the source folder itself."""
     buckets: dict[str, int]
     """For a folder: into how many partitions each `config/split` is cut."""
+    format: str = _FIRST_FORMAT
+    """For a repo: the source's, which tells what its packages hold."""
 
     @property
     def raw(self) -> Path:
@@ -41,10 +46,13 @@ class RawStore:
 
     def save(self) -> None:
         fields = {name: getattr(self, name) for name in ("origin", "revision", "location", "buckets")}
-        write_document(self.state / "source.json", fields)
+        stated = {} if self.format == _FIRST_FORMAT else {"format": self.format}
+        write_document(self.state / "source.json", fields | stated)
 
     def download_log(self, shard_key: str, content: str) -> DownloadLog:
-        return DownloadLog(self.raw, self.state / "packages" / shard_key, content)
+        return cast(type[DownloadLog], download_log_of(self.format))(
+            self.raw, self.state / "packages" / shard_key, content
+        )
 
     def owner(self) -> str | None:
         """The fingerprint of the validation settings that the masks, index and stats in `raw` follow."""
@@ -62,17 +70,19 @@ def stores_of(home: Home) -> list[RawStore]:
     return [store for each in sorted((home.state / "sources").glob("*/")) if (store := RawStore.load(home, each.name))]
 
 
-def store_for_repo(home: Home, repo: str, revision: str, contents: Mapping[str, str], *, keep: bool) -> RawStore:
+def store_for_repo(
+    home: Home, repo: str, revision: str, contents: Mapping[str, str], *, keep: bool, format: str = _FIRST_FORMAT
+) -> RawStore:
     """`contents` has each wanted shard's hash. Revisions share a store as long as their shards agree."""
     with home.lock("sources"):
         from_hub = [store for store in stores_of(home) if store.revision is not None]
-        of_repo = [store for store in from_hub if store.origin.lower() == repo.lower()]
+        of_repo = [store for store in from_hub if (store.origin.lower(), store.format) == (repo.lower(), format)]
         for store in sorted(of_repo, key=lambda store: (store.revision != revision, store.location != "raw")):
             conflicts = (store.download_log(key, content).earlier_uploads() for key, content in contents.items())
             if store.revision == revision or not any(conflicts):
                 return store
-        store_id = f"{repo.replace('/', '-')}-{fingerprint(repo, revision)[:8]}"
-        store = RawStore(home, store_id, repo, revision, f"sources/{store_id}/raw" if from_hub else "raw", {})
+        store_id = f"{repo.replace('/', '-')}-{fingerprint(repo, revision, *{format} - {_FIRST_FORMAT})[:8]}"
+        store = RawStore(home, store_id, repo, revision, f"sources/{store_id}/raw" if from_hub else "raw", {}, format)
         if keep:
             store.save()
         return store

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from pydantic import BaseModel
 
 from molmo_assets.core.episode import Camera, Episode
-from molmo_assets.core.errors import BadEpisode, Reason, is_machine_fault
+from molmo_assets.core.errors import BadEpisode, Reason, UsageError, is_machine_fault
 from molmo_assets.core.keys import EpisodeRef, Recording
 from molmo_assets.core.plugins import load_plugin
 from molmo_assets.core.user_code import explaining_user_code
@@ -22,6 +22,9 @@ from molmo_assets.validation import checks
 from molmo_assets.validation.checks import FOR_ANY_RECIPE, Rules
 from molmo_assets.validation.self_test import require_working_decoder
 from molmo_assets.validation.verdicts import FileVerdicts, ScoutedFile, Verdict, with_videos_checked
+
+if TYPE_CHECKING:
+    from molmo_assets.sources.repos import Repo
 
 Terms = dict[str, str | None]
 """`licence` and `credit`."""
@@ -99,6 +102,11 @@ class Source(ABC):
     def recording(self, row: Mapping[str, Any]) -> Recording:
         """Of a row of the catalog."""
         return Recording(self.folder / (row["h5"] or ""), row["config"], row["split"], row["part"], row["house"])
+
+    @property
+    def repo(self) -> "Repo[Any]":
+        """How it is fetched from the hub, if `offers` has `repo`."""
+        raise UsageError(f"source.format: a {self.name} source is read from a `folder`, not from a repo.")
 
     def is_present(self, package: Package) -> bool:
         return True

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from molmo_assets.core.errors import UsageError
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 
 SPLITS = ("train", "val", "test")
 HELDOUT = "heldout"
@@ -21,7 +21,7 @@ def shard_key(config: str, split: str, shard_id: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Package:
-    """A `.tar.zst` of one house, or an entry of a folder. Other parts use the same `path` again."""
+    """A house or an episode on the hub, or an entry of a folder. Other parts use the same `path` again."""
 
     config: str
     split: str
@@ -49,6 +49,16 @@ class Package:
 def natural_order(name: str) -> list[tuple[int, str]]:
     """Sorts `house_2` before `house_10`."""
     return [(int(piece), "") if piece.isdecimal() else (-1, piece) for piece in re.split(r"(\d+)", name)]
+
+
+class PackageFault(MolmoAssetsError):
+    """One package cannot be had, which says nothing about the others of its shard."""
+
+    def __init__(self, label: str, cause: str, *, is_damage: bool = False) -> None:
+        remedy = "Run again; if it persists, report it" if is_damage else "Nothing of it was kept; report it"
+        super().__init__(f"{label} {cause}. {remedy} to the repo's owners.")
+        self.is_damage = is_damage
+        """Whether a second download could mend it."""
 
 
 class Unsettled(UsageError):

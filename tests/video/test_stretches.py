@@ -14,9 +14,10 @@ from molmo_assets.core.errors import BadEpisode
 from molmo_assets.demo.marks import stamp
 from molmo_assets.transforms.views import CameraView, FrameCache
 from molmo_assets.video.bitstream import check_bitstream
-from molmo_assets.video.container import probe
+from molmo_assets.video.container import frame_times_s, probe
 from molmo_assets.video.decoders import load_decoder
 from molmo_assets.video.encode import Codec, write_video
+from molmo_assets.video.excerpts import copy_stretch, read_index
 from molmo_assets.video.framing import Framing
 from molmo_assets.video.gpu.packets import packets_for_gpu
 from molmo_assets.video.pyav import as_picture, decoded_frames
@@ -74,6 +75,46 @@ def test_every_reader_gives_exactly_the_stretch(videos, codec, ends, error_s):
         load_decoder(name).scan(clip, every_frame=True)
     assert packets_for_gpu(clip) is None
     assert "![frames]" in contact_sheet([(clip, None)])
+
+
+def copied(content, stretch, target):
+    """Returns the copy, and which of the file's bytes were read after its index."""
+    asked = set()
+
+    def read(start, end):
+        asked.update(range(start, end))
+        return [content[start:end]]
+
+    index = read_index(read, len(content))
+    asked.clear()
+    copy_stretch(read, len(content), index, stretch, target)
+    return Clip(target, stretch=stretch), asked
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@settings(max_examples=15)
+@given(ends=st.sets(st.integers(0, FRAMES), min_size=2, max_size=2), error_s=st.floats(-0.01, 0.01))
+@example(ends={0, FRAMES}, error_s=0)
+@example(ends={29, 30}, error_s=0)
+@example(ends={30, 40}, error_s=1e-7)
+def test_a_copied_stretch_has_the_same_pictures_at_the_same_times(videos, codec, ends, error_s):
+    clip = camera_of(videos[codec], *sorted(ends), error_s).clip()
+    copy, asked = copied(clip.path.read_bytes(), clip.stretch, clip.path.with_name("copy.mp4"))
+    assert frame_times_s(copy) == pytest.approx(np.arange(*sorted(ends)) / FPS)
+    assert np.array_equal(*(list(map(as_picture, decoded_frames(each))) for each in (clip, copy)))
+    load_decoder("pyav").scan(copy, every_frame=True)
+    with av.open(str(clip.path)) as container:
+        read = [place for place, entry in enumerate(container.streams.video[0].index_entries) if entry.pos in asked]
+    lead, lag = {"av1": (1, 0), "av1 in long groups": (15, 0)}.get(codec, (16, 2))
+    assert min(ends) - lead <= read[0]
+    assert read[-1] < max(ends) + lag
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs", bytes(100), b"\0\0\0\1mdat" + bytes(20)])
+def test_a_stretch_of_what_is_no_video_is_a_bad_episode(tmp_path, content):
+    with pytest.raises(BadEpisode):
+        copied(content, Stretch(0, 1), tmp_path / "copy.mp4")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("start", [0, 10, 13])

@@ -2,13 +2,17 @@
 
 import hashlib
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import requests
 import urllib3
 
+from molmo_assets.core.digests import sha256_of
 from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.io.files import replacing
 from molmo_assets.io.hub.client import REDIRECTS, Hub, HubFile
 from molmo_assets.io.hub.retries import RetryPolicy, Transient
 
@@ -30,11 +34,31 @@ class RemoteFile:
 
     def read_all(self) -> bytes:
         content = b"".join(self.chunks(0, self.file.size))
-        if len(self.file.content) == 64 and hashlib.sha256(content).hexdigest() != self.file.content:
+        self._require_listed(hashlib.sha256(content).hexdigest())
+        return content
+
+    def save(self, target: Path, on_chunk: Callable[[bytes], None] = lambda _: None) -> None:
+        digest = hashlib.sha256()
+        with (
+            replacing(target) as partial,
+            partial.open("wb") as file,
+            closing(self.chunks(0, self.file.size)) as chunks,
+        ):
+            for chunk in chunks:
+                on_chunk(chunk)
+                digest.update(chunk)
+                file.write(chunk)
+            self._require_listed(digest.hexdigest())
+
+    def is_saved_at(self, path: Path) -> bool:
+        """Never for a small file, whose checksum the hub does not list."""
+        return path.is_file() and sha256_of(path) == self.file.content
+
+    def _require_listed(self, sha256: str) -> None:
+        if len(self.file.content) == 64 and sha256 != self.file.content:
             raise MolmoAssetsError(
                 f"{self.file.path} arrived with another checksum than the hub lists. Check any proxy, and run again."
             )
-        return content
 
     def chunks(self, start: int, end: int) -> Generator[bytes, None, None]:
         """The bytes from `start` up to, but not including, `end`."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import cycle
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
 from filelock import Timeout
 
@@ -18,20 +19,16 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.checksums import crc_of
-from molmo_assets.io.hub.client import Hub, HubFile
-from molmo_assets.io.hub.ranges import RemoteFile
-from molmo_assets.io.parquet import read_table
-from molmo_assets.pipeline.fetching.distributed_download import download_on
+from molmo_assets.io.hub.client import Hub
 from molmo_assets.pipeline.fetching.listing import chosen_packages
 from molmo_assets.pipeline.planning import plan_shard, shard_steps
 from molmo_assets.pipeline.running import run_stage
-from molmo_assets.sources.molmobot.download import ByteBudget, ShardDownload, download, require_free_disk
-from molmo_assets.sources.molmobot.download_log import is_wanted
-from molmo_assets.sources.molmobot.layout import BatchFile, is_batch_file, is_episode_data, shard_path
-from molmo_assets.sources.molmobot.manifest import packages_of, shard_is_absent
+from molmo_assets.sources.manifests import packages_of, read_manifest
 from molmo_assets.sources.packages import Package
+from molmo_assets.sources.repos import ByteBudget, Download, Remote, ShardAddress
 
 _ERRORS_SHOWN = 5
+_CACHE_BYTES = 512 << 20
 
 
 @dataclass
@@ -43,14 +40,17 @@ class Context:
     """None for a folder source, which is read in place."""
     executor: Executor
     progress: Progress
-    _remotes: dict[Shard, RemoteFile] = field(default_factory=dict)
+    _remotes: dict[Shard, Remote] = field(default_factory=dict)
 
-    def remote(self, shard: Shard) -> RemoteFile:
-        path = shard_path(shard.config, shard.split, shard.id)
-        if not shard.content or self.hub is None:
-            raise shard_is_absent(path)
-        file = HubFile(path, shard.size, shard.content)
-        return self._remotes.setdefault(shard, RemoteFile(self.hub, self.job.commit or "", file))
+    def remote(self, shard: Shard) -> Remote:
+        job = self.job
+        if shard not in self._remotes:
+            assert self.hub and job.commit
+            place = shard.config, shard.split, shard.id, shard.size, shard.content, job.paths.manifest_file(shard)
+            cache_bytes = min(_CACHE_BYTES, (job.recipe.disk_budget or 10 * _CACHE_BYTES) // 10)
+            address = ShardAddress(self.hub, job.commit, *place, job.state / "cache", cache_bytes)
+            self._remotes.setdefault(shard, job.source.repo.open(address))
+        return self._remotes[shard]
 
     def failure(self, errors: Sequence[str]) -> MolmoAssetsError:
         """Trying the pinned commit again cannot help, if the hub has since mended the fault."""
@@ -96,9 +96,9 @@ def _on_disk(job: Job, shard: Shard, packages: Sequence[Package]) -> Outcome:
     for package in packages:
         crcs = download_log.crcs(package)
         for path, shipped_size in (download_log.contents(package) or {}).items():
-            if is_wanted(path, job.fetched_cameras):
+            if download_log.is_wanted(path, job.fetched_cameras):
                 file = download_log.root / package.folder / path
-                is_data = is_episode_data(file.name)
+                is_data = download_log.is_episode_data(path)
                 outputs[file] = Stamp(None, file.stat().st_mtime_ns, crcs[path]) if is_data else Stamp()
                 files, size = files + 1, size + shipped_size
     return Outcome({"packages": len(packages), "files": files, "bytes": size}, outputs)
@@ -165,7 +165,7 @@ def _prefix_stem(job: Job, shard: Shard, package: Package) -> str:
     return f"{shard.content[:24]}-{job.download_log(shard).receipt(package).stem}"
 
 
-def fetch_packages(context: Context, wanted: Wanted) -> list[ShardDownload]:
+def fetch_packages(context: Context, wanted: Wanted) -> list[Download[Any]]:
     """Whatever is missing of them. The caller has the shards' locks, and looks at each result's `errors`."""
     job, spare = context.job, raw_cache.hold(context.job, wanted)
     fetches = [_what_is_missing(context, shard, packages) for shard, packages in wanted.items()]
@@ -174,19 +174,16 @@ def fetch_packages(context: Context, wanted: Wanted) -> list[ShardDownload]:
         room = ByteBudget(max(0, spare + sum(sum(claim.values()) for claim in claims)))
         fetches = [replace(fetch, room=room) for fetch in fetches]
     missing = [package for fetch in fetches for package in fetch.packages]
-    require_free_disk(job.store.raw, missing, job.fetched_cameras)
+    job.source.repo.require_free_disk(job.store.raw, missing, job.fetched_cameras)
     context.progress.begin("download", sum(package.size for package in missing), "bytes")
     with download_slot(job) if missing else nullcontext():
-        if job.recipe.compute.executor == "ray":
-            for fetch in fetches:
-                download_on(context.executor, fetch, context.progress)
-        else:
-            download(fetches, context.progress)
+        cluster = context.executor if job.recipe.compute.executor == "ray" else None
+        job.source.repo.download(fetches, context.progress, cluster)
     for shard, fetch in zip(wanted, fetches, strict=True):
         for package in fetch.prefixes.keys() & fetch.fetched:
             fetch.prefixes[package].unlink(missing_ok=True)
         if not fetch.errors and fetch.download_log.earlier_uploads():
-            listed = packages_of(read_table(job.paths.manifest_file(shard)), shard.config, shard.split)
+            listed = packages_of(read_manifest(job.paths.manifest_file(shard)), shard.config, shard.split)
             fetch.download_log.retire_departed(listed, shard.id)
     if not any(fetch.errors for fetch in fetches):
         raw_cache.hold(job, wanted)  # Now with their true sizes.
@@ -207,7 +204,7 @@ def download_slot(job: Job) -> Iterator[None]:
         slot.release()
 
 
-def _what_is_missing(context: Context, shard: Shard, packages: Sequence[Package]) -> ShardDownload:
+def _what_is_missing(context: Context, shard: Shard, packages: Sequence[Package]) -> Download[Any]:
     job, download_log = context.job, context.job.download_log(shard, strict=True)
     if download_log.earlier_uploads() and job.store.revision != job.recipe.source.revision:
         raise MolmoAssetsError(
@@ -216,19 +213,13 @@ def _what_is_missing(context: Context, shard: Shard, packages: Sequence[Package]
         )
     missing = download_log.missing(packages, job.fetched_cameras)
     prefixes = _sound_prefixes(job, shard, missing)
-    return ShardDownload(context.remote(shard), download_log, missing, job.fetched_cameras, prefixes)
+    return Download(context.remote(shard), download_log, missing, job.fetched_cameras, prefixes)
 
 
 def recordings_of(job: Job, shard: Shard, package: Package) -> list[Recording]:
-    """Of a package that is on disk; from the hub, in tar order."""
+    """Of a package that is on disk; from the hub, in their stored order."""
     if job.is_folder:
         return job.source.recordings(package)
-    names = (
-        name for name in job.download_log(shard).contents(package) or () if is_batch_file(PurePosixPath(name).name)
-    )
-    return [unpacked_file(job.store.raw / package.folder, package, name) for name in names]
-
-
-def unpacked_file(folder: Path, package: Package, member: str) -> BatchFile:
-    house = PurePosixPath(member).parent.as_posix()
-    return BatchFile(folder / member, package.config, package.split, package.part, house)
+    download_log, repo = job.download_log(shard), job.source.repo
+    names = filter(download_log.is_recording, download_log.contents(package) or ())
+    return [repo.recording(job.store.raw / package.folder, package, name) for name in names]

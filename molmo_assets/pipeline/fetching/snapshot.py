@@ -25,17 +25,17 @@ from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.sources.base import load_source
 from molmo_assets.sources.folders import list_folder
-from molmo_assets.sources.molmobot.layout import shard_path
-from molmo_assets.sources.molmobot.manifest import (
+from molmo_assets.sources.manifests import (
     MANIFEST_SCHEMA,
-    Release,
     by_shard,
     choose_splits,
     in_parts,
     packages_of,
+    read_manifest,
     require_parts,
 )
 from molmo_assets.sources.packages import NotOffered, Package, shard_key
+from molmo_assets.sources.repos import RepoListing
 
 HOUSES_PER_BUCKET = 80
 
@@ -80,32 +80,25 @@ def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None, keep: bo
     if earlier and earlier.commit == commit and all(_is_stored(home, name) for name in copies if name):
         shards, commercial = earlier.listed, earlier.commercial
     else:
-        release = Release(hub, commit)
-        commercial = _commercial_list(home, recipe, release) if recipe.select.commercial_only else None
+        listing = load_source(Path(), source).repo.listing(hub, commit)
+        commercial = _commercial_list(home, recipe, hub, commit, listing) if recipe.select.commercial_only else None
         manifests = {}
-        for pair in release.choose(source.chosen_configs, source.splits):
-            manifests[pair] = name = fingerprint([file.content for file in release.manifests[pair]])
+        for pair in choose_splits(listing.splits, source.chosen_configs, source.splits, hub.repo):
+            manifests[pair] = name = listing.manifest_name(*pair)
             if not _is_stored(home, name):
-                _store_manifest(home, name, release.manifest(*pair))
-        absent = HubFile("", 0, "")
-
-        def identify(packages: list[Package]) -> HubFile:
-            first = packages[0]
-            return release.files.get(shard_path(first.config, first.split, first.shard_id), absent)
-
-        shards = tuple(_shards(home, recipe, manifests, identify))
-    store = store_for_repo(home, hub.repo, source.revision, {shard.key: shard.content for shard in shards}, keep=keep)
+                _store_manifest(home, name, listing.manifest(*pair))
+        shards = tuple(_shards(home, recipe, manifests, listing.shard_file))
+    contents = {shard.key: shard.content for shard in shards}
+    store = store_for_repo(home, hub.repo, source.revision, contents, keep=keep, format=source.format)
     return Job(home, recipe, store, commit, shards, commercial)
 
 
-def _commercial_list(home: Home, recipe: Recipe, release: Release) -> str:
-    label = f"{release.hub.repo}/{COMMERCIAL_FILE}"
-    if (file := release.files.get(COMMERCIAL_FILE)) is None:
+def _commercial_list(home: Home, recipe: Recipe, hub: Hub, commit: str, listing: RepoListing) -> str:
+    label = f"{hub.repo}/{COMMERCIAL_FILE}"
+    if (file := listing.files.get(COMMERCIAL_FILE)) is None:
         raise UsageError(f"{recipe.label}: select.commercial_only: there is no {label}. Use a revision that has it.")
     if not _is_stored(home, name := fingerprint(file.content)):
-        store_commercial_list(
-            RemoteFile(release.hub, release.commit, file).read_all(), manifest_file(home, name), label
-        )
+        store_commercial_list(RemoteFile(hub, commit, file).read_all(), manifest_file(home, name), label)
     return name
 
 
@@ -137,7 +130,9 @@ def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, sett
     manifests = {}
     for pair in wanted:
         buckets = store.buckets["/".join(pair)]
-        placed = [replace(house, shard_id=int(fingerprint(house.path), 16) % buckets) for house in houses[pair]]
+        placed = houses[pair]
+        if not found.has_own_shards:
+            placed = [replace(house, shard_id=int(fingerprint(house.path), 16) % buckets) for house in placed]
         placed = [house for house in placed if shard_key(*pair, house.shard_id) not in contents]
         placed += [house for shard, own in waiting.items() if (shard.config, shard.split) == pair for house in own]
         rows = [{name: getattr(house, name) for name in MANIFEST_SCHEMA.names} for house in placed]
@@ -157,7 +152,7 @@ def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, sett
 
 
 def _store_manifest(home: Home, name: str, rows: pa.Table) -> None:
-    write_tables(manifest_file(home, name), [rows], versioned(MANIFEST_SCHEMA))
+    write_tables(manifest_file(home, name), [rows], versioned(rows.schema))
 
 
 def _shards(
@@ -165,7 +160,7 @@ def _shards(
 ) -> Iterator[Shard]:
     source, offered_parts = recipe.source, defaultdict[str, set[int]](set)
     for (config, split), name in manifests.items():
-        rows = read_table(manifest_file(home, name))
+        rows = read_manifest(manifest_file(home, name))
         offered_parts[config].update(rows["part"].unique().to_pylist())
         shards = by_shard(packages_of(in_parts(rows, source.parts_of(config)), config, split))
         for shard_id, packages in list(shards.items())[: recipe.source.max_shards]:

@@ -1,4 +1,4 @@
-"""Learns a package's episodes from its h5 files alone, and keeps that for every recipe."""
+"""Learns a package's episodes from its recordings alone, and keeps that for every recipe."""
 
 import shutil
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import count, islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import orjson
 
@@ -22,15 +22,12 @@ from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.documents import write_document
 from molmo_assets.io.hub.retries import stop_waiting_on
-from molmo_assets.pipeline.fetching.fetch import Context, download_slot, keep_prefix, recordings_of, unpacked_file
+from molmo_assets.pipeline.fetching.fetch import Context, download_slot, keep_prefix, recordings_of
 from molmo_assets.pipeline.fetching.listing import in_batches
 from molmo_assets.pipeline.selecting.columns import ShardColumns
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
-from molmo_assets.sources.molmobot.download import CONNECTIONS
-from molmo_assets.sources.molmobot.layout import is_batch_file
-from molmo_assets.sources.molmobot.packages import BadPackage
-from molmo_assets.sources.molmobot.prefixes import Prefix, read_prefix
-from molmo_assets.sources.packages import Package
+from molmo_assets.sources.packages import Package, PackageFault
+from molmo_assets.sources.repos import CONNECTIONS, Prefix
 from molmo_assets.sources.verdicts import lost_file, scout_files
 from molmo_assets.validation.verdicts import ScoutedFile
 
@@ -42,16 +39,14 @@ _DOUBTS_FOLLOWED = 2
 
 
 def disproves_scouting(job: Job, shard: Shard, packages: Iterable[Package]) -> bool:
-    """Whether downloading these has shown h5 files that scouting missed or got altered. It is then done again."""
+    """Whether downloading these has shown recordings that scouting missed or got altered. It is then done again."""
     if job.is_folder:
         return False
     notes, download_log = PackageTable(job.paths.scouted_file(shard), SCOUTED).notes, job.download_log(shard)
     for package in packages:
         if not (note := notes.get(package.name)):
             continue
-        held = {
-            name: crc for name, crc in download_log.crcs(package).items() if is_batch_file(PurePosixPath(name).name)
-        }
+        held = {name: crc for name, crc in download_log.crcs(package).items() if download_log.is_recording(name)}
         if any(held.get(name, crc) != crc for name, crc in note.get("crcs", {}).items()):
             for file in (*job.paths.column_files(shard), job.paths.scouted_file(shard)):
                 file.unlink(missing_ok=True)
@@ -136,21 +131,22 @@ class _Scout:
     ) -> tuple[_Visit, list[ScoutedFile]] | None:
         """A head ends before its frame's checksum, so damage is believed only once the same bytes have come twice."""
         seen = []
-        while self._is_from_hub(visit) and any(map(_looks_damaged, results)):
+        while self._is_unchecked(visit) and any(map(_looks_damaged, results)):
             if (digests := [sha256_of(file.path) for file in visit.files]) in seen:
                 break
             seen.append(digests)
             if len(seen) == _MOST_DAMAGED_READS:
                 cause = "arrives damaged in another way each time; check any proxy"
-                self.errors[visit.shard][visit.package] = str(BadPackage(visit.package, cause, is_damage=True))
+                fault = PackageFault(self.job.source.repo.label(visit.package), cause, is_damage=True)
+                self.errors[visit.shard][visit.package] = str(fault)
                 return None
             if (again := self._read(visit.shard, visit.package)) is None:
                 return None
             visit, results = again, list(self._scouted(again.files))
         return visit, list(map(_survived, visit.files, results))
 
-    def _is_from_hub(self, visit: _Visit) -> bool:
-        return (self._folder(visit.shard, visit.package) / "head").exists()
+    def _is_unchecked(self, visit: _Visit) -> bool:
+        return (self._folder(visit.shard, visit.package) / Prefix.HEAD).exists()
 
     def _is_doubted(self, shard: Shard, package: Package) -> bool:
         note = self.known[shard].notes.get(package.name)
@@ -178,17 +174,16 @@ class _Scout:
             is_doubted = self._is_doubted(shard, package) or job.paths.full_scan_mark(shard).exists()
             keep_bytes = package.size if self.room_for_prefixes is None else max(0, self.room_for_prefixes)
             with explaining_os_errors(folder):
-                prefix = read_prefix(
+                prefix = job.source.repo.read_prefix(
                     self.context.remote(shard), package, folder, to_the_end=is_doubted, keep_bytes=keep_bytes
                 )
-            return _Visit(
-                shard, package, prefix, [unpacked_file(folder / "h5", package, name) for name in prefix.files]
-            )
+            files = [job.source.repo.recording(folder / Prefix.RECORDINGS, package, name) for name in prefix.files]
+            return _Visit(shard, package, prefix, files)
         except FatalError:
             raise
         except MolmoAssetsError as error:
             self.errors[shard][package] = str(error)
-            if not isinstance(error, BadPackage):  # Its other packages would take as long to fail.
+            if not isinstance(error, PackageFault):  # Its other packages would take as long to fail.
                 self.unreachable[shard] = str(error)
             return None
 
@@ -199,8 +194,9 @@ class _Scout:
         ordinals, is_counting = count(), True
         for each in files:
             file, is_counting = each.verdicts.file, is_counting and each.counted is not None
-            h5 = file.path.relative_to(job.store.raw) if job.is_folder else package.folder / file.house / file.path.name
-            for number, row in enumerate(episode_rows(each.verdicts, h5=str(h5), **place)):
+            fetched = package.folder / file.house / file.path.name
+            path = file.path.relative_to(job.store.raw) if job.is_folder else fetched
+            for number, row in enumerate(episode_rows(each.verdicts, h5=str(path), **place)):
                 seen = each.sightings[row["traj"]]
                 row["sightings"] = None if seen is None else orjson.dumps(seen).decode()
                 row["ordinal"] = next(ordinals) if is_counting and each.counted and each.counted[number] else None
@@ -212,7 +208,7 @@ class _Scout:
             "followed": self._is_doubted(visit.shard, package),
             "unreadable": [each.verdicts.error for each in files if each.verdicts.error],
         }
-        if self._is_from_hub(visit):
+        if self._is_unchecked(visit):
             note["crcs"] = {name: crc_of(file.path) for name, file in zip(prefix.files, visit.files, strict=True)}
         return PackageRows(rows, note)
 
@@ -222,7 +218,7 @@ class _Scout:
         self.known[shard].add(found)
         needed = self.episode_filter.candidates(shard, self.known[shard]).by_package
         for package in (visit.package for visit in visits if visit.package.name in needed):
-            prefix = self._folder(shard, package) / "head"
+            prefix = self._folder(shard, package) / Prefix.HEAD
             if prefix.exists() and (self.room_for_prefixes is None or prefix.stat().st_size <= self.room_for_prefixes):
                 if self.room_for_prefixes is not None:
                     self.room_for_prefixes -= prefix.stat().st_size

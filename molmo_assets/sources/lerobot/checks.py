@@ -40,7 +40,7 @@ def check_stretch(camera: Camera, video: Video, steps: int, fps: float) -> None:
     if (stretch := video.stretch) is None:
         return
     frames = (stretch.end_s - stretch.start_s) * fps
-    if abs(frames - steps) > _LEEWAY_FRAMES or not 0 <= stretch.start_s < 1e7:
+    if abs(frames - steps) > _LEEWAY_FRAMES or stretch.start_s < 0:
         raise BadEpisode(
             Reason.OFFSETS,
             f"its metadata gives camera {camera.name} the time from {stretch.start_s:.3f} s to {stretch.end_s:.3f} s, "

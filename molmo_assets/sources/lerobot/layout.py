@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from molmo_assets.sources.lerobot.info import INFO_FILE
-from molmo_assets.sources.packages import SPLITS, natural_order
+from molmo_assets.sources.packages import HELDOUT, SPLITS, natural_order
 
 DEPTH = 3
 """How far below a folder its data sets may lie: an owner, a name and a split."""
-_SPLIT_FOLDERS = (*SPLITS, "heldout")
+_SPLIT_FOLDERS = (*SPLITS, HELDOUT)
 
 
 def find_data_sets(folder: Path, passing_over: frozenset[Path], depth: int = DEPTH) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """A data set's `meta/` folder: which episodes it has, and where each one's rows and frames lie."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,6 +22,7 @@ TASKS_FILES = {True: "meta/tasks.parquet", False: "meta/tasks.jsonl"}
 EPISODES_FILES = {True: "meta/episodes/*/*.parquet", False: "meta/episodes.jsonl"}
 """Both are by `Info.shares_files`."""
 EPISODES_PER_SHARD = 100
+_LARGEST = 10**11
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Placement:
         return f"episode_{self.index:06d}"
 
     @property
+    def paths(self) -> list[str]:
+        return [self.rows, *(video.path for video in self.videos.values())]
+
+    @property
     def shard(self) -> int:
         return self.index // EPISODES_PER_SHARD
 
@@ -67,6 +73,14 @@ class Metadata:
 
     def __iter__(self) -> Iterator[Placement]:
         return map(self._placement, range(len(self._columns["length"])))
+
+    def with_sizes(self, size_of: Callable[[str], int]) -> Iterator[tuple[Placement, list[int]]]:
+        """Each episode with its share of the bytes in each of its `paths`, going by its length."""
+        rows = Counter[str]()
+        for each in self:
+            rows.update(dict.fromkeys(each.paths, max(each.length, 1)))
+        sizes = {path: size_of(path) for path in rows}
+        return ((each, [sizes[path] * max(each.length, 1) // rows[path] for path in each.paths]) for each in self)
 
     def episode(self, index: int) -> Placement:
         indexes = self._columns["episode_index"]
@@ -110,8 +124,7 @@ class Metadata:
             raise UsageError(f"{label} lists no episodes. If it is being recorded, wait until that has ended.")
         table = pa.concat_tables(tables).sort_by("episode_index")
         columns = {
-            name: np.nan_to_num(pc.fill_null(table[name], -1).to_numpy(), nan=-1, posinf=-1, neginf=-1)
-            for name in names
+            name: np.nan_to_num(pc.fill_null(table[name], -1).to_numpy(), nan=-1).clip(-1, _LARGEST) for name in names
         }
         indexes = columns["episode_index"]
         if (indexes < 0).any() or (np.diff(indexes) == 0).any():

@@ -1,11 +1,11 @@
 """LeRobot data sets as a source."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.episode import Episode
@@ -15,17 +15,23 @@ from molmo_assets.io.documents import read_document
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.sources.base import Entry, Source, Terms
 from molmo_assets.sources.lerobot import checks
+from molmo_assets.sources.lerobot.download_log import ROWS_FILE
 from molmo_assets.sources.lerobot.episodes import Roles, StoredEpisode, episode_of, in_data_set
 from molmo_assets.sources.lerobot.layout import config_and_split, find_data_sets
-from molmo_assets.sources.lerobot.metadata import Metadata, Placement, metadata_at
+from molmo_assets.sources.lerobot.metadata import metadata_at
+from molmo_assets.sources.lerobot.packages import read_package
 from molmo_assets.sources.packages import NotOffered, Package
 from molmo_assets.validation.checks import FOR_ANY_RECIPE, Rules, check_frame_count, check_length, check_steps
 from molmo_assets.validation.verdicts import FileVerdicts, ScoutedFile, Verdict, with_videos_checked
+
+if TYPE_CHECKING:
+    from molmo_assets.sources.repos import Repo
 
 
 class LeRobotDataSets(Source):
     """An entry, a house and a recording are all one episode. Its `traj` is LeRobot's `episode_index`."""
 
+    offers = frozenset({"actions", "repo"})
     Options = Roles
     sought = "LeRobot data sets, each with its meta/info.json"
 
@@ -40,14 +46,13 @@ class LeRobotDataSets(Source):
             if lack := self.options.lack(metadata.info):
                 raise NotOffered("options", f"{root} {lack}")
             common = fingerprint(metadata.info.description, list(metadata.tasks.items()))
-            bytes_per_row = _bytes_per_row(metadata)
-            for each in metadata:
+            for each, sizes in metadata.with_sizes(partial(_size_of, root)):
                 yield Entry(
                     (below / each.name).as_posix(),
-                    list(map(root.joinpath, _paths_of(each))),
+                    list(map(root.joinpath, each.paths)),
                     split or metadata.info.split_of(each.index),
                     config,
-                    size=round(max(each.length, 0) * sum(bytes_per_row[path] for path in _paths_of(each))),
+                    size=sum(sizes),
                     facts=(common, each),
                     shard=each.shard,
                 )
@@ -55,6 +60,12 @@ class LeRobotDataSets(Source):
     def recordings(self, package: Package) -> list[Recording]:
         path = self.folder / package.path
         return [Recording(path, package.config, package.split, package.part, path.name)]
+
+    @property
+    def repo(self) -> "Repo[Any]":
+        from molmo_assets.sources.lerobot.repo import LeRobotRepo  # Workers need no client for the hub.
+
+        return LeRobotRepo(self.options)
 
     def read(self, ref: EpisodeRef) -> Episode:
         return episode_of(self._stored(ref), ref, self.options)
@@ -95,22 +106,13 @@ class LeRobotDataSets(Source):
         return stated[0] if stated and stated.count(stated[0]) == len(stated) else super().terms(repo, names)
 
     def _stored(self, ref: EpisodeRef) -> StoredEpisode:
+        if ref.path.name == ROWS_FILE:
+            return read_package(ref.path)
         return in_data_set(ref.path.parent, ref.traj)
 
 
-def _paths_of(episode: Placement) -> list[str]:
-    return [episode.rows, *(video.path for video in episode.videos.values())]
-
-
-def _bytes_per_row(metadata: Metadata) -> dict[str, float]:
-    rows = Counter[str]()
-    for each in metadata:
-        rows.update(dict.fromkeys(_paths_of(each), max(each.length, 1)))
-    sizes = dict.fromkeys(rows, 0.0)
-    for path, count in rows.items():
-        with suppress(FileNotFoundError):
-            sizes[path] = (metadata.root / path).stat().st_size / count
-    return sizes
+def _size_of(root: Path, path: str) -> int:
+    return (root / path).stat().st_size if (root / path).is_file() else 0
 
 
 def _terms_of(root: Path) -> Terms:

@@ -2,54 +2,32 @@
 
 import shutil
 import threading
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-
-from rich.filesize import decimal
 
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, explaining_os_errors
 from molmo_assets.core.progress import Progress
 from molmo_assets.io.checksums import has_broken_trailer, origin_of
-from molmo_assets.io.files import nearest_existing
 from molmo_assets.io.hub.ranges import CHUNK_BYTES, RemoteFile
 from molmo_assets.io.hub.retries import Stopped, stop_waiting_on
-from molmo_assets.sources.molmobot.download_log import Contents, DownloadLog, is_wanted
+from molmo_assets.sources.download_log import Contents
+from molmo_assets.sources.molmobot.download_log import is_wanted
 from molmo_assets.sources.molmobot.layout import INDEX_FILE, STATS_FILE, is_batch_file, is_episode_data
 from molmo_assets.sources.molmobot.packages import BadPackage, Member, Slice, members
 from molmo_assets.sources.molmobot.prefixes import LEAST_H5_SHARE
 from molmo_assets.sources.packages import Package
+from molmo_assets.sources.repos import CONNECTIONS as CONNECTIONS
+from molmo_assets.sources.repos import Download, require_free_bytes
 
-CONNECTIONS = 8
 MAX_GAP_BYTES = 16 << 10
 """Packages this close share a request. Neighbours in a shard are a tar header apart."""
 MIN_SPAN_BYTES = 1 << 20
 MAX_SPAN_BYTES = 128 << 20
 
 
-@dataclass(frozen=True)
-class ByteBudget:
-    """The most bytes that some downloads may write together."""
-
-    bytes: int
-    written: dict[tuple[Package, str], int] = field(default_factory=dict)
-
-
-@dataclass
-class ShardDownload:
-    """Packages to fetch from one shard, and how it went."""
-
-    remote: RemoteFile
-    download_log: DownloadLog
-    packages: Sequence[Package]
-    cameras: Collection[str] | None = None
-    prefixes: Mapping[Package, Path] = field(default_factory=dict)
-    """Files with the first bytes of packages, which need not be fetched again."""
-    room: ByteBudget | None = None
-    fetched: list[Package] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
+ShardDownload = Download[RemoteFile]
 
 
 def merge_ranges(packages: Iterable[Package], span_bytes: int) -> list[list[Package]]:
@@ -67,12 +45,7 @@ def merge_ranges(packages: Iterable[Package], span_bytes: int) -> list[list[Pack
 def require_free_disk(root: Path, packages: Iterable[Package], cameras: Collection[str] | None) -> None:
     """The manifest does not say how much of a package is one camera's, so then only the h5 files count."""
     needed = int(sum(package.inflated_size for package in packages) * (1 if cameras is None else LEAST_H5_SHARE))
-    free = shutil.disk_usage(nearest_existing(root.resolve())).free
-    if needed > free:
-        raise FatalError(
-            f"{root}: the download needs about {decimal(needed)}, but the disk has {decimal(free)} free. "
-            "Free some space, or choose fewer shards or cameras."
-        )
+    require_free_bytes(root, needed)
 
 
 def download(shards: Iterable[ShardDownload], progress: Progress, connections: int = CONNECTIONS) -> None:
@@ -179,7 +152,8 @@ class _Fetcher:
                 is_needed = path not in known or self._download_log.lacks(package, path, member.size, known[path])
                 # A camera that was not asked for is still replaced, if an older copy of it is there.
                 if is_needed and (is_wanted(path, self._shard.cameras) or (destination / path).exists()):
-                    self._take_room(package, path, member.size)
+                    if room := self._shard.room:
+                        room.take(package, path, member.size, self._shard.remote.file.path)
                     crcs[path] = _pass_on(member, staging / path)
                 else:
                     crcs[path] = _pass_on(member, None)
@@ -199,15 +173,6 @@ class _Fetcher:
         if differs and crcs != self._doubted_crcs.get(package):
             self._doubted_crcs[package] = crcs
             raise BadPackage(package, "arrives with other bytes each time", is_damage=True)
-
-    def _take_room(self, package: Package, path: str, size: int) -> None:
-        if room := self._shard.room:
-            room.written[package, path] = size
-            if sum(list(room.written.values())) > room.bytes:
-                raise MolmoAssetsError(
-                    f"{self._shard.remote.file.path} unpacks to more than the {decimal(room.bytes)} that "
-                    "disk_budget leaves for it. Raise the budget, or choose fewer cameras."
-                )
 
     def _claim(self, package: Package, path: PurePosixPath) -> None:
         if is_episode_data(path.name):

@@ -1,68 +1,24 @@
-"""Which packages there are, and where each lies in its shard."""
+"""The release's manifests and shards, as its repo lists them."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from molmo_assets.core.errors import MolmoAssetsError, UsageError, suggest
+from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.io.hub.client import Hub, HubFile
 from molmo_assets.io.hub.ranges import RemoteFile
+from molmo_assets.sources.manifests import MANIFEST_SCHEMA as MANIFEST_SCHEMA
+from molmo_assets.sources.manifests import by_shard as by_shard
+from molmo_assets.sources.manifests import choose_splits as choose_splits
+from molmo_assets.sources.manifests import in_parts as in_parts
+from molmo_assets.sources.manifests import packages_of as packages_of
+from molmo_assets.sources.manifests import require_parts as require_parts
 from molmo_assets.sources.molmobot.layout import shard_path
-from molmo_assets.sources.packages import NotOffered, Package
 
-MANIFEST_SCHEMA = pa.schema(
-    [("path", pa.string())] + [(name, pa.int64()) for name in ("shard_id", "offset", "size", "inflated_size", "part")]
-)
 _MANIFEST_PATH = re.compile(r"(?P<config>\w[^/]*)/(?P<split>\w+)_pkgs-\d+-of-\d+\.parquet")
-
-
-def packages_of(rows: pa.Table, config: str, split: str) -> list[Package]:
-    """In the order of their bytes."""
-    ordered = rows.sort_by([("shard_id", "ascending"), ("offset", "ascending")])
-    columns = (ordered[name].to_pylist() for name in MANIFEST_SCHEMA.names)
-    return [Package(config, split, *values) for values in zip(*columns, strict=True)]
-
-
-def by_shard(packages: Iterable[Package]) -> dict[int, list[Package]]:
-    shards = defaultdict(list)
-    for package in packages:
-        shards[package.shard_id].append(package)
-    return dict(shards)
-
-
-def in_parts(rows: pa.Table, parts: Collection[int] | None) -> pa.Table:
-    return rows if parts is None else rows.filter(pc.is_in(rows["part"], pa.array(list(parts), pa.int64())))
-
-
-def choose_splits(
-    offered: Collection[tuple[str, str]],
-    configs: Sequence[str] | None,
-    splits: Sequence[str] | None,
-    origin: str,
-) -> list[tuple[str, str]]:
-    """The (config, split) pairs asked for. A config may lack a split, as long as another has it."""
-    known_configs = {config for config, _ in offered}
-    for config in configs or ():
-        if config not in known_configs:
-            raise NotOffered("configs", f"{origin} has no config '{config}'. {suggest(config, known_configs)}")
-    pairs = sorted(pair for pair in offered if configs is None or pair[0] in configs)
-    known_splits = {split for _, split in pairs}
-    for split in splits or ():
-        if split not in known_splits:
-            holder = ", ".join(configs) if configs else origin
-            raise NotOffered("splits", f"{holder} has no split '{split}'. {suggest(split, known_splits)}")
-    return [pair for pair in pairs if splits is None or pair[1] in splits]
-
-
-def require_parts(parts: Collection[int] | None, offered: Collection[int], holder: str = "what was chosen") -> None:
-    for part in parts or ():
-        if part not in offered:
-            choices = ", ".join(map(str, sorted(offered)))
-            raise NotOffered("parts", f"there is no part {part} in {holder}. Choose from: {choices}.")
 
 
 class Release:
@@ -77,9 +33,11 @@ class Release:
             if match := _MANIFEST_PATH.fullmatch(path):
                 self.manifests.setdefault((match["config"], match["split"]), []).append(self.files[path])
         if not self.manifests:
+            is_lerobot = any(path.endswith("meta/info.json") for path in self.files)
+            remedy = "For LeRobot's layout, set `source.format: lerobot`" if is_lerobot else None
             raise UsageError(
                 f"{hub.repo} has no <config>/<split>_pkgs-*.parquet files, so it is not laid out as "
-                "MolmoBot-data is. Check the repo's name and revision."
+                "MolmoBot-data is. " + (remedy or "Check the repo's name and revision") + "."
             )
 
     def choose(self, configs: Sequence[str] | None, splits: Sequence[str] | None) -> list[tuple[str, str]]:

@@ -10,9 +10,8 @@ from typing import IO, Any
 
 import zstandard
 
-from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.sources.molmobot.layout import shard_path
-from molmo_assets.sources.packages import Package
+from molmo_assets.sources.packages import Package, PackageFault
 
 MIN_INFLATION_LIMIT = 256 << 20
 MAX_INFLATION_FACTOR = 8
@@ -26,13 +25,10 @@ _END_MARK = b"end of package;" * 64
 _END_FRAME = zstandard.compress(_END_MARK)
 
 
-class BadPackage(MolmoAssetsError):
+class BadPackage(PackageFault):
     def __init__(self, package: Package, cause: str, *, is_damage: bool = False) -> None:
         shard = shard_path(package.config, package.split, package.shard_id)
-        remedy = "Run again; if it persists, report it" if is_damage else "Nothing of it was kept; report it"
-        super().__init__(f"{package.name} in {shard} {cause}. {remedy} to the repo's owners.")
-        self.is_damage = is_damage
-        """Whether a second download could mend it."""
+        super().__init__(f"{package.name} in {shard}", cause, is_damage=is_damage)
 
 
 class Slice(io.RawIOBase):

@@ -4,7 +4,6 @@ import re
 import shutil
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -12,6 +11,7 @@ from molmo_assets.io.hub.ranges import RemoteFile
 from molmo_assets.sources.molmobot.layout import camera_of_video, is_batch_file
 from molmo_assets.sources.molmobot.packages import BadPackage, Slice, members
 from molmo_assets.sources.packages import Package
+from molmo_assets.sources.repos import Prefix
 
 LEAST_H5_SHARE, MOST_H5_SHARE = 0.06, 0.23
 """Of a package's bytes, anywhere in the release."""
@@ -22,20 +22,8 @@ _FEW_BATCHES = 4
 _BATCH = re.compile(r"_batch_(\d+)_of_(\d+)\.(h5|mp4)$")
 
 
-@dataclass(frozen=True)
-class Prefix:
-    files: list[str]
-    """The h5 files, in tar order."""
-    is_whole: bool
-    """Whether they are certainly all that the package has."""
-    is_in_order: bool = True
-    """False if an h5 file was found behind a video."""
-    is_doubtful: bool = False
-    """Whether the package looks as if more h5 files might follow."""
-
-
 def read_prefix(remote: RemoteFile, package: Package, folder: Path, *, to_the_end: bool, keep_bytes: int) -> Prefix:
-    """Unpacks the h5 files into `folder`/h5, and keeps the first bytes as they came in `folder`/head."""
+    """Unpacks the h5 files into `folder`, and keeps the first bytes there as they came."""
     try:
         return _read_prefix(remote, package, folder, to_the_end, keep_bytes)
     except BadPackage as error:
@@ -51,15 +39,15 @@ def _read_prefix(remote: RemoteFile, package: Package, folder: Path, to_the_end:
     folder.mkdir(parents=True)
     sizes: dict[PurePosixPath, int] = {}
     has_met_video, is_in_order = False, True
-    with (folder / "head").open("wb") as kept:
+    with (folder / Prefix.HEAD).open("wb") as kept:
         pieces = _Pieces(remote, package, to_the_end, kept, keep_bytes)
         with closing(pieces.chunks()) as chunks:
             stream = Slice(chunks, package.offset).select(package.offset, package.end)
             for member in members(package, stream, _READ_AHEAD_BYTES):
                 if is_batch_file(member.path.name):
                     sizes[member.path], is_in_order = member.size, is_in_order and not has_met_video
-                    (folder / "h5" / member.path).parent.mkdir(parents=True, exist_ok=True)
-                    with (folder / "h5" / member.path).open("wb") as file:
+                    (folder / Prefix.RECORDINGS / member.path).parent.mkdir(parents=True, exist_ok=True)
+                    with (folder / Prefix.RECORDINGS / member.path).open("wb") as file:
                         file.writelines(member.chunks())
                 elif camera_of_video(member.path.name):
                     has_met_video = True

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from molmo_assets.core.episode import Episode, ImagePoints
 from molmo_assets.core.errors import BadEpisode
@@ -26,6 +26,9 @@ from molmo_assets.sources.molmobot.vectors import episode_of
 from molmo_assets.sources.packages import NotOffered, Package, natural_order
 from molmo_assets.validation.checks import Rules
 from molmo_assets.validation.verdicts import FileVerdicts, ScoutedFile, Verdict
+
+if TYPE_CHECKING:
+    from molmo_assets.sources.repos import Repo
 
 _AI2 = (
     f"Contains information from MolmoBot-data (https://huggingface.co/datasets/{RELEASE}) by the Allen "
@@ -75,6 +78,12 @@ class MolmoBot(Source):
 
     def recording(self, row: Mapping[str, Any]) -> BatchFile:
         return batch_file(super().recording(row))
+
+    @property
+    def repo(self) -> "Repo[Any]":
+        from molmo_assets.sources.molmobot.repo import MolmoBotRepo  # Workers need no client for the hub.
+
+        return MolmoBotRepo()
 
     def is_present(self, package: Package) -> bool:
         return (self.folder / package.path).exists()

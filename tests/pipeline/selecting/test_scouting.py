@@ -145,11 +145,11 @@ def test_a_head_that_is_damaged_on_the_way_costs_no_episode(town, project, execu
 def test_a_download_corrects_what_scouting_got_altered(town, project, executor, monkeypatch, select):
     def read_altered(remote, package, folder, **options):
         prefix = read_prefix(remote, package, folder, **options)
-        with h5py.File(folder / "h5" / prefix.files[0], "r+") as file:
+        with h5py.File(folder / "recordings" / prefix.files[0], "r+") as file:
             del file["traj_1/actions"]
         return prefix
 
-    monkeypatch.setattr("molmo_assets.pipeline.selecting.scouting.read_prefix", read_altered)
+    monkeypatch.setattr("molmo_assets.sources.molmobot.repo.read_prefix", read_altered)
     project.bare(executor, source={"max_shards": 1}, select=select)
     assert exported(project) == [(0, traj) for traj in VALID]
     assert project.status()["state"] == "up to date"

@@ -3,6 +3,7 @@ import shutil
 
 import av
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from molmo_assets.core.errors import UsageError
@@ -13,7 +14,7 @@ from molmo_assets.sources.lerobot.info import Feature
 from molmo_assets.validation.checks import Rules
 from molmo_assets.video.pyav import decoded_frames
 from tests.support import truth
-from tests.support.commands import cli
+from tests.support.commands import cli, convert
 from tests.support.lerobot import Reader
 from tests.support.recorded import (
     CAMERAS,
@@ -62,6 +63,20 @@ def test_each_frame_comes_with_its_own_state_and_action(recorded, kind):
         assert (episode.scene.instruction, episode.scene.fps) == (WIPE if serial % 3 == 2 else PUT, 30)
         assert (episode.robot, episode.success, state.warnings) == ("so101_follower", None, ())
     assert verdicts[0].measures.max_joint_jump == pytest.approx(np.sin(1 / 3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("3.0-av1", []), ("3.0-h264", ["--video", "copy"]), ("2.1-av1", ["--video", "copy", "--version", "2.1"])],
+)
+def test_convert_gives_the_same_rows_in_the_same_order(recorded, tmp_path, kind, flags):
+    convert(recorded / kind, tmp_path / "out", "lerobot", "--source-format", "lerobot", *flags)
+    ours, theirs = Reader(tmp_path / "out"), sorted((recorded / kind).glob("data/*/*.parquet"))
+    assert ours.trace(CAMERAS) == list(range(6))
+    assert ours.rows == [row for path in theirs for row in pq.read_table(path).to_pylist()]
+    assert (ours.tasks, ours.info["robot_type"], ours.info["fps"]) == ([PUT, WIPE], "so101_follower", 30)
+    assert ours.info["features"]["action"]["names"] == list(JOINTS)
+    assert [each.frames for each in verdicts_of(source_at(tmp_path / "out")) if each.valid] == list(LENGTHS)
 
 
 def in_row(number, **values):
@@ -258,3 +273,13 @@ def test_a_recipe_catalogues_selects_transforms_and_shows_it(copy_of, project, e
     page = (project.folder / "page.html").read_text()
     assert "naïvely" in page
     assert "out of step" not in page
+
+
+def test_another_choice_of_features_redoes_the_export(recorded, project, executor):
+    source = {"folder": str(recorded / "2.1-h264"), "format": "lerobot", "configs": None}
+    for options, first_step in (({}, 0), ({"state": "action"}, 1)):
+        project.bare(executor, source=source | {"options": options}, exports=["lerobot"])
+        assert truth.read_joint_mark(Reader(project.export("lerobot")).rows[0]["observation.state"][0]) == (
+            0,
+            first_step,
+        )

@@ -9,8 +9,8 @@ from molmo_assets.compute.executor import TaskFailure
 from molmo_assets.core.errors import FatalError
 from molmo_assets.core.progress import Progress
 from molmo_assets.demo.packing import tar_bytes, write_split
-from molmo_assets.pipeline.fetching import distributed_download as spreading
-from molmo_assets.pipeline.fetching.distributed_download import download_on
+from molmo_assets.sources.molmobot import distributed_download as spreading
+from molmo_assets.sources.molmobot.distributed_download import download_on
 from molmo_assets.sources.molmobot.download import ShardDownload
 from molmo_assets.sources.molmobot.download_log import DownloadLog
 from molmo_assets.sources.molmobot.manifest import Release, packages_of
