@@ -2,15 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 LEROBOT_ENV ?= .venv-lerobot
 FETCH_T5 := import huggingface_hub as h; print(h.snapshot_download("google-t5/t5-small", allow_patterns=["*.json", "*.model", "model.safetensors"]))
+FETCH_SEARCH := import huggingface_hub as h, molmo_assets.browser.search as s; print(h.snapshot_download(s.MODEL, allow_patterns=list(s.MODEL_FILES)))
 BIN := $(VENV)/bin
 # These start servers and whole programs, so each takes long.
-JOURNEYS := tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py
+JOURNEYS := tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py tests/browser/test_page.py tests/browser/test_serving.py
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Workers and commands start hundreds of times, and would compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-journeys lint test-installs test-install-newest test-install-oldest test-latents conformance bench stress
+.PHONY: demo test test-journeys lint test-installs test-install-newest test-install-oldest test-latents test-search conformance bench stress
 
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)
@@ -39,6 +40,10 @@ stress: $(VENV)/.installed-dev
 test-latents: .venv-latents/.installed
 	TEST_TEXT_ENCODER="$$(HF_HUB_DISABLE_TELEMETRY=1 .venv-latents/bin/python -c '$(FETCH_T5)')" \
 		.venv-latents/bin/pytest tests/latents tests/torch $(ARGS)
+
+test-search: $(VENV)/.installed-dev
+	$(INSTALL) --editable '.[search]'
+	TEST_SEARCH_MODEL="$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c '$(FETCH_SEARCH)')" $(BIN)/pytest tests/browser/test_meaning.py $(ARGS)
 
 conformance: $(VENV)/.installed-dev $(LEROBOT_ENV)/.installed
 	$(BIN)/python -m tests.conformance.run $(LEROBOT_ENV)/bin/python

@@ -5,6 +5,8 @@ import socket
 from contextlib import suppress
 from urllib.parse import urlencode
 
+from filelock import Timeout
+
 from molmo_assets.core.errors import UsageError
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
@@ -30,9 +32,14 @@ def listen(home: Home, port: int | None, *, other_than: int | None = None) -> so
         ) from None
 
 
-def keep_port(home: Home, listener: socket.socket) -> None:
-    if (port := listener.getsockname()[1]) != _port_of(home):
-        write_document(home.state / "browser.json", {"port": port})
+def listen_beside_ui(home: Home, ui_port: int) -> socket.socket:
+    """From now on, the home's links lead to it."""
+    listener = listen(home, None, other_than=ui_port)
+    # While another UI serves the home, the links stay its own. This one is about to be refused.
+    with suppress(Timeout), home.lock("ui").acquire(blocking=False):
+        if (port := listener.getsockname()[1]) != _port_of(home):
+            write_document(home.state / "browser.json", {"port": port})
+    return listener
 
 
 def _port_of(home: Home) -> int:

@@ -53,7 +53,10 @@ class Routes:
     def static(self, request: Request) -> Response:
         if (file := _STATIC.get(request.path_params.get("name", "index.html"))) is None:
             return Response(status_code=404)
-        return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.name.rpartition(".")[2]])
+        kind = file.name.rpartition(".")[2]
+        # A browser asks for the icon at each change of address.
+        kept = {"Cache-Control": "max-age=86400"} if kind == "svg" else {}
+        return Response(file.read_bytes(), media_type=_MEDIA_TYPES[kind], headers=kept)
 
     def about(self, _: Request) -> object:
         return {"home": str(self.home.root), "recipes": [job.recipe.name for job in self.scopes.jobs()]}

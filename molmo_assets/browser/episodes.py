@@ -57,7 +57,10 @@ class Browsed:
     @classmethod
     def find(cls, home: Home, scope: Scope, episode_id: str, row: int | None) -> "Browsed":
         """`row` chooses among the sources that have this id. In a bookmark, it may be another episode's by now."""
-        hinted, stores = row is not None and scope.index.row(row), {job.store.id: job.store.origin for job in scope.jobs}
+        hinted, stores = (
+            row is not None and scope.index.row(row),
+            {job.store.id: job.store.origin for job in scope.jobs},
+        )
         is_enough = hinted and hinted["episode_id"] == episode_id and len(stores) == len(set(stores.values()))
         if not (rows := [hinted] if hinted and is_enough else scope.index.rows_of(episode_id)):
             raise UsageError(f"The catalog has no episode {episode_id} now. Go back to the grid, and choose another.")

@@ -23,7 +23,7 @@ from molmo_assets.viewer.finding import Record
 ROW = "file_row_number"
 PATIENCE_S = 20.0
 _LIMITS = {"memory_limit": "400MB", "temp_directory": "", "threads": "4"}
-_ON_A_CARD = ("episode_id", "instruction", "valid", "reason", "success", "steps", "fps", "robot", "downloaded")
+_ON_A_CARD = "episode_id instruction valid reason success steps fps robot downloaded object receptacle"
 _MASKS_KEPT = 24
 
 
@@ -74,7 +74,7 @@ class CatalogIndex:
         """`sort` is a column, with a minus to descend. By default, those that have pictures come first."""
         column = require_column(sort.removeprefix("-") or "downloaded", self.schema)
         rows = self._sorted_rows(mask, sort, start, count) if sort else self._usual_rows(mask)[start:][:count].tolist()
-        wanted = ", ".join(map(quoted, dict.fromkeys([ROW, *_ON_A_CARD, column])))
+        wanted = ", ".join(map(quoted, dict.fromkeys([ROW, *_ON_A_CARD.split(), column])))
         found = self._records(f"SELECT {wanted} FROM episodes WHERE {ROW} IN ({', '.join(map(str, rows or [-1]))})")
         return sorted(found, key=lambda card: rows.index(card[ROW]))
 
@@ -84,7 +84,7 @@ class CatalogIndex:
     def rows_of(self, episode_id: str) -> list[Record]:
         """Several sources can each have an episode of that id."""
         numbers = np.flatnonzero(self._matching(f"episode_id = {literal(episode_id)}"))
-        return list(filter(None, map(self.row, numbers)))
+        return list(filter(None, map(self.row, numbers.tolist())))
 
     def ids(self, mask: Mask | None) -> Iterator[str]:
         with self._querying() as cursor:

@@ -24,6 +24,17 @@ from molmo_assets.recipe.settings import Export, Recipe, identifier
 
 _LIST_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _NAME = "chosen"
+_OUTCOMES = (*AS_IF_CHOSEN, "export_split")
+"""Columns that follow from a recipe's run, and so cannot steer it."""
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a list of plain values on one line, as people do."""
+
+    def represent_sequence(
+        self, tag: str, sequence: Iterable[Any], flow_style: bool | None = None
+    ) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, not any(isinstance(each, dict) for each in sequence))
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class Draft:
 
     @property
     def text(self) -> str:
-        return yaml.safe_dump(self.keys, sort_keys=False, allow_unicode=True, width=1 << 20)
+        return yaml.dump(self.keys, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
     def cost(self) -> dict[str, Any]:
         """What `plan` says, as of the base's snapshot: it asks the hub nothing."""
@@ -51,18 +62,20 @@ def draft_of(home: Home, scope: Scope, parameters: Parameters, episodes: int | N
     clauses = scope.index.clauses(parameters)
     base, notes = _base(scope, clauses, dict(parameters).get("recipe"))
     keys = base.recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    select = {"commercial_only": True} if base.recipe.select.commercial_only else {}
+    choice = {key: value for key, value in keys.get("select", {}).items() if key in ("holdout", "commercial_only")}
     if listed:
-        choice: dict[str, Any] = {"from": str(listed)}
+        if choice.pop("commercial_only", None):
+            notes.append("A list is taken as it is: `commercial_only` does not apply to it.")
+        choice = {"from": str(listed)} | choice
     else:
-        kept = [each for each in clauses if each.column not in AS_IF_CHOSEN]
-        if dropped := [each.column or "" for each in clauses if each not in kept]:
-            notes.append(f"A recipe takes valid episodes and fetches them, so it leaves out {', '.join(dropped)}.")
+        if any(re.search(rf"\b({'|'.join(_OUTCOMES)})\b", each.sql) for each in clauses if not each.is_words):
+            notes.append("A recipe takes valid episodes and fetches them, so it cannot choose by verdict or download.")
+        kept = [each for each in clauses if each.column not in _OUTCOMES]
         if shard := dict(parameters).get("shard"):
             own = base.shard(shard)
             place = [("is.config", own.config), ("is.split", own.split), ("in.shard_id", f"{own.id}..{own.id + 1}")]
             kept += scope.index.clauses(place)
-        choice = ({"where": all_of(kept)} if kept else {}) | ({"episodes": episodes} if episodes else {}) | select
+        choice = ({"where": all_of(kept)} if kept else {}) | ({"episodes": episodes} if episodes else {}) | choice
         configs = [value for name, value in parameters if name == "is.config"]
         offered = {each.config for each in base.listed}
         if configs and offered.issuperset(configs) and not isinstance(base.recipe.source.parts, dict):

@@ -27,6 +27,7 @@ def demo(
 ) -> None:
     """Run the whole job on a generated sample, then open the UI."""
     import_dagster()
+    from molmo_assets.browser.address import listen_beside_ui
     from molmo_assets.cli.bars import Bars
     from molmo_assets.defs.server import require_free_port
     from molmo_assets.demo.source import DEMO_RECIPE, ensure_sample
@@ -40,6 +41,7 @@ def demo(
             raise UsageError(f"{other.label} is your own recipe named '{recipe.name}'. Give the demo another --home.")
     if not no_ui:
         require_free_port(port)
+        listen_beside_ui(located, port).close()  # The run records links to it.
     note(_SYNTHETIC)
     with Bars() as bars:
         ensure_sample(located, bars)
@@ -79,16 +81,22 @@ def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
 
 def ui(home: HomeOption = None, port: PortOption = 3000) -> None:
-    """Serve the Dagster UI for the home, until Ctrl-C."""
+    """Serve the Dagster UI and the data browser for the home, until Ctrl-C."""
     import_dagster()
-    from molmo_assets.defs.server import serve_ui
+    from molmo_assets.browser.address import listen_beside_ui
+    from molmo_assets.browser.server import serving
+    from molmo_assets.defs.server import require_free_port, serve_ui
+    from molmo_assets.demo.source import connect
     from molmo_assets.io.home import Home
 
     def announce(url: str) -> None:
         note(f"The Dagster UI is at {url}/asset-groups (Ctrl-C stops it).")
 
-    note("Starting the Dagster UI...")
-    serve_ui(Home.locate(home), port, "molmo_assets.cli.location", announce, lambda: note("Stopping the UI..."))
+    require_free_port(port)
+    with serving(located := Home.locate(home), listen_beside_ui(located, port), connect) as browser:
+        note(f"The data browser is at {browser}")
+        note("Starting the Dagster UI...")
+        serve_ui(located, port, "molmo_assets.cli.location", announce, lambda: note("Stopping the UI..."))
 
 
 def forget(

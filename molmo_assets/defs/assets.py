@@ -12,6 +12,7 @@ from molmo_assets.core.errors import DamageFound
 from molmo_assets.core.progress import Progress
 from molmo_assets.defs import checks, displays
 from molmo_assets.defs.inputs import RecipeInputs
+from molmo_assets.defs.links import browser_links
 from molmo_assets.defs.metadata import explaining, report
 from molmo_assets.defs.naming import (
     ALL_SHARDS,
@@ -93,6 +94,7 @@ class RecipeAssets:
         return dg.asset(
             key=key,
             description=stage.about,
+            metadata=browser_links(self.home, self.recipe, stage),
             deps=[asset_key(self.recipe, name) for name in stage.after],
             partitions_def=partitions,
             group_name=identifier(self.recipe.name),
@@ -124,7 +126,8 @@ class RecipeAssets:
         self.progress.say(decoder := executor.check(self.home, self.recipe))
         job, receipt = work.begin(self.home, self.recipe, hub)
         register_partitions(run.instance, self.recipe, job)
-        return report(run, receipt, self.versions.data(SNAPSHOT.name, receipt.fingerprint), {"decoder": decoder})
+        shown = {"decoder": decoder, **browser_links(self.home, self.recipe, SNAPSHOT)}
+        return report(run, receipt, self.versions.data(SNAPSHOT.name, receipt.fingerprint), shown)
 
     def _perform(self, stage: Stage, run: dg.AssetExecutionContext, context: Context) -> "dg.MaterializeResult[Any]":
         job, key = context.job, run.partition_key if stage.scope == "shard" else None
@@ -138,7 +141,7 @@ class RecipeAssets:
         # The catalog is the home's, but this asset stands for the recipe's share of it.
         wanted = receipt.notes["shares"][self.recipe.name] if stage.name == CATALOG.name else receipt.fingerprint
         shown, results = (
-            displays.of_stage(stage, context, shard, receipt),
+            browser_links(self.home, self.recipe, stage, key) | displays.of_stage(stage, context, shard, receipt),
             checks.results_of(stage, job, shard, receipt),
         )
         return report(run, receipt, self.versions.data(stage.name, wanted), shown, results)

@@ -147,7 +147,7 @@ def _webdataset(stored: Stored) -> Contents:
             contents.instruction = steps[0].pop("language")
             _add_steps(contents, stored, camera, steps)
         elif label in ("action", "pose", "intrinsics", "timestep", "is_pad"):
-            rows = [row for _, row in sorted(npz(blobs[0]).item().items())]
+            rows = [row for _, row in sorted(npz(blobs[0]).items())]
             named = (
                 {"action": r["action"], "action_is_pad": r["is_pad"]} if label == "action" else {label: r} for r in rows
             )

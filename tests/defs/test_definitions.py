@@ -62,6 +62,11 @@ def test_each_materialization_carries_counts_bytes_and_seconds(hub, project):
     assert recorded["validation_mask"]["valid"].value == 4
     assert recorded["validation_mask"]["reasons"].value.endswith("| frame\\_count | 1 |")
     assert recorded["cosmos"]["samples"].value == 20
+    assert {each["browse"].value.removeprefix("http://127.0.0.1:3001/?") for each in recorded.values()} == {
+        "recipe=mugs",
+        f"recipe=mugs&shard={FRANKA}%2Ftrain%2F00000",
+        "export=mugs%2Fcosmos",
+    }
 
 
 def test_an_asset_materialized_out_of_order_says_what_it_needs(hub, project):

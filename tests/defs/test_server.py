@@ -42,6 +42,7 @@ def test_the_demo_ends_in_a_ui_whose_daemon_and_buttons_work(town, town_root, pr
         only_a_changed_shard_is_fetched(server, instance, town, town_root, project)
         a_broken_recipe_shows_with_its_line(server, tab.page)
         a_partition_is_launched(server, instance, project, tab.page)
+        an_assets_page_leads_to_the_data_browser(server, tab.page)
         materialize_all_is_enough_for_a_new_recipe(server, instance, project, tab.page)
         an_edit_shows_as_stale_without_a_reload(server, project, tab.page)
     with pytest.raises(requests.ConnectionError):
@@ -99,6 +100,19 @@ def launched(instance, partition):
 def a_broken_recipe_shows_with_its_line(server, page):
     page.goto(f"{server.url}/assets/broken_recipes/broken")
     page.get_by_text(re.compile(r"broken\.yaml.*line 2")).first.wait_for()
+
+
+def an_assets_page_leads_to_the_data_browser(server, page):
+    browser = re.search(r"The data browser is at (\S+)", server.said)[1]
+    for address, name, heading in (
+        (f"validation_mask?view=partitions&partition={SHARD}", "browse_rejected", "1 episode of 5"),
+        ("lerobot", "browse", "demo / lerobot / train"),
+    ):
+        page.goto(f"{server.url}/assets/demo/{address}")
+        with page.expect_popup() as popup:
+            page.get_by_role("row", name=f"{name} {browser}/").get_by_role("link").first.click()
+        popup.value.get_by_role("heading", name=heading).wait_for()
+        popup.value.close()
 
 
 def materialize_all_is_enough_for_a_new_recipe(server, instance, project, page):

@@ -58,7 +58,7 @@ export function showCards(cards, filmRate) {
 function cardOf(card, filmRate, options) {
   const sort = address().get("sort")?.replace(/^-/, "");
   const absent = h("span.absent", null, card.hasFiles ? "" : "Not downloaded");
-  const frame = h("div.frame", null, absent);
+  const frame = h("div.frame", null, !card.hasFiles && h("b", null, [card.object, card.receptacle].filter(Boolean).join(" → ")), absent);
   const facts = [card.robot, card.steps !== null && `${card.steps} steps`, card.success === false && "task failed"];
   const link = h(
     "a",

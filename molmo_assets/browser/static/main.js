@@ -13,6 +13,7 @@ const newListing = latestOnly();
 const newProposals = latestOnly();
 let listing = null;
 let listed = { key: null, done: null };
+let searched = null;
 let exportShown = null;
 let episodesAt = "/";
 
@@ -45,7 +46,7 @@ function renew() {
 async function showListing() {
   const now = address();
   byId("episodes").ariaBusy = true;
-  byId("query").value = now.get("q") ?? "";
+  if (searched !== (searched = now.get("q"))) byId("query").value = searched ?? "";
   byId("scope").value = now.get("recipe") ?? "";
   try {
     listing = await listingAt(now.get("page"), newListing());
@@ -92,7 +93,7 @@ function showMatches() {
     h("button", { disabled: to < 1 || to > pages, onclick: () => (go({ page: to }), scrollTo(0, 0)) }, label);
   fill(byId("pager"), pages > 1 && [turn(page - 1, "← Previous"), h("span", null, `Page ${whole(page)} of ${whole(pages)}`), turn(page + 1, "Next →")]);
   if (!matching) {
-    const advice = listing.isWords ? "No instruction or object has all of those words." : "Remove a part of the filter to see more.";
+    const advice = listing.isWords ? "No instruction or object has all of those words. Choose a name above, or use fewer." : "Remove a part of the filter to see more.";
     fill(byId("grid"), blank("No episode matches", h("p", null, total ? advice : "Nothing has been scouted or downloaded here yet.")));
   }
 }
@@ -126,7 +127,7 @@ async function showProposals(words) {
       const parameter = kind === "object" ? "is.object" : "phrase";
       const onclick = () => toggle(parameter, name, listing.isWords ? { q: null, like: words } : {});
       const isChosen = address().getAll(parameter).includes(name);
-      return h("button.proposal", { onclick, "aria-pressed": isChosen, "data-kind": kind }, kind === "object" ? name : `“${name}”`, h("b", null, whole(count)));
+      return h("button.proposal", { onclick, "aria-pressed": isChosen, "data-kind": kind }, kind === "object" ? name : `“${name}”`, " ", h("b", null, whole(count)));
     };
     const lead = `${proposals.length ? "Like" : "No object or phrase is like"} “${words}”`;
     fill(holder, h("span", null, lead), proposals.map(button), note && h("p.faint", null, note));

@@ -17,7 +17,9 @@ export const labelOf = (column, value) => VALUES[column]?.[value] ?? (value || "
 
 export function showOverview({ facets, histograms }) {
   const focused = document.activeElement.dataset.key;
-  fill(byId("overview"), facets.filter((each) => each.values.length).map(facetOf));
+  const sections = facets.filter((each) => each.values.length).map(facetOf);
+  fill(byId("overview"), sections.length ? sections : h("p.faint", null, "Nothing to count."));
+  byId("histograms").classList.toggle("bare", !histograms.some((each) => each.counts.some(Boolean)));
   fill(byId("histograms"), histograms.map(histogramOf));
   if (focused) document.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
 }
