@@ -20,6 +20,7 @@ SUITES = (
     "shard_loader",
     "radym_loader",
     "selection",
+    "lists",
     "growth",
     "release",
     "cluster",

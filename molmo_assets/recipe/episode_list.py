@@ -19,7 +19,7 @@ PLACE_COLUMNS = ("config", "split", "part", "shard_id", "house", "package")
 _TABLE = "episodes.parquet"
 _ID = re.compile(r"(?<![\w.])[0-9a-f]{16}(?!\w)")
 _MANGLED_ID = re.compile(r"\W*(?=.*\d)([0-9a-f]{6,}|\d[.,\d]*e\+?\d+)\b")
-_HEADER = re.compile(r"(?:.*?(?P<before>[,;\t]))??\W*?episode_id[\"' ]*(?:(?P<after>[,;\t]).*)?")
+_ID_COLUMN = re.compile(r"\W*episode[ _-]?id\W*")
 
 
 @dataclass(frozen=True)
@@ -103,15 +103,15 @@ def _ids_in_text(file: Path) -> Iterator[str]:
     lines = content.decode(json.detect_encoding(content), errors="replace").lower().splitlines()
     for number, text in _cells(file, lines):
         found = set(_ID.findall(text))
-        if len(found) == 1:
-            has_begun = True
-            yield found.pop()
-        elif found:
+        if len(found) > 1:
             raise UsageError(
                 f"select.from: {file}, line {number}: it has several ids. Write one on each line, or give the "
                 "columns a header that names one episode_id."
             )
-        elif (has_begun and re.search(r"\w", text) and not _HEADER.fullmatch(text)) or _MANGLED_ID.match(text):
+        if found or _ID_COLUMN.fullmatch(text):
+            has_begun = True
+            yield from found
+        elif (has_begun and re.search(r"\w", text)) or _MANGLED_ID.match(text[:80]):
             raise UsageError(
                 f"select.from: {file}, line {number}: {text.strip()[:40]!r} is no episode id, which has 16 hex digits. "
                 "Correct it, or start the line with #. A spreadsheet alters some ids unless their column is text."
@@ -119,19 +119,18 @@ def _ids_in_text(file: Path) -> Iterator[str]:
 
 
 def _cells(file: Path, lines: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """With their line numbers: the lines without comments, or below a header of several columns, the ids' own."""
-    numbered = ((number, "" if line.lstrip().startswith("#") else line) for number, line in enumerate(lines, 1))
-    for number, line in numbered:
-        if "episode_id" in line and (header := _HEADER.fullmatch(line)) and (header["after"] or header["before"]):
-            rest = (line for _, line in numbered)
-            rows = csv.reader([line, *rest], delimiter=header["after"] or header["before"], skipinitialspace=True)
-            try:
-                column = next((place for place, name in enumerate(next(rows)) if _HEADER.fullmatch(name)), 0)
-                for row in (row for row in rows if "".join(row).strip()):
-                    yield number + rows.line_num - 1, "".join(row[column : column + 1]).strip() or "an empty cell"
-            except csv.Error as error:
-                raise UsageError(
-                    f"select.from: {file}, line {number + rows.line_num - 1}: {error}. Correct it."
-                ) from None
-        else:
+    """With their line numbers: the lines without comments, or from a header of several columns on, the ids' own."""
+    uncommented = ("" if line.lstrip().startswith("#") else line for line in lines)
+    for number, line in enumerate(uncommented, 1):
+        delimiter = "episode" in line and max(",;\t", key=line.count)
+        names = line.split(delimiter) if delimiter and delimiter in line else []
+        if (column := next((place for place, name in enumerate(names) if _ID_COLUMN.fullmatch(name)), None)) is None:
             yield number, line.partition("#")[0]
+            continue
+        yield number, names[column]
+        rows = csv.reader(uncommented, delimiter=str(delimiter), skipinitialspace=True)
+        try:
+            for row in (row for row in rows if "".join(row).strip()):
+                yield number + rows.line_num, "".join(row[column : column + 1]).strip() or "an empty cell"
+        except csv.Error as error:
+            raise UsageError(f"select.from: {file}, line {number + rows.line_num}: {error}. Correct it.") from None

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from molmo_assets.catalog.package_table import PackageTable, Row, package_of
 from molmo_assets.catalog.tables import SCOUTED, catalog_files
@@ -16,7 +17,6 @@ from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome
 from molmo_assets.engine.shards import Shard
-from molmo_assets.io.parquet import read_table
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
@@ -147,9 +147,10 @@ def select_listed(context: Context) -> Outcome:
 def _catalogued_places(job: Job, ids: Collection[str]) -> dict[str, Row]:
     """A list is most often made from the home's own catalog, which also has what was downloaded without scouting."""
     with suppress(OSError, pa.ArrowException, KeyError):  # Scouting finds them all the same.
-        table = read_table(catalog_files(job.home.catalog)["episodes"], ["episode_id", "source", *PLACE_COLUMNS])
-        own = table.filter((pc.field("source") == job.store.origin) & pc.field("episode_id").isin(list(ids)))
-        return {row["episode_id"]: row for row in own.to_pylist()}
+        is_listed = (pc.field("source") == job.store.origin) & pc.field("episode_id").isin(list(ids))
+        with pq.ParquetFile(catalog_files(job.home.catalog)["episodes"], page_checksum_verification=True) as file:
+            batches = file.iter_batches(columns=["episode_id", "source", *PLACE_COLUMNS])
+            return {row["episode_id"]: row for batch in batches for row in batch.filter(is_listed).to_pylist()}
     return {}
 
 
