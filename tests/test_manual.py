@@ -15,6 +15,7 @@ from molmo_assets.recipe.settings import Compute, Export, Select, SourceSettings
 from tests.support.commands import cli
 from tests.support.manual import ROOT, blocks
 from tests.support.radym import GOOD
+from tests.support.templates import FRONT_KEY, WRIST_KEY, write_template
 from tests.support.town import write_commercial
 
 
@@ -41,6 +42,15 @@ def test_the_page_on_your_own_code_runs(hub, tmp_path):
     (tmp_path / "smooth.yaml").write_text(blocks("docs/plugins.md", "yaml")[0])
     (export,) = cli("run", tmp_path / "smooth.yaml", "--home", tmp_path / "home", "--json").json["exports"]
     assert (export["complete"], export["episodes"]) == (True, 4)
+
+
+@pytest.mark.parametrize("page", ["docs/transforms.md", "docs/co-training.md"])
+def test_the_pages_on_shaping_run(hub, tmp_path, monkeypatch, page):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_template(tmp_path / "my-robot-data", sizes={WRIST_KEY: (54, 96), FRONT_KEY: (48, 64)})
+    (tmp_path / "recipe.yaml").write_text(blocks(page, "yaml")[0])
+    (export,) = cli("run", tmp_path / "recipe.yaml", "--home", tmp_path / "home", "--json").json["exports"]
+    assert (export["complete"], export["episodes"]) == (True, 3 if "transforms" in page else 4)
 
 
 def test_the_selection_page_runs(hub, tmp_path, monkeypatch):

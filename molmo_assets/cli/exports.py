@@ -50,6 +50,12 @@ def convert(
     features: Annotated[
         list[str] | None, typer.Option(metavar="KEY...", help="lerobot: intrinsics, poses, end_effector, phase.")
     ] = None,
+    like: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="lerobot: a data set that this one is to merge with.")
+    ] = None,
+    map_file: Annotated[
+        Path | None, typer.Option("--map", metavar="FILE", help="lerobot: YAML that says what fills its features.")
+    ] = None,
     video_check: Annotated[
         VideoCheck | None,
         typer.Option(case_sensitive=False, help="[default: full, or structure for videos that `validate` has decoded]"),
@@ -64,12 +70,13 @@ def convert(
     from molmo_assets.cli.bars import Bars
     from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.pipeline.convert import convert_folder
-    from molmo_assets.recipe.reading import export_from_flags
+    from molmo_assets.recipe.reading import export_from_flags, read_map
     from molmo_assets.recipe.settings import Export
 
     keys = {key: value for key, value in flags.items() if key in Export.model_fields}
     if latents or latents_only or vae or text_encoder:
         keys["latents"] = {"vae": vae, "text_encoder": text_encoder, "only": latents_only}
+    keys |= {"like": like and absolute(like), "map": map_file and read_map(map_file)}
     export = export_from_flags(keys)
     with Bars() as bars, LocalExecutor(num_workers) as executor:
         report = convert_folder(

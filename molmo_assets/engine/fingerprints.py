@@ -6,7 +6,7 @@ from functools import cached_property
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.plugins import plugin_fingerprints
 from molmo_assets.core.user_code import UserCode
-from molmo_assets.formats.registry import corrections_of, format_version
+from molmo_assets.formats.registry import corrections_of, format_version, template_of
 from molmo_assets.recipe.episode_list import digest_of_list
 from molmo_assets.recipe.settings import Recipe, TrustedMasks
 
@@ -43,9 +43,10 @@ class Fingerprints:
         return {
             each.name: fingerprint(
                 format_version(each.format),
-                each.changed(leave_out=("name", "to", "private")),
+                each.changed(leave_out=("name", "to", "private", "like")),
                 self.recipe.cameras,
                 *corrections_of(each),
+                *template_of(each),
                 *self.robot_name,
                 *plugin_fingerprints("formats", each.format),
                 *((code.fingerprint, code.options) for code in self.transform_code),

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from molmo_assets.formats.base import Format
+from molmo_assets.formats.description import meanings_of
 from molmo_assets.io.files import write_bytes
 
 CARD_FILE = "README.md"
@@ -63,6 +64,7 @@ def _section(group: _Group, format: Format) -> str:
     notes = [
         f"{counts['episodes']:,} {group['robot']} episodes with {counts['frames']:,} frames.",
         f"Cameras: {', '.join(group['cameras'])}.",
+        *(f"{key.capitalize()}: {text}." for key, text in meanings_of([group]).items()),
         *format.training_notes(group),
     ]
     heading = "Train on it" if group["folder"] == "." else f"Train on {group['folder']}"

@@ -1,5 +1,7 @@
 """What every export says about itself, whatever its format."""
 
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,21 @@ CONVENTIONS = {
     "quaternions": "their sign does not jump within an episode",
 }
 
+_MEANINGS = {
+    "units": (
+        r"gripper.*_closure(_|$)|^gripper_position_",
+        "joints and poses are as stored, in metres and radians unless the source has others; grippers go from 0, "
+        "which is open, to 1, which is closed; a depth of 0 means no reading",
+    ),
+    "deltas": (
+        r"_delta(_|$)",
+        "an action with `delta` in its name is the target less the measured position at its own step, and a rotation "
+        "is R_target R_hand^T, in the base's frame; the other actions are absolute",
+    ),
+    "rotations": (r"_r00$", "r00 to r12 are the first two rows of a rotation matrix; the third is their cross product"),
+}
+"""What the names that transforms and presets give to dimensions stand for."""
+
 _FROM_CATALOG = "episode_id config split part house batch traj shard_id robot instruction success steps fps"
 _OWN = described(
     ("filled_rows", pa.int64(), "how many actions lacked a move group"),
@@ -38,6 +55,12 @@ STATED_LENGTHS = {
     "alignment": "the action at time t is the one taken from frame t",
     "frames": "in episodes.parquet, `frames` counts an episode's actions and `steps` its frames, before any stride",
 }
+
+
+def meanings_of(groups: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Conventions that add to CONVENTIONS or replace some. They follow from the names, and so are never stale."""
+    names = [name for group in groups for name in (*group["action_names"], *group["state_names"])]
+    return {key: text for key, (mark, text) in _MEANINGS.items() if any(re.search(mark, name) for name in names)}
 
 
 def read_exported_episodes(path: Path) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The formats by name. Each is imported only when it is used."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from molmo_assets.core.errors import UsageError
@@ -37,9 +38,24 @@ def corrections_of(settings: Export) -> list[str]:
     return ["DROID's axes"] if settings.preset == "groot" else []
 
 
+def template_of(settings: Export) -> list[str | None]:
+    """Likewise, for what `like` names. `status` must go on where that cannot be read; a run says why not."""
+    if settings.like is None:
+        return []
+    from molmo_assets.formats.lerobot.like.template import read_template
+
+    with suppress(UsageError):
+        return [read_template(settings.like).fingerprint]
+    return [None]
+
+
 def load_format(settings: Export) -> "Format":
     """Raises UsageError, starting with the key at fault, for settings that the format cannot follow."""
     kind: type[Format] = load_plugin("formats", settings.format)
+    if settings.format == "lerobot" and (settings.like or settings.map):
+        from molmo_assets.formats.lerobot.like.format import LeRobotLike
+
+        kind = LeRobotLike
     for key in sorted(settings.changed().keys() - COMMON_KEYS - kind.keys):
         raise UsageError(f"{key}: the {settings.format} format does not take this key. Remove it.")
     return kind(settings)

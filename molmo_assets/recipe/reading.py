@@ -76,13 +76,9 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def read_recipe(path: Path) -> Recipe:
-    """A relative `source.folder`, `select.from` or `to` is taken from the recipe file's own folder."""
+    """A relative `source.folder`, `select.from`, `like` or `to` is taken from the recipe file's own folder."""
     require_utf8_folder(path)
-    content = _read_content(path)
-    try:
-        given = yaml.load(content, _Loader)
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError, IndexError) as error:  # The others: wrong !!tags.
-        raise UsageError(_explain_yaml_error(path, content, error)) from None
+    given = _parse(path, content := _read_content(path, "recipe"))
     if not isinstance(given, dict):
         raise UsageError(f"{path}: this is not a recipe. It needs at least the keys 'name' and 'source'.")
     if "file" in given:
@@ -100,6 +96,10 @@ def _anchored(recipe: Recipe, base: Path) -> Recipe:
         require_utf8_folder(found)
         return found
 
+    def placed(export: Export) -> Export:
+        to = {"to": str(place(export.to))} if export.to and "://" not in export.to else {}
+        return export.model_copy(update=to | ({"like": place(export.like)} if export.like else {}))
+
     source = recipe.source
     changes: dict[str, Any] = {}
     if source.folder:
@@ -110,10 +110,7 @@ def _anchored(recipe: Recipe, base: Path) -> Recipe:
     if recipe.transforms or recipe.columns or recipe.code_folder:
         changes["code_folder"] = place(recipe.code_folder or ".")
     if recipe.exports:
-        changes["exports"] = tuple(
-            each.model_copy(update={"to": str(place(each.to))}) if each.to and "://" not in each.to else each
-            for each in recipe.exports
-        )
+        changes["exports"] = tuple(map(placed, recipe.exports))
     return recipe.model_copy(update=changes)
 
 
@@ -135,14 +132,27 @@ def export_from_flags(keys: dict[str, Any]) -> Export:
         raise UsageError("\n".join(problems)) from None
 
 
-def _read_content(path: Path) -> bytes:
+def read_map(path: Path) -> Any:
+    """An export's `map` from a file of its own, with or without that key."""
+    given = _parse(path, _read_content(path, "map"))
+    return given["map"] if isinstance(given, dict) and list(given) == ["map"] else given
+
+
+def _parse(path: Path, content: bytes) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError, IndexError) as error:  # The others: wrong !!tags.
+        raise UsageError(_explain_yaml_error(path, content, error)) from None
+
+
+def _read_content(path: Path, what: str) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_RECIPE_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}. Give the path of a recipe file.") from None
+        raise UsageError(f"{path}: {error.strerror}. Give the path of a {what} file.") from None
     if len(content) > MAX_RECIPE_BYTES:
-        raise UsageError(f"{path}: this is larger than 256 KiB, so it is not a recipe. Check the path.")
+        raise UsageError(f"{path}: this is larger than 256 KiB, so it is not a {what}. Check the path.")
     return content
 
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -18,7 +19,7 @@ from pydantic import (
 
 from molmo_assets.core.errors import UsageError, suggest
 from molmo_assets.core.keys import ActionKey, DecoderName, VideoCheck
-from molmo_assets.core.plugins import reference_to
+from molmo_assets.core.plugins import PluginGroup, reference_to
 from molmo_assets.core.robots import MOVE_GROUPS
 from molmo_assets.core.user_code import UserCode
 from molmo_assets.recipe.values import (
@@ -203,6 +204,8 @@ class Export(Settings):
     version: LeRobotVersion | None = None
     preset: Choice[Literal["groot", "openpi"]] | None = None
     features: Many[Choice[Literal["intrinsics", "poses", "end_effector", "phase"]]] = ()
+    like: Path | None = None
+    map: dict[StrictStr, JsonValue] = {}
     options: dict[str, JsonValue] = {}
 
     @model_validator(mode="before")
@@ -230,10 +233,11 @@ class Export(Settings):
 
 
 class Use(BaseModel):
-    """A transform or a column: a plug-in's name or `module:function`. Its other keys are the function's arguments."""
+    """A transform: a built-in's or a plug-in's name, or `module:function`. Its other keys are its arguments."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
     __pydantic_extra__: dict[str, JsonValue]
+    group: ClassVar[PluginGroup] = "transforms"
     use: StrictStr
 
     @model_validator(mode="before")
@@ -245,7 +249,7 @@ class Use(BaseModel):
     def _can_be_looked_for(self) -> Self:
         if ":" not in self.use:
             try:
-                reference_to("transforms", self.use)
+                reference_to(self.group, self.use)
             except ValueError as error:
                 raise ValueError(f"{error} For a function of your own, write module:function.") from None
         elif not all(word.isidentifier() for word in self.use.replace(":", ".", 1).split(".")):
@@ -255,7 +259,17 @@ class Use(BaseModel):
     def code(self, folder: Path | None) -> UserCode:
         if ":" in self.use:
             return UserCode.find(self.use, folder, self.model_extra)
-        return UserCode.find(reference_to("transforms", self.use), None, self.model_extra)
+        return UserCode.find(reference_to(self.group, self.use), None, self.model_extra)
+
+
+class ColumnUse(Use):
+    group: ClassVar[PluginGroup] = "columns"
+
+
+def _named_after_their_functions(given: Any) -> Any:
+    """`columns: [jerk, retries]`"""
+    is_list_of_names = isinstance(given, list) and all(isinstance(each, str) for each in given)
+    return {each.rpartition(":")[2].lower(): each for each in given} if is_list_of_names else given
 
 
 class Recipe(Settings):
@@ -270,7 +284,7 @@ class Recipe(Settings):
     compute: Compute = Compute()
     exports: Many[Export] = ()
     transforms: Many[Use] = ()
-    columns: dict[ColumnName, Use] = {}
+    columns: Annotated[dict[ColumnName, ColumnUse], BeforeValidator(_named_after_their_functions)] = {}
     code_folder: Path | None = None
     file: Path | None = Field(default=None, exclude=True)
     """Where the recipe was read from, for messages. It is not a key."""

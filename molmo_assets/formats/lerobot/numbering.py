@@ -1,6 +1,6 @@
 """Gives the shards' episodes their numbers and public files. A ledger keeps the order, so additions only append."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any
@@ -11,13 +11,14 @@ import pyarrow as pa
 
 from molmo_assets.core.digests import Checksum, checksum_of
 from molmo_assets.core.errors import UsageError
+from molmo_assets.core.stats import Summary
 from molmo_assets.formats.base import Finished, Group
 from molmo_assets.formats.lerobot import groot, metadata, schema
 from molmo_assets.formats.lerobot.shards import video_name
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.files import link, replacing
-from molmo_assets.io.parquet import read_table, write_tables
+from molmo_assets.io.parquet import read_table, table_writer, write_tables
 from molmo_assets.recipe.settings import Export
 
 LEDGER = "meta/molmo_assets_ledger.json"
@@ -25,6 +26,8 @@ _SPARE_FRAMES = (
     "Some of its videos are from release 0.2, with spare frames. LeRobot trains on them, but its merge, upgrade and "
     "streaming fail. To convert them anew, give the export another `name`."
 )
+_ONE_LIST = schema.EPISODES_PATH.format(chunk_index=0, file_index=0)
+"""For `like`. LeRobot's merge joins several such files, but rows still name them, so later edits fail."""
 _V2_LISTS = ("meta/episodes.jsonl", "meta/episodes_stats.jsonl")
 
 
@@ -64,20 +67,30 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
     writer = _Writer(group, version, videos, ledger["written"])
     numbered = order.values() if version == "3.0" else range(sum(len(pack.samples) for pack in group.packs()))
     group.announce(name for number in numbered for name in _files_of(version, number, videos))
+    has_one_list = bool(settings.like) and version == "3.0"
+    group.announce([_ONE_LIST] * has_one_list)
     with ExitStack() as stack:
+        one_list = None
         paths = [stack.enter_context(replacing(group.folder / name)) for name in _V2_LISTS if version == "2.1"]
         lists = [stack.enter_context(path.open("wb")) for path in paths]
         for home, position in order.items():
             episodes = list(writer.number(home))
-            if version == "3.0":
+            if has_one_list:
                 writer.write_joined(home, position, episodes)
+                table = writer.listing(episodes, position, listed_in=0)
+                one_list = one_list or stack.enter_context(table_writer(group.folder / _ONE_LIST, table.schema))
+                one_list.add(table)
+            elif version == "3.0":
+                writer.write_joined(home, position, episodes)
+                writer.write_listing(position, episodes)
             else:
                 writer.write_apart(home, episodes, *lists)
     totals = metadata.Totals(writer.episodes, writer.rows, list(writer.tasks))
     described = metadata.write(group, version, features, totals, settings)
     fields = {"generation": ledger["generation"], "version": version, **numbers, "written": writer.written}
     write_document(group.folder / LEDGER, fields)
-    files = writer.links | writer.written | dict.fromkeys([*described, *_V2_LISTS[: len(paths)], LEDGER])
+    listings = [*_V2_LISTS[: len(paths)], *[_ONE_LIST] * has_one_list]
+    files = writer.links | writer.written | dict.fromkeys([*described, *listings, LEDGER])
     warnings = _warnings(group) + [_SPARE_FRAMES] * any("columns" not in facts for facts in packs.values())
     return Finished(files, {"generation": ledger["generation"], "version": version}, warnings, writer.places)
 
@@ -146,8 +159,16 @@ class _Writer:
         self._write_rows(home, self.paths["data_path"].format(**place), episodes)
         for key in self.video_keys:
             self._link(f"{home}/{video_name(key, 0)}", self.paths["video_path"].format(video_key=key, **place))
-        if not self._is_written(name := schema.EPISODES_PATH.format(**place)):
-            self._write(name, pa.Table.from_pylist([self._episode_row(each, place) for each in episodes]))
+
+    def write_listing(self, position: int, episodes: list[_Numbered]) -> None:
+        if not self._is_written(name := schema.EPISODES_PATH.format(**_place("3.0", position))):
+            self._write(name, self.listing(episodes, position, listed_in=position))
+
+    def listing(self, episodes: list[_Numbered], position: int, listed_in: int) -> pa.Table:
+        own = {f"meta/episodes/{name}": number for name, number in _place("3.0", listed_in).items()}
+        table = pa.Table.from_pylist([self._episode_row(each, _place("3.0", position)) | own for each in episodes])
+        # Where no episode records `success`, its type could not be inferred, and would differ between files.
+        return table.set_column(table.column_names.index("success"), "success", table["success"].cast(pa.bool_()))
 
     def write_apart(self, home: str, episodes: list[_Numbered], listing: IO[bytes], stats: IO[bytes]) -> None:
         for number, episode in enumerate(episodes):
@@ -169,7 +190,7 @@ class _Writer:
         for key in self.video_keys:
             row[f"videos/{key}/from_timestamp"] = episode.frame_in_video / self.fps
             row[f"videos/{key}/to_timestamp"] = (episode.frame_in_video + length) / self.fps
-        stats = episode.facts["stats"]
+        stats = episode.facts["stats"] | _stats_of_numbers(episode, self.group.kind.get("index_stats", ()))
         return row | {f"stats/{name}/{stat}": value for name in stats for stat, value in stats[name].items()}
 
     def _write_rows(self, home: str, name: str, episodes: list[_Numbered]) -> None:
@@ -204,9 +225,7 @@ class _Writer:
         return name in self.written
 
     def _write(self, name: str, table: pa.Table) -> None:
-        # Where no episode records `success`, its type could not be inferred, and would differ between files.
-        columns = [pa.field("success", pa.bool_()) if column.name == "success" else column for column in table.schema]
-        write_tables(self.group.folder / name, [table], pa.schema(columns))
+        write_tables(self.group.folder / name, [table], table.schema)
         self.written[name] = checksum_of(self.group.folder / name)
 
     def _link(self, private: str, public: str) -> None:
@@ -216,6 +235,20 @@ class _Writer:
         if self.earlier and not target.exists() and checksum_of(source) != self.links[public]:
             raise damage_in(source)
         link(source, target, or_else="copy")
+
+
+def _stats_of_numbers(episode: _Numbered, wanted: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """For `like`. LeRobot's merge shifts these, and fails on a data set in which only some episodes have them."""
+    length, found = episode.facts["length"], {}
+    numbers: dict[str, Any] = {
+        "index": episode.first_row + np.arange(length),
+        "episode_index": episode.index,
+        "task_index": episode.task,
+    }
+    for name, values in numbers.items() if wanted else ():
+        stats = schema.stats_of(Summary.of(np.reshape(values, (-1, 1))), length, is_video=False)
+        found[name] = {stat: value for stat, value in stats.items() if stat in wanted}
+    return found
 
 
 def _described(episode: _Numbered) -> dict[str, Any]:

@@ -161,7 +161,7 @@ class _ShardExport:
             group.buckets[sample.bucket].append((episode_id, sample))
         split.episodes[episode_id] = (
             row
-            | result.lengths
+            | result.as_exported
             | {
                 "robot": result.kind.robot,
                 "fps": result.kind.fps,

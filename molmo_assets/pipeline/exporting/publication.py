@@ -23,6 +23,7 @@ from molmo_assets.formats.description import (
     STATED_LENGTHS,
     TRANSFORMED_EPISODES,
     frames_of,
+    meanings_of,
 )
 from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
 from molmo_assets.formats.registry import format_version, load_format
@@ -67,7 +68,9 @@ class Publication:
         self.folder = job.paths.export_folder(export, split)
         self.ready = [each for each in shards if export.shards_asset in each.done]
         self.missing = [each.shard.key for each in shards if export.shards_asset not in each.done]
-        self.states_lengths = bool(job.recipe.transforms) or job.recipe.source.format not in BUILT_IN["sources"]
+        self.states_lengths = (
+            bool(job.recipe.transforms or export.like) or job.recipe.source.format not in BUILT_IN["sources"]
+        )
         self.title = job.recipe.name if export.name == export.format else export.name
         self.packed: dict[str, Checksum] = {}
         self.written: dict[str, Checksum | None] = {}
@@ -166,6 +169,7 @@ class Publication:
             {"use": each.reference, "code": each.fingerprint, "with": each.options}
             for each in self.job.fingerprints.transform_code
         ]
+        unused = {key for key in ("options", "like", "map") if not getattr(self.export, key)}
         document = {
             "format": self.export.format,
             "layout_version": format_version(self.export.format),
@@ -175,12 +179,13 @@ class Publication:
             "missing_shards": self.missing,
             "source": source.identity()
             | ({"revision": source.revision, "commit": self.job.commit} if source.repo else {}),
-            "settings": self.export.model_dump(mode="json", exclude=None if self.export.options else {"options"}),
+            "settings": self.export.model_dump(mode="json", exclude=unused),
             **({"transforms": transforms} if transforms else {}),
             "select": self.job.recipe.select.changed(),
             "validation": self.job.recipe.validation.model_dump(mode="json"),
             **self.attribution,
             "conventions": CONVENTIONS
+            | meanings_of(groups)
             | dict(self.format.conventions)
             | (STATED_LENGTHS if self.states_lengths else {}),
             "counts": dict(counts),

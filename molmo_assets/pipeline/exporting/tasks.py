@@ -60,8 +60,8 @@ class Converted:
     stats: Summaries
     filled_rows: int
     dropped_fields: set[str]
-    lengths: dict[str, int]
-    """`steps` and `frames`, as exported."""
+    as_exported: dict[str, int | str | None]
+    """The columns of its row that a transform may have changed."""
 
 
 def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
@@ -96,7 +96,11 @@ def converted(exported: ExportedEpisode, export: Export, samples: list[Sample]) 
         stats,
         exported.action.filled_rows,
         exported.dropped_fields,
-        {"steps": len(exported.episode) + len(exported.episode.last_frames), "frames": len(exported.episode)},
+        {
+            "steps": len(exported.episode) + len(exported.episode.last_frames),
+            "frames": len(exported.episode),
+            "instruction": exported.episode.scene.instruction,
+        },
     )
 
 

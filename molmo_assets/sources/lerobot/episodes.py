@@ -12,8 +12,8 @@ from molmo_assets.core.episode import Camera, Episode, Scene
 from molmo_assets.core.errors import BadEpisode, Reason, suggest
 from molmo_assets.core.keys import EpisodeRef
 from molmo_assets.core.vectors import LazyVectors, Vectors
+from molmo_assets.io.lerobot_info import Description
 from molmo_assets.recipe.settings import Settings
-from molmo_assets.sources.lerobot.info import Description
 from molmo_assets.sources.lerobot.metadata import Placement, metadata_at
 from molmo_assets.sources.lerobot.rows import numbers_in, read_rows
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from molmo_assets.sources.lerobot.info import INFO_FILE
+from molmo_assets.io.lerobot_info import INFO_FILE
 from molmo_assets.sources.packages import HELDOUT, SPLITS, natural_order
 
 DEPTH = 3

@@ -17,8 +17,8 @@ from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import UsageError, explaining_os_errors
 from molmo_assets.io.hub.client import Hub, HubFile
 from molmo_assets.io.hub.ranges import RemoteFile
+from molmo_assets.io.lerobot_info import INFO_FILE, Description
 from molmo_assets.sources.lerobot.episodes import Roles
-from molmo_assets.sources.lerobot.info import INFO_FILE, Description
 from molmo_assets.sources.lerobot.layout import DEPTH, config_and_split
 from molmo_assets.sources.lerobot.metadata import EPISODES_FILES, TASKS_FILES, Metadata, Placement
 from molmo_assets.sources.manifests import MANIFEST_SCHEMA

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from molmo_assets.core.clips import Stretch
 from molmo_assets.core.errors import BadEpisode, Reason, UsageError, is_machine_fault
-from molmo_assets.sources.lerobot.info import INFO_FILE, Info
+from molmo_assets.io.lerobot_info import INFO_FILE, Info
 
 TASKS_FILES = {True: "meta/tasks.parquet", False: "meta/tasks.jsonl"}
 EPISODES_FILES = {True: "meta/episodes/*/*.parquet", False: "meta/episodes.jsonl"}

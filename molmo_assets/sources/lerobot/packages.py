@@ -14,10 +14,10 @@ from pydantic import BaseModel
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.io.documents import document_bytes, parse_document
+from molmo_assets.io.lerobot_info import Description
 from molmo_assets.io.parquet import read_table
 from molmo_assets.sources.lerobot.download_log import ROWS_FILE, video_file
 from molmo_assets.sources.lerobot.episodes import StoredEpisode, task_indexes
-from molmo_assets.sources.lerobot.info import Description
 from molmo_assets.sources.lerobot.metadata import Placement
 
 _KEY = b"molmo_assets.episode"

@@ -7,10 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from molmo_assets.core.errors import UsageError
+from molmo_assets.io.lerobot_info import Feature
 from molmo_assets.recipe.settings import SourceSettings
 from molmo_assets.sources.base import load_source
 from molmo_assets.sources.folders import list_folder
-from molmo_assets.sources.lerobot.info import Feature
 from molmo_assets.validation.checks import Rules
 from molmo_assets.video.pyav import decoded_frames
 from tests.support import truth

@@ -1,39 +1,27 @@
 """The data set that `like` names, as far as LeRobot's merge compares it with another."""
 
+import json
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+import pyarrow.parquet as pq
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import BadEpisode, UsageError
 from molmo_assets.formats.lerobot import schema
+from molmo_assets.io.lerobot_info import INFO_FILE, Info
 from molmo_assets.video.container import open_video
 from molmo_assets.video.encode import Codec, av1
 from molmo_assets.video.types import Clip
 
-_INFO_FILE = "meta/info.json"
+_WIDEST = 10_000
 _OWN_TYPES = {"timestamp": "float32", **dict.fromkeys(schema.INDEX_COLUMNS, "int64")}
 FLOAT_TYPES = ("float32", "float64")
 _NUMBER_TYPES = (*FLOAT_TYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _REMOVE = "Drop it from a copy of that data set, with `lerobot-edit-dataset --operation.type remove_feature`."
 _ENCODE_AGAIN = "Encode that data set again, with `lerobot-edit-dataset --operation.type reencode_videos`."
-
-
-class _Feature(BaseModel, extra="allow"):
-    dtype: str
-    shape: list[Annotated[int, Field(ge=1, le=10_000)]]
-    names: list[Any] | dict[str, Any] | None = None
-    info: dict[str, Any] | None = None
-
-
-class _Info(BaseModel):
-    codebase_version: str
-    fps: Annotated[int, Field(ge=1, le=1000)]
-    robot_type: str | None = None
-    features: dict[Annotated[str, Field(pattern=r"^[^/\x00.][^/\x00]*$")], _Feature]
 
 
 @dataclass(frozen=True)
@@ -55,59 +43,59 @@ class Template:
     robot_type: str | None
     features: dict[str, dict[str, Any]]
     streams: dict[str, Stream]
+    vectors: dict[str, tuple[str, ...]]
+    """By feature, the names of its dimensions."""
+    unnamed: tuple[str, ...]
+    """The features whose dimensions are only numbered, which says nothing of what they are."""
+    index_stats: tuple[str, ...]
+    """The stats that its episodes have of their own numbers. Older data sets have no quantiles."""
 
     @property
     def fingerprint(self) -> str:
         """Recording more episodes there does not change it."""
         return fingerprint(asdict(self))
 
-    @property
-    def vectors(self) -> dict[str, tuple[str, ...]]:
-        """By feature, the names of its dimensions. One without usable names has its places for names."""
-        return {key: _names(each) for key, each in self.features.items() if key not in {*self.streams, *_OWN_TYPES}}
-
 
 def read_template(folder: Path) -> Template:
     """Its error starts with the recipe's key."""
     try:
-        return _parse(folder, (folder / _INFO_FILE).read_bytes())
+        return _parse(folder, (folder / INFO_FILE).read_bytes())
     except OSError as error:
         remedy = "Give the folder of a LeRobot data set. One on the hub has to be downloaded first."
-        raise UsageError(f"like: {folder / _INFO_FILE}: {error.strerror}. {remedy}") from None
-    except ValidationError as error:
-        problem = error.errors()[0]
-        cause = ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
-        raise UsageError(f"like: {folder / _INFO_FILE}: {cause}. Give a data set that LeRobot can open.") from None
+        raise UsageError(f"like: {folder / INFO_FILE}: {error.strerror}. {remedy}") from None
 
 
 @lru_cache(8)
 def _parse(folder: Path, content: bytes) -> Template:
-    info = _Info.model_validate_json(content)
-    features = {key: each.model_dump(exclude_unset=True) for key, each in info.features.items()}
+    info = Info.parse(content, f"like: {folder / INFO_FILE}")
+    features = json.loads(content)["features"]
+    if not info.fps.is_integer():
+        raise UsageError(f"like: {folder} has {info.fps:g} fps. Give a data set with a whole rate, as LeRobot records.")
     for key, dtype in _OWN_TYPES.items():
         if features.get(key, {}).get("dtype") != dtype:
             raise UsageError(f"like: {folder} has no {dtype} feature {key}. Give a data set that LeRobot wrote.")
-    streams = {}
-    for key, feature in features.items():
-        if feature["dtype"] == "video":
-            streams[key] = _stream(folder, key, feature, info.fps)
-        elif feature["dtype"] == "image":
-            remedy = "Convert that data set, with `lerobot-edit-dataset --operation.type convert_image_to_video`."
-            raise UsageError(f"like: {key} of {folder} is stored as single pictures, and we write video. {remedy}")
-        elif feature["dtype"] not in _NUMBER_TYPES or len(feature["shape"]) != 1:
-            what = f"{feature['dtype']} of shape {feature['shape']}"
-            raise UsageError(f"like: {key} of {folder} is {what}, and we write rows of numbers. {_REMOVE}")
-    if not streams:
-        raise UsageError(f"like: {folder} has no video. Give a data set with a camera.")
-    return Template(info.codebase_version.removeprefix("v"), info.fps, info.robot_type, features, streams)
+    streams, vectors = {}, {}
+    for key, feature in info.features.items():
+        if feature.dtype == "video":
+            streams[key] = _stream(folder, key, features[key], int(info.fps))
+        elif feature.dtype not in _NUMBER_TYPES or len(feature.shape) != 1 or not 0 < feature.shape[0] <= _WIDEST:
+            what = f"{feature.dtype} of shape {list(feature.shape)}"
+            raise UsageError(f"like: {key} of {folder} is {what}, and we write video and rows of numbers. {_REMOVE}")
+        elif key not in _OWN_TYPES:
+            vectors[key] = feature.dimension_names(key)
+    # Only the names that stand in for missing ones depend on the key.
+    unnamed = tuple(key for key, names in vectors.items() if names != info.features[key].dimension_names(""))
+    version = info.codebase_version.removeprefix("v")
+    return Template(version, int(info.fps), info.robot_type, features, streams, vectors, unnamed, _index_stats(folder))
 
 
-def _names(feature: dict[str, Any]) -> tuple[str, ...]:
-    names, (width,) = feature.get("names") or [], feature["shape"]
-    if isinstance(names, dict):  # As in {"motors": [...]}.
-        names = [name for group in names.values() if isinstance(group, list) for name in group]
-    is_usable = len({str(name) for name in names}) == len(names) == width
-    return tuple(map(str, names if is_usable else range(width)))
+def _index_stats(folder: Path) -> tuple[str, ...]:
+    first = min(folder.glob("meta/episodes/*/*.parquet"), default=None)
+    try:
+        names = pq.read_schema(first).names if first else []
+    except ValueError:
+        raise UsageError(f"like: {first} is cut off or damaged. If it is being recorded, wait for the end.") from None
+    return tuple(name.removeprefix("stats/index/") for name in names if name.startswith("stats/index/"))
 
 
 def _stream(folder: Path, key: str, feature: dict[str, Any], fps: int) -> Stream:

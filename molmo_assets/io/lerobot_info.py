@@ -1,4 +1,4 @@
-"""`meta/info.json`: a data set's features, its frame rate, and the patterns of its paths."""
+"""`meta/info.json`: a LeRobot data set's features, its frame rate, and the patterns of its paths."""
 
 import math
 import re
