@@ -100,7 +100,7 @@ class RecipeAssets:
             group_name=identifier(self.recipe.name),
             kinds={stage.kind},
             code_version=self.versions.code[stage.name],
-            check_specs=checks.specs_of(key, partitions),
+            check_specs=checks.specs_of(self.recipe, key, partitions),
             required_resource_keys=set(self.keys),
             output_required=not (export and stage.scope == "merge"),
             io_manager_def=RecipeInputs(self.home, self.recipe, export) if stage.scope == "merge" else None,

@@ -62,12 +62,15 @@ _OF_EXPORTS = {
 warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckSpec", dg.PreviewWarning)
 
 
-def specs_of(key: dg.AssetKey, partitions: dg.DynamicPartitionsDefinition | None) -> list[dg.AssetCheckSpec]:
+def specs_of(
+    recipe: Recipe, key: dg.AssetKey, partitions: dg.DynamicPartitionsDefinition | None
+) -> list[dg.AssetCheckSpec]:
+    more = _of_holdout(recipe) if key.path[-1] == CATALOG.name else {}
     return [
         dg.AssetCheckSpec(
             name, asset=key, description=about, blocking=name == "invalid_share", partitions_def=partitions
         )
-        for name, about in _CHECKS.get(key.path[-1], {}).items()
+        for name, about in (_CHECKS.get(key.path[-1], {}) | more).items()
     ]
 
 
@@ -82,7 +85,10 @@ def results_of(stage: Stage, job: Job, shard: Shard | None, receipt: Receipt) ->
         return [invalid_share(job, shard, receipt)]
     if shard and stage.name == INDEX.name:
         return [_result(audits.index_against_masks(job, shard))]
-    return [splits_apart(job), keeps_episodes(job)] if stage.name == CATALOG.name else []
+    if stage.name != CATALOG.name:
+        return []
+    apart = [_result(leaks.held_out_in_training(job), name=HOLDOUT)] if job.recipe.select.holdout else []
+    return [splits_apart(job), keeps_episodes(job), *apart]
 
 
 def worst_results(stage: Stage, job: Job) -> list[dg.AssetCheckResult]:

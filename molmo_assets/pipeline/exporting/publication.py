@@ -158,8 +158,8 @@ class Publication:
         counts["unreadable_files"] = len(unreadable)
         if moved := sum(self.indexes.get(key, index) != index for key, (_, index) in self.places.items()):
             warnings.append(
-                f"{moved:,} episodes have another index than in {self.job.recipe.select.from_}, since it lacks some "
-                "of those, or has another `group_by`."
+                f"{moved:,} episodes have another index than in {self.job.recipe.select.from_}, since this split lacks "
+                "some of those, or has another `group_by`."
             )
         if self.missing:
             warnings.append(f"It is incomplete: {len(self.missing)} shards are not ready; {EXPORT_FILE} names them.")

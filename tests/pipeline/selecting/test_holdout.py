@@ -110,8 +110,8 @@ def test_a_file_is_divided_by_a_column_of_the_users_and_the_checks_find_a_leak(v
     for split, wanted in {"train": [(2, 0), (2, 1)], "heldout": [(2, 3)]}.items():
         assert exported(project, split=split) == in_trainers_folder(project, split) == wanted
     checks = project.instance.event_log_storage.get_latest_asset_check_execution_by_key
-    latest = checks([AssetCheckKey(AssetKey(["mugs", name]), "holdout") for name in ("cosmos",)])
-    assert [record.status.value for record in latest.values()] == ["SUCCEEDED"]
+    latest = checks([AssetCheckKey(AssetKey(["mugs", name]), "holdout") for name in ("catalog", "cosmos")])
+    assert [record.status.value for record in latest.values()] == ["SUCCEEDED"] * 2
 
     job = Job.load(Home.locate(project.home), read_recipe(project.folder / "mugs.yaml"))
     part = project.home / "trainer/mugs" / FRANKA / "part0"
