@@ -20,7 +20,7 @@ from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
 from molmo_assets.recipe.settings import Recipe, TrustedMasks
 from molmo_assets.recipe.values import cameras_for
-from molmo_assets.sources.molmobot.download_log import DownloadLog
+from molmo_assets.sources.download_log import DownloadLog
 from molmo_assets.sources.packages import HELDOUT, split_folder
 
 if TYPE_CHECKING:

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import cast
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
-from molmo_assets.sources.download_log import download_log_of
-from molmo_assets.sources.molmobot.download_log import DownloadLog
+from molmo_assets.sources.download_log import DownloadLog, download_log_of
 
 _OUTGROWN = 4
 _FIRST_FORMAT = "molmobot"
@@ -50,9 +48,7 @@ class RawStore:
         write_document(self.state / "source.json", fields | stated)
 
     def download_log(self, shard_key: str, content: str) -> DownloadLog:
-        return cast(type[DownloadLog], download_log_of(self.format))(
-            self.raw, self.state / "packages" / shard_key, content
-        )
+        return download_log_of(self.format)(self.raw, self.state / "packages" / shard_key, content)
 
     def owner(self) -> str | None:
         """The fingerprint of the validation settings that the masks, index and stats in `raw` follow."""

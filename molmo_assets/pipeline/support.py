@@ -95,11 +95,15 @@ def _require_a_fitting_source(recipe: Recipe) -> None:
 
 def require_a_fitting_export(source: SourceSettings, export: Export) -> None:
     """Its error starts with the key at fault."""
-    offers = load_plugin("sources", source.format).offers
+    kind = load_plugin("sources", source.format)
+    offers = kind.offers
     for lacking in sorted(load_format(export).needs - offers):
         raise UsageError(
             f"format: {export.format} needs {lacking}, and a {source.format} source has none. Use another format."
         )
+    for lacking in sorted(kind.lacks & {*export.features, *["depth"] * export.depth}):
+        key = "depth" if lacking == "depth" else "features"
+        raise UsageError(f"{key}: a {source.format} source gives no {lacking}. Remove it.")
     if not export.private and not (export.to or "").startswith("hf://"):
         raise UsageError("private: it is for `to: hf://datasets/OWNER/NAME`. Remove the key.")
     if export.layout == "action" and "actions" not in offers:

@@ -34,7 +34,7 @@ class Lineage:
     source: str
     commit: str | None
     shard: str | None
-    """Its path in the repo. A folder has no shards, and so no byte ranges."""
+    """Its path in the repo. Only MolmoBot's shards are files, in which a package has a byte range."""
     package: str | None
     offset: int | None
     size: int | None
@@ -60,10 +60,12 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
                     exports.append(_exported(job.recipe.name, export.name, folder, row["episode_id"]))
                 except MolmoAssetsError as error:
                     problems.append(str(error))
+    is_in_a_tar = not is_folder and (row["h5"] or "").endswith(".h5")
+    package = package if is_in_a_tar else None
     lineage = Lineage(
         source=row["source"],
         commit=commit,
-        shard=None if is_folder else shard_path(row["config"], row["split"], (package or row)["shard_id"]),
+        shard=shard_path(row["config"], row["split"], (package or row)["shard_id"]) if is_in_a_tar else None,
         package=None if is_folder else row["package"],
         offset=package["offset"] if package else None,
         size=package["size"] if package else None,

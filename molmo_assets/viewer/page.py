@@ -124,12 +124,12 @@ def _lineage(lineage: Lineage, sample: str | None) -> Element:
     if lineage.offset is not None and lineage.size is not None:
         place = f"{lineage.offset}-{lineage.offset + lineage.size - 1} ({decimal(lineage.size)})"
     links = {
-        "repo" if lineage.shard else "folder": lineage.source,
+        "repo" if lineage.package else "folder": lineage.source,
         "commit": lineage.commit,
         "shard": lineage.shard,
         "bytes": place,
         "package": lineage.package,
-        "h5 file": lineage.h5,
+        "h5 file" if (lineage.h5 or "").endswith(".h5") else "path": lineage.h5,
         "trajectory": lineage.h5 and f"traj_{lineage.traj}",
     }
     chain = (_tag("li", _tag("span", name), _tag("code", value)) for name, value in links.items() if value)

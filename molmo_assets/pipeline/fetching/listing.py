@@ -11,16 +11,15 @@ from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document, write_document
-from molmo_assets.io.parquet import read_table
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.running import run_stage
-from molmo_assets.sources.molmobot.manifest import by_shard, in_parts, packages_of
+from molmo_assets.sources.manifests import by_shard, in_parts, packages_of, read_manifest
 from molmo_assets.sources.packages import Package
 
 
 def list_packages(job: Job, shard: Shard) -> Receipt:
     def work(step: Step) -> Outcome:
-        rows = read_table(job.paths.manifest_file(shard))
+        rows = read_manifest(job.paths.manifest_file(shard))
         rows = in_parts(rows.filter(pc.field("shard_id") == shard.id), job.recipe.source.parts_of(shard.config))
         packages = packages_of(rows, shard.config, shard.split)
         write_document(step.file("packages.json"), {"packages": packages})
@@ -44,7 +43,7 @@ def every_package(job: Job, only: tuple[str, str] | None = None) -> Iterator[tup
         if only not in (None, (config, split)):
             continue
         own = list(shards)
-        rows = in_parts(read_table(job.paths.manifest_file(own[0])), job.recipe.source.parts_of(config))
+        rows = in_parts(read_manifest(job.paths.manifest_file(own[0])), job.recipe.source.parts_of(config))
         packages = by_shard(packages_of(rows, config, split))
         yield from ((shard, packages[shard.id]) for shard in own)
 

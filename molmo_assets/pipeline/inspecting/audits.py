@@ -11,13 +11,12 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.file_names import is_escaped
-from molmo_assets.io.parquet import read_table
 from molmo_assets.pipeline.catalog_reader import catalog_tables
 from molmo_assets.pipeline.fetching.listing import chosen_packages
 from molmo_assets.pipeline.indexing.index import preparations
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.validating import judged_episodes
-from molmo_assets.sources.molmobot.manifest import in_parts, packages_of
+from molmo_assets.sources.manifests import in_parts, packages_of, read_manifest
 from molmo_assets.sources.molmobot.trainer.index import mask_problem
 from molmo_assets.sources.packages import Package
 
@@ -29,7 +28,7 @@ WHERE t.{split} = 'train' AND v.{split} <> 'train' AND v.valid AND t.valid ORDER
 
 
 def packages_against_manifest(job: Job, shard: Shard) -> list[str]:
-    rows = read_table(job.paths.manifest_file(shard))
+    rows = read_manifest(job.paths.manifest_file(shard))
     rows = in_parts(rows.filter(pc.field("shard_id") == shard.id), job.recipe.source.parts_of(shard.config))
     listed = packages_of(rows, shard.config, shard.split)
     due = chosen_packages(job, shard) if job.recipe.select.is_used else listed

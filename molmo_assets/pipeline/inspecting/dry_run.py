@@ -21,8 +21,6 @@ from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
 from molmo_assets.pipeline.selecting.holdout import held_out_of_chosen
 from molmo_assets.pipeline.selecting.listed import ListSearch
 from molmo_assets.pipeline.selecting.sampling import QuotaSampler
-from molmo_assets.sources.molmobot.download import MAX_SPAN_BYTES, merge_ranges
-from molmo_assets.sources.molmobot.prefixes import LEAST_H5_SHARE, MOST_H5_SHARE
 from molmo_assets.sources.packages import Package
 
 
@@ -43,7 +41,7 @@ def dry_run(job: Job) -> dict[str, Any]:
     select, packages = job.recipe.select, dict(every_package(job))
     search = ListSearch(job) if select.from_ else None
     outlooks = _of_list(search) if search else _of_quota(job) if select.episodes else _of_filter(job, packages)
-    shards, sizes, totals = [], [], Counter[str]()
+    shards, sizes, costs, totals = [], [], [], Counter[str]()
     for shard, outlook in outlooks.items():
         planned = plan_shard(job, shard, foreseen=outlook.choice)
         needs_raw = "downloaded" not in planned.done and not job.is_folder
@@ -61,14 +59,14 @@ def dry_run(job: Job) -> dict[str, Any]:
         shards.append(entry)
         totals.update(held_out=len(held_out_of_chosen(job, shard, outlook.successes)))
         totals.update({name: value for name, value in entry.items() if isinstance(value, int)})
-        totals.update(resolves=bool(missing) + bool(remote), ranges=len(merge_ranges(missing, MAX_SPAN_BYTES)))
+        if missing or remote:
+            costs.append(job.source.repo.cost(job.paths.manifest_file(shard), missing, remote))
         if not job.is_folder and (job.recipe.keep_raw or planned.pending):
             claim = raw_cache.claim_on(job, shard, (*outlook.wanted, *outlook.unknown))
             sizes.append(raw_cache.held_after(job, shard.key, claim))
     if job.recipe.keep_raw:
         sizes.append(raw_cache.held_bytes(job, leave_out={shard.key for shard in outlooks}))
     successes = [success for outlook in outlooks.values() for success in outlook.successes.values()]
-    unknown = totals["bytes_unscouted"]
     peak, warnings = _disk(job, sizes)
     warnings += search.warnings() if search else []
     return {
@@ -79,12 +77,15 @@ def dry_run(job: Job) -> dict[str, Any]:
         "work": dict(Counter(stage for entry in shards for stage in entry["stages"])),  # type: ignore[attr-defined]
         "shards_skipped": len(job.listed) - sum(bool(entry["stages"]) for entry in shards),
         **{name: totals[name] for name in ("packages_to_scout", "packages_to_fetch", "bytes_to_fetch")},
-        "bytes_to_scout": [int(unknown * share) for share in (LEAST_H5_SHARE, MOST_H5_SHARE)],
-        "bytes_unscouted": unknown,
+        "bytes_to_scout": [
+            int(sum(cost.least_scouted_bytes for cost in costs)),
+            int(sum(cost.most_scouted_bytes for cost in costs)),
+        ],
+        "bytes_unscouted": totals["bytes_unscouted"],
         "is_exact": not totals["packages_to_scout"] and (not select.has_picks or selection_step(job).is_done()),
         "peak_disk_bytes": peak,
-        "hub_requests": 0 if job.is_folder else 1 + totals["resolves"],
-        "range_requests": totals["ranges"],
+        "hub_requests": 0 if job.is_folder else 1 + sum(cost.resolves for cost in costs),
+        "range_requests": sum(cost.ranges for cost in costs),
         "episodes_known": len(successes),
         "failed_share": successes.count(False) / len(successes) if successes and not search else None,
         **({"held_out": totals["held_out"]} if select.holdout else {}),

@@ -32,6 +32,7 @@ class LeRobotDataSets(Source):
     """An entry, a house and a recording are all one episode. Its `traj` is LeRobot's `episode_index`."""
 
     offers = frozenset({"actions", "repo"})
+    lacks = frozenset({"depth", "intrinsics", "poses", "end_effector", "phase"})
     Options = Roles
     sought = "LeRobot data sets, each with its meta/info.json"
 

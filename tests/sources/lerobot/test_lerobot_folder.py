@@ -283,3 +283,21 @@ def test_another_choice_of_features_redoes_the_export(recorded, project, executo
             0,
             first_step,
         )
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["radym"], "radym needs poses, and a lerobot source has none"),
+        (["lerobot", "--features", "poses"], "a lerobot source gives no poses"),
+        (["lerobot", "--depth"], "a lerobot source gives no depth"),
+        (["lerobot", "--action", "ee_pose"], "no actions/ee_pose, only joint_pos"),
+        (["lerobot", "--cameras", "frnt"], "Did you mean 'front'?"),
+    ],
+)
+def test_an_export_that_needs_what_it_lacks_is_refused_before_any_work(recorded, tmp_path, flags, words):
+    refusal = cli(
+        "convert", recorded / "3.0-av1", tmp_path / "out", "--source-format", "lerobot", "--format", *flags, status=2
+    )
+    assert words in " ".join(refusal.err.split())
+    assert not (tmp_path / "out").exists()

@@ -140,3 +140,15 @@ def test_the_wrong_format_or_feature_is_refused_before_any_video(copy_of, serve,
     with pytest.raises(UsageError, match=r"me/cubes has no meta/info\.json"):
         project.bare(executor, source=SOURCE, exports=[])
     assert not video_bytes_sent(hub)
+
+
+def test_plan_fetches_only_metadata_and_the_page_names_no_tar(recorded, serve, project, run):
+    hub, root = serve(recorded / "2.1-h264"), recorded / "2.1-h264"
+    outlook = project.plan(source=SOURCE, exports=["lerobot"])
+    assert outlook["bytes_to_fetch"] == sum(path.stat().st_size for path in root.rglob("episode_*"))
+    assert outlook["hub_requests"] == 1 + 6 * 3
+    assert not [request for request in hub.requests if "episode_0" in request.path]
+    run(exports=[], cameras=["front"])
+    cli("show", project.catalog()[0]["episode_id"], "--home", project.home, "--out", project.folder / "page.html")
+    origin = (project.folder / "page.html").read_text().partition("Where it came from")[2].partition("</ol>")[0]
+    assert (hub.branches["main"] in origin, ">repo<" in origin, ".tar" in origin) == (True, True, False)
