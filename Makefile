@@ -35,7 +35,7 @@ test-install-newest test-install-oldest: test-install-%: | $(BIN)/python
 
 # These are too heavy for CI.
 stress: $(VENV)/.installed-dev
-	STRESS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/stress tests/compute/test_ray.py tests/defs/test_server.py tests/defs/test_odd_homes.py $(ARGS)
+	STRESS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/stress tests/compute/test_ray.py tests/defs/test_server.py tests/defs/test_odd_homes.py tests/transforms/test_chains.py $(ARGS)
 
 test-latents: .venv-latents/.installed
 	TEST_TEXT_ENCODER="$$(HF_HUB_DISABLE_TELEMETRY=1 .venv-latents/bin/python -c '$(FETCH_T5)')" \
@@ -48,6 +48,7 @@ test-search: $(VENV)/.installed-dev
 conformance: $(VENV)/.installed-dev $(LEROBOT_ENV)/.installed
 	$(BIN)/python -m tests.conformance.run $(LEROBOT_ENV)/bin/python
 	$(BIN)/python -m tests.conformance.round_trip $(LEROBOT_ENV)/bin/python
+	$(BIN)/python -m tests.conformance.co_training $(LEROBOT_ENV)/bin/python
 
 bench: $(VENV)/.installed-dev
 	$(INSTALL) 'imageio[ffmpeg]'
