@@ -73,7 +73,11 @@ def _mark(key: str, feature: Mapping[str, Any]) -> str:
 
 
 def _slices(names: list[str]) -> dict[str, dict[str, int]]:
+    """By move group. Where another source's names do not fall into whole groups, each dimension stands alone."""
+    groups = [name.rpartition("_")[0] for name in names]
+    if "" in groups or len(list(groupby(groups))) > len(set(groups)):
+        groups = [name.replace(".", "_") for name in names]
     slices, start = {}, 0
-    for group, members in groupby(names, key=lambda name: name.rpartition("_")[0]):
+    for group, members in groupby(groups):
         slices[group] = {"start": start, "end": (start := start + len(list(members)))}
     return slices

@@ -301,3 +301,11 @@ def test_an_export_that_needs_what_it_lacks_is_refused_before_any_work(recorded,
     )
     assert words in " ".join(refusal.err.split())
     assert not (tmp_path / "out").exists()
+
+
+def test_groots_modalities_cover_each_dimension_whatever_its_name(copy_of, tmp_path):
+    edit_info(root := copy_of(), lambda info: info["features"]["action"].update(names=["a_x", "b_x", "a_y", "b_y"]))
+    cli("convert", root, tmp_path / "out", "--source-format", "lerobot", "--format", "lerobot", "--preset", "groot")
+    modality = json.loads((tmp_path / "out/meta/modality.json").read_text())
+    assert list(modality["state"]) == ["shoulder_pan_pos", "shoulder_lift_pos", "elbow_flex_pos", "gripper_pos"]
+    assert list(modality["action"].values()) == [{"start": n, "end": n + 1} for n in range(4)]
