@@ -3,12 +3,14 @@ from collections import defaultdict
 
 import av
 import pytest
+import yaml
 
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.sources.lerobot import metadata
 from tests.support.commands import cli
 from tests.support.hubs import FaultyHub
 from tests.support.lerobot import Reader
+from tests.support.manual import blocks
 from tests.support.recorded import CAMERAS, EPISODES_FILE, edit_info, edit_table
 
 REPO = "me/cubes"
@@ -55,7 +57,9 @@ def raw_files(project):
 )
 def test_only_the_chosen_episodes_bytes_of_a_shared_video_are_fetched(recorded, serve, project, run, kind, frames):
     hub = serve(recorded / kind)
-    run(select=WIPING, cameras=["front"])
+    example = yaml.safe_load(blocks("docs/lerobot-source.md", "yaml")[0]) | {"name": "mugs"}
+    assert example.pop("source") | {"configs": None} == SOURCE
+    run(**example)
     assert Reader(project.export("lerobot")).trace({"front": 0}) == [2, 5]
     sent = video_bytes_sent(hub)
     assert list(sent) == [FRONT]
