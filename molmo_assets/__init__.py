@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from molmo_assets.defs.definitions import build_definitions
     from molmo_assets.defs.inputs import PublishedExport
     from molmo_assets.formats.base import Format
+    from molmo_assets.loaders.episodes.dataset import EpisodeDataset
     from molmo_assets.loaders.radym import RadymDataset
     from molmo_assets.loaders.shards.dataset import ShardDataset
     from molmo_assets.pipeline.catalog_reader import Catalog, open_catalog
@@ -29,6 +30,7 @@ __all__ = [
     "Catalog",
     "Entry",
     "Episode",
+    "EpisodeDataset",
     "EpisodeRef",
     "ExportedEpisode",
     "Format",
@@ -51,6 +53,7 @@ _LAZY = {
     "Catalog": "molmo_assets.pipeline.catalog_reader",
     "Entry": "molmo_assets.sources.base",
     "Episode": "molmo_assets.core.episode",
+    "EpisodeDataset": "molmo_assets.loaders.episodes.dataset",
     "EpisodeRef": "molmo_assets.core.keys",
     "ExportedEpisode": "molmo_assets.transforms.views",
     "Format": "molmo_assets.formats.base",

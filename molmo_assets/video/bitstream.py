@@ -26,7 +26,7 @@ def _units_are_whole(packet: bytes, length_bytes: int) -> bool:
     position = 0
     while position < len(packet):
         start = position + length_bytes
-        position = start + int.from_bytes(packet[position:start])
+        position = start + int.from_bytes(packet[position:start], "big")
         if position == start or packet.find(b"\0\0\0", start, position) >= 0:
             return False
     return position == len(packet)

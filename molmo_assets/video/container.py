@@ -10,13 +10,12 @@ from av.container import InputContainer
 
 from molmo_assets.core.errors import BadEpisode, Reason, is_machine_fault
 from molmo_assets.video.orientation import is_upright
+from molmo_assets.video.pyav_versions import ANY_METADATA, index_of
 from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip, VideoInfo
 
 # FFmpeg decodes a picture on opening a file, to learn what the mp4 header already says.
 _WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0", "threads": "1"}
-# A title need not be UTF-8. PyAV 19 allows for that by itself, and no longer takes the argument.
-_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @contextmanager
@@ -28,7 +27,7 @@ def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputCon
     try:
         # Naming the format keeps FFmpeg from following a playlist that poses as a video.
         options = {"threads": "1"} if to_decode else _WITHOUT_DECODING
-        with av.open(source, "r", format="mp4", options=options, **_ANY_METADATA) as container:
+        with av.open(source, "r", format="mp4", options=options, **ANY_METADATA) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise BadEpisode(reason, f"{clip.label} holds no video that can be decoded.")
             stream = container.streams.video[0]
@@ -46,11 +45,12 @@ def probe(clip: Clip) -> VideoInfo:
     """Counts the frames, and checks that each one's bytes lie inside the file."""
     with open_video(clip, to_decode=False) as (container, stream):
         codec, file_size = stream.codec_context, container.size or 0
-        frames = _count_stretch(clip, container, stream) if clip.stretch else _count_whole(clip, stream, file_size)
+        entries = () if clip.stretch else index_of(container, stream)
+        frames = _count_stretch(clip, container, stream) if clip.stretch else _count_whole(clip, entries, file_size)
         if not (codec.width and codec.height and stream.average_rate):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} states no picture size or frame rate.")
         _require_upright(clip, file_size)
-        is_trimmed = clip.stretch is not None or frames < len(stream.index_entries)
+        is_trimmed = clip.stretch is not None or frames < len(entries)
         fps = float(stream.average_rate)
         return VideoInfo(frames, codec.width, codec.height, fps, is_trimmed, codec.codec.canonical_name)
 
@@ -62,9 +62,9 @@ def frame_times_s(clip: Clip) -> list[float]:
         return sorted((packet.pts or 0) * tick_s for packet in track.packets() if track.shows(packet))
 
 
-def _count_whole(clip: Clip, stream: av.VideoStream, file_size: int) -> int:
+def _count_whole(clip: Clip, entries: Any, file_size: int) -> int:
     frames = 0
-    for entry in stream.index_entries:
+    for entry in entries:
         if entry.size <= 0 or entry.pos < 0 or entry.pos + entry.size > file_size:
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")
         frames += not entry.is_discard
@@ -76,7 +76,8 @@ def _count_stretch(clip: Clip, container: InputContainer, stream: av.VideoStream
     assert clip.stretch
     track = Track(clip, container, stream)
     frames = sum(track.shows(packet) and not packet.is_corrupt for packet in track.packets())
-    entries, expected = stream.index_entries, (clip.stretch.end_s - clip.stretch.start_s) * (stream.average_rate or 0)
+    entries = index_of(container, stream)
+    expected = (clip.stretch.end_s - clip.stretch.start_s) * (stream.average_rate or 0)
     if frames < round(expected) and len(entries) and entries[-1].pos + entries[-1].size > (container.size or 0):
         raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is cut off at frame {frames}.")
     return frames

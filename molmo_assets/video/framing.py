@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.core.vectors import Floats
+from molmo_assets.video.pyav_versions import ONE_THREAD
 from molmo_assets.video.types import VideoInfo
 
 BT601_MATRICES = (2, 5, 6)
@@ -83,7 +84,7 @@ class Framer:
     def __init__(self, framing: Framing, pixel_format: str, *, full_range: bool = False) -> None:
         self._framing = framing
         self._reformatter = VideoReformatter()
-        self._options: dict[str, Any] = {"format": pixel_format, "interpolation": "BICUBIC", "threads": 1}
+        self._options: dict[str, Any] = {"format": pixel_format, "interpolation": "BICUBIC", **ONE_THREAD}
         if pixel_format != "rgb24":
             colour_range = ColorRange.JPEG if full_range else ColorRange.MPEG
             self._options |= {"dst_color_range": colour_range, "dst_colorspace": Colorspace.ITU601}
@@ -95,6 +96,6 @@ class Framer:
         if framing.kept != framing.source:
             # In RGB, since a colour sample of the stored form spans two pixels and cannot be cut between them.
             (left, top), (width, height) = framing.corner, framing.kept
-            kept = frame.to_ndarray(format="rgb24", threads=1)[top : top + height, left : left + width]
+            kept = frame.to_ndarray(format="rgb24", **ONE_THREAD)[top : top + height, left : left + width]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(kept, np.uint8), "rgb24")
         return self._reformatter.reformat(frame, *framing.size, **self._options)

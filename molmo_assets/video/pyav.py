@@ -1,28 +1,48 @@
 """The default decoder. It is the one that can see damage which H.264 conceals."""
 
-from collections import Counter
-from collections.abc import Container, Generator, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import av
 import numpy as np
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.video.container import open_video
 from molmo_assets.video.framing import Framing
+from molmo_assets.video.pyav_versions import ONE_THREAD
 from molmo_assets.video.stretches import Track
 from molmo_assets.video.types import Clip, Picture
 
+STOP_AT_DAMAGE = {"err_detect": "explode"}
 
-def decoded_frames(clip: Clip) -> Iterator[av.VideoFrame]:
-    """Every frame in order, in its stored pixel format."""
+
+def decoded_frames(clip: Clip, *, strict: bool = False) -> Iterator[av.VideoFrame]:
+    """Every frame in order, in its stored pixel format. `strict` is for a reader that uses each before the next."""
     with open_video(clip) as (container, stream):
         track = Track(clip, container, stream)
-        every = chain.from_iterable(map(stream.codec_context.decode, chain(track.packets(), [None])))
+        packets: Iterable[av.Packet[Any]] = track.packets()
+        if strict:
+            stream.codec_context.options = _stopping_at_damage(clip, packets := list(packets))
+        every: Iterable[av.VideoFrame] = chain.from_iterable(map(stream.codec_context.decode, chain(packets, [None])))
+        every = confirmed(every, clip) if strict else every
         for index, frame in enumerate(frame for frame in every if track.has(frame.pts)):
             yield _undamaged(frame, clip, index)
+
+
+def confirmed(frames: Iterable[av.VideoFrame], clip: Clip) -> Iterator[av.VideoFrame]:
+    """B-frames come out before the frame that they are built on, and only that one is flagged. So they wait for it."""
+    waiting: deque[av.VideoFrame] = deque()
+    for frame in frames:
+        if frame.is_corrupt and waiting:
+            raise BadEpisode(Reason.VIDEO_DAMAGED, f"{clip.label} has a damaged picture at {frame.time:.2f} s.")
+        waiting.append(frame)
+        while waiting and (frame.is_corrupt or frame.pict_type != PictureType.B):
+            yield waiting.popleft()
+    yield from waiting
 
 
 def decode_sparingly(codec: Any, packet: "av.Packet[Any] | None", times: Container[int | None]) -> list[av.VideoFrame]:
@@ -36,8 +56,14 @@ def decode_sparingly(codec: Any, packet: "av.Packet[Any] | None", times: Contain
 def as_picture(frame: av.VideoFrame, reformatter: VideoReformatter | None = None) -> Picture:
     """Depth is stored as RGB planes, which only need interleaving."""
     if frame.format.name != "gbrp":
-        frame = (reformatter or VideoReformatter()).reformat(frame, format="rgb24", threads=1)
+        frame = (reformatter or VideoReformatter()).reformat(frame, format="rgb24", **ONE_THREAD)
     return np.ascontiguousarray(frame.to_ndarray(), dtype=np.uint8)
+
+
+def _stopping_at_damage(clip: Clip, packets: "Sequence[av.Packet[Any]]") -> dict[str, str]:
+    """Frames that show before the first keyframe lean on what was not read, which is no damage to a stretch."""
+    is_open = clip.stretch and any((packet.pts or 0) < (packets[0].pts or 0) for packet in packets)
+    return {} if is_open else dict(STOP_AT_DAMAGE)
 
 
 def _undamaged(frame: av.VideoFrame, clip: Clip, index: int) -> av.VideoFrame:
@@ -75,10 +101,8 @@ class PyAVDecoder:
             codec = stream.codec_context
             track = Track(clip, container, stream)
             packets = list(track.packets())
-            # Frames that show before the first keyframe lean on what was not read, which is no damage to a stretch.
-            is_open = clip.stretch and any((packet.pts or 0) < (packets[0].pts or 0) for packet in packets)
             # The loop filter only smooths pictures, which nobody looks at here.
-            codec.options = {"skip_loop_filter": "all", **({} if is_open else {"err_detect": "explode"})}
+            codec.options = {"skip_loop_filter": "all", **_stopping_at_damage(clip, packets)}
             times = sorted(packet.pts or 0 for packet in packets if track.shows(packet))
             index_at = {time: index for index, time in enumerate(times)}
             needed = set(times) if every_frame else {times[index] for index in also}

@@ -68,7 +68,7 @@ def test_each_frame_alone_equals_decoding_in_order(videos, kind, monkeypatch):
     timeline, in_order = videos[kind]
     assert len(timeline.times) == len(in_order) == (42 if kind == "an edit list" else 45)
     if kind in SEEKABLE:
-        monkeypatch.setattr(seeking, "decoded_frames", lambda _: iter(()))
+        monkeypatch.setattr(seeking, "decoded_frames", lambda _, strict: iter(()))
     for index in range(len(in_order)):
         assert_as_in_order(timeline, in_order, [index])
 

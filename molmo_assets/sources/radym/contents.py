@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from molmo_assets.core.errors import UsageError
+from molmo_assets.video.pyav_versions import ONE_THREAD
 
 MAX_MEMBER_BYTES = 256 << 20
 """Of an array or a picture, once decompressed. A frame of 8K flow fits."""
@@ -86,7 +87,7 @@ def parse_png(content: bytes) -> NDArray[Any]:
     codec.thread_count, codec.options = 1, {"max_pixels": str(MAX_MEMBER_BYTES // 4)}
     (frame,) = codec.decode(av.Packet(content))
     if frame.format.name in ("monob", "ya8"):
-        frame = frame.reformat(format="gray", threads=1)
+        frame = frame.reformat(format="gray", **ONE_THREAD)
     return np.array(frame.to_ndarray()[0] if frame.format.name == "pal8" else frame.to_ndarray())
 
 

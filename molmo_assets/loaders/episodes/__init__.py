@@ -1,0 +1,1 @@
+"""EpisodeDataset: steps straight from episodes, with no conversion."""

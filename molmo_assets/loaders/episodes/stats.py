@@ -1,0 +1,39 @@
+"""Normalisation values, by the exports' own code."""
+
+from collections.abc import Sequence
+from math import ceil
+from random import Random
+from typing import Any
+
+from molmo_assets.core.errors import BadEpisode, MolmoAssetsError
+from molmo_assets.core.stats import QUANTILES, Summaries, Summary
+from molmo_assets.formats.lerobot import openpi
+from molmo_assets.loaders.episodes.order import Order
+from molmo_assets.loaders.episodes.root import Listed
+from molmo_assets.loaders.episodes.shaping import Shaper
+
+
+def stats_of(order: Order, shapers: Sequence[Shaper], most_episodes: int | None) -> dict[str, dict[str, Any]]:
+    """Each root counts by its share of an epoch. Episodes that cannot be used count for nothing."""
+    episodes = sum(quota / shaper.root.ticks_per_episode for quota, shaper in zip(order.quotas, shapers, strict=True))
+    share = 1 if most_episodes is None else min(1, most_episodes / episodes)
+    stats, fault = Summaries(), ""
+    for number, (quota, shaper) in enumerate(zip(order.quotas, shapers, strict=True)):
+        for unit in order.whole_units(number, ceil(quota * share)):
+            for listed in (each for each in shaper.root.episodes(unit) if isinstance(each, Listed)):
+                try:
+                    with shaper.root.holding(unit):
+                        exported = shaper.shape(listed, Random(0)).exported
+                except BadEpisode as why:
+                    fault = f" {listed.ref.label}: {why}"
+                    continue
+                for name, vectors in (("state", exported.state), ("action", exported.action)):
+                    stats.add(name, Summary.of(vectors.values[:: exported.stride]))
+                if shaper.options.preset == "openpi":
+                    stats.add(openpi.CHUNK_STATS, openpi.chunk_summary(exported, shaper.samples.horizon))
+    if stats.ragged or not stats.by_name:
+        cause = (
+            f"its episodes differ in {' and '.join(sorted(stats.ragged))}." if stats.ragged else f"none fits.{fault}"
+        )
+        raise MolmoAssetsError(f"EpisodeDataset has no stats, since {cause} Check `config` and the other arguments.")
+    return {name: summary.report(tuple(QUANTILES)) for name, summary in sorted(stats.by_name.items())}
