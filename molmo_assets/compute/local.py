@@ -16,7 +16,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from typing import Self
+
+from typing_extensions import Self
 
 from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Result, Task, TaskFailure
 from molmo_assets.compute.limits import usable_workers

@@ -2,11 +2,12 @@
 
 import base64
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import zstandard
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from molmo_assets.core.vectors import Floats
 

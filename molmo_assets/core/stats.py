@@ -1,10 +1,11 @@
 """Statistics of the columns of a table that is seen in pieces, in memory that does not grow with it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from molmo_assets.core.quantiles import RELATIVE_ERROR, ZERO_BELOW, Histogram, RankSketch
 from molmo_assets.core.vectors import Floats

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from molmo_assets.core.errors import Reason
 from molmo_assets.engine.job import Job

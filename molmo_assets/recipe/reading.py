@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -20,6 +20,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 50_000
 """With each alias counted for all that it stands for."""
 
+_Model = TypeVar("_Model", bound=BaseModel)
 _Location = Sequence[str | int]
 _PASTED = {
     b"```": "Remove the ``` lines around the recipe.",
@@ -125,10 +126,15 @@ def _as_exported(source: SourceSettings, origin: dict[str, Any]) -> SourceSettin
 
 
 def export_from_flags(keys: dict[str, Any]) -> Export:
+    return from_arguments(Export, keys, lambda key: f"--{key.replace('_', '-')}")
+
+
+def from_arguments(model: type[_Model], keys: dict[str, Any], called: Callable[[str], str]) -> _Model:
+    """`called` gives the name by which the user knows a key."""
     try:
-        return Export.model_validate(keys)
+        return model.model_validate(keys)
     except ValidationError as error:
-        problems = (f"--{str(each['loc'][0]).replace('_', '-')}: {_explain(each)}" for each in error.errors())
+        problems = (f"{called(str(each['loc'][0]))}: {_explain(each)}" for each in error.errors())
         raise UsageError("\n".join(problems)) from None
 
 

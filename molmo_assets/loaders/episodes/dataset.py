@@ -22,6 +22,7 @@ from molmo_assets.loaders.episodes.stats import stats_of
 from molmo_assets.loaders.episodes.stream import EpisodeStream
 from molmo_assets.loaders.episodes.trial import tried
 from molmo_assets.loaders.resumable import Even, OnError, ResumableDataset
+from molmo_assets.loaders.stream import log
 
 _Path = str | os.PathLike[str]
 _Source = _Path | Mapping[str, Any]
@@ -97,6 +98,9 @@ class EpisodeDataset(ResumableDataset):
             self._shapers.append(shaper)
         for layout in layouts[1:]:
             layouts[0].require_same(layout, ALIKE)
+            if round(layout.fps) != round(layouts[0].fps):
+                rates = " and ".join(f"{each.fps:.4g} fps ({each.example})" for each in (layouts[0], layout))
+                log.warning("EpisodeDataset mixes %s, so their chunks span other times. `like` evens that out.", rates)
 
         plan = self._plan([int(row.sizes.sum()) for row in rows], reading.seed)
         self._order = Order(rows, plan.quotas, reading.shuffle, weights is not None, plan.seed, reading.memory)

@@ -4,26 +4,17 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictStr
 
-from molmo_assets.core.errors import UsageError
-from molmo_assets.recipe.reading import _explain
+from molmo_assets.recipe.reading import from_arguments
 from molmo_assets.recipe.settings import Export, Settings, Use
-from molmo_assets.recipe.values import Bytes, Choice, Count, Many, Seed, Some
+from molmo_assets.recipe.values import Bytes, Choice, Count, Many, Seed, Size, Some
 
 _Model = TypeVar("_Model", bound=Settings)
 _PathText = Annotated[
     StrictStr, BeforeValidator(lambda given: os.fspath(given) if isinstance(given, os.PathLike) else given)
 ]
-_OF_AN_EXPORT = {
-    "action": "action",
-    "state": "state",
-    "preset": "preset",
-    "size": "resize",
-    "crop": "crop",
-    "like": "like",
-    "map": "map",
-}
+_OF_AN_EXPORT = ("action", "state", "preset", "crop", "like", "map")
 
 
 def _by_name(cameras: Any) -> Any:
@@ -49,15 +40,15 @@ class RootOptions(Settings):
     action: Any = None
     state: Any = None
     preset: Any = None
-    size: Any = None
+    size: Size | None = None
     crop: Any = None
-    like: _PathText | None = None
+    like: Annotated[_PathText, AfterValidator(os.path.expanduser)] | None = None
     map: Any = None
 
     def export(self) -> Export:
         """The LeRobot export whose numbers these are."""
-        keys = {key: value for name, key in _OF_AN_EXPORT.items() if (value := getattr(self, name)) is not None}
-        return checked(Export, {"format": "lerobot", **keys})
+        keys = {key: value for key in _OF_AN_EXPORT if (value := getattr(self, key)) is not None}
+        return checked(Export, {"format": "lerobot", "resize": None if self.like else self.size, **keys})
 
 
 class SampleOptions(Settings):
@@ -78,11 +69,4 @@ class ReadingOptions(Settings):
 
 
 def checked(model: type[_Model], keys: Mapping[str, Any]) -> _Model:
-    try:
-        return model.model_validate(dict(keys))
-    except ValidationError as error:
-        problems = (
-            f"EpisodeDataset: {str(each['loc'][0]).replace('resize', 'size')}: {_explain(each)}"
-            for each in error.errors()
-        )
-        raise UsageError("\n".join(problems)) from None
+    return from_arguments(model, dict(keys), lambda key: f"EpisodeDataset: {key}")

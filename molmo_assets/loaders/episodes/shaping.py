@@ -1,7 +1,7 @@
 """An episode as the samples show it. The LeRobot export's own code makes its numbers and chooses its pixels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from random import Random
 
@@ -14,6 +14,8 @@ from molmo_assets.loaders.episodes.root import Listed, Root
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.transforms.chain import transformed, with_robot
 from molmo_assets.transforms.views import CameraView, ExportedEpisode, FrameCache
+from molmo_assets.video.framing import Framing
+from molmo_assets.video.types import VideoInfo
 
 ONE_ROBOT = "Choose episodes of one kind, with `config` or `where`."
 ALIKE = "Give one source the other's dimensions and units, with `like` and `map`."
@@ -86,6 +88,8 @@ class Shaper:
         else:
             by_camera = {view.camera.name: view for view in exported.views}
             views = {name: by_camera[camera] for name, camera in chosen.items()}
+        if self.options.like and self.options.size:
+            views = {name: _resized(view, self.options.size) for name, view in views.items()}
         self.root.check(listed, sorted({view.camera.name for view in views.values()} & stored.cameras.keys()))
         with_depth = frozenset(name for name, view in views.items() if self.samples.depth and view.camera.has_depth)
         if self.samples.depth and not with_depth:
@@ -118,3 +122,8 @@ class Shaper:
                 require_cameras(wanted[name], offered)
             chosen[name] = random.choice(free)
         return {name: chosen[name] for name in wanted}
+
+
+def _resized(view: CameraView, size: tuple[int, int]) -> CameraView:
+    wanted = Framing.of(VideoInfo(view.video_length, *view.size, fps=1), None, size)
+    return replace(view, framing=replace(view.framing, size=wanted.size))

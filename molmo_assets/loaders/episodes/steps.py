@@ -71,13 +71,12 @@ class OpenEpisode:
         texts = paraphrases(exported.episode.scene) if paraphrase else [(exported.instruction, 1.0)]
         self._instructions, self._chances = [text for text, _ in texts], list(accumulate(p for _, p in texts))
         shown = sorted({earlier for step in steps for earlier in self._history(step)})
-        self._cameras = {name: view.camera.name for name, view in views.items()}
-        self._pictures = {
-            view.camera.name: _Recent(
-                shown, map(as_picture, map(Framer(view.framing, "rgb24"), _frames(view.camera.clip(), view, shown)))
-            )
-            for view in {view.camera.name: view for view in views.values()}.values()
+        sights = {name: (view.camera.name, view.framing) for name, view in views.items()}  # Two names may share one.
+        recent = {
+            sight: _Recent(shown, _pictures(views[name], shown))
+            for sight, name in {v: k for k, v in sights.items()}.items()
         }
+        self._pictures = {name: recent[sight] for name, sight in sights.items()}
         self._depths = {
             name: _Recent(shown, _depths(views[name], shown)) for name in views if name in shaped.layout.with_depth
         }
@@ -97,7 +96,7 @@ class OpenEpisode:
             "episode_id": self._id,
             "step": step,
             "instruction": instruction,
-            "images": {name: self._pictures[camera].stacked(history) for name, camera in self._cameras.items()},
+            "images": {name: pictures.stacked(history) for name, pictures in self._pictures.items()},
             "state": self._state[history],
             "action": self._action.take(coming, axis=0, mode="clip"),
             "action_is_pad": coming >= len(self._action),
@@ -128,6 +127,10 @@ def _frames(clip: Clip, view: CameraView, steps: Sequence[int]) -> Iterator[av.V
             yield frame
 
     return frames()
+
+
+def _pictures(view: CameraView, steps: Sequence[int]) -> Iterator[_Array]:
+    return map(as_picture, map(Framer(view.framing, "rgb24"), _frames(view.camera.clip(), view, steps)))
 
 
 def _depths(view: CameraView, steps: Sequence[int]) -> Iterator[_Array]:

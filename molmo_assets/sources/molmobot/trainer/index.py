@@ -5,7 +5,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+
+from typing_extensions import Self
 
 from molmo_assets.core.errors import BadEpisode
 from molmo_assets.io.files import replacing
