@@ -4,18 +4,20 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
+from pydantic import create_model
 
 from molmo_assets.catalog.columns import column_fields
 from molmo_assets.catalog.tables import EPISODES
 from molmo_assets.compute.cluster import compute_problems
 from molmo_assets.core.errors import UsageError, suggest
-from molmo_assets.core.plugins import load_plugin
+from molmo_assets.core.plugins import BUILT_IN, load_plugin
 from molmo_assets.core.user_code import UserCode
 from molmo_assets.formats.registry import load_format
 from molmo_assets.recipe.episode_list import read_episode_list
-from molmo_assets.recipe.settings import Export, Recipe, SourceSettings
+from molmo_assets.recipe.settings import Export, Recipe, SourceSettings, options_of
 from molmo_assets.sources.base import load_source
 from molmo_assets.sources.packages import HELDOUT
 
@@ -34,6 +36,12 @@ def _problems(recipe: Recipe) -> Iterator[str]:
     uses = {f"transforms[{index}]": use for index, use in enumerate(recipe.transforms)}
     for key, use in (uses | {f"columns.{name}": use for name, use in recipe.columns.items()}).items():
         yield from _refusals(partial(_require_a_function, use.code(recipe.code_folder)), f"{key}: ")
+    for name, use in recipe.columns.items():
+        if recipe.source.repo and use.use.lower() == "frozen_camera":
+            yield (
+                f"columns.{name}: it needs pictures, and a repo's columns are computed before any video is fetched. "
+                "Use `transforms: [drop_frozen]`, or this column on a `folder`."
+            )
     yield from _refusals(partial(_require_a_filter, recipe))
     if recipe.select.from_:
         yield from _refusals(partial(read_episode_list, recipe.select.from_))
@@ -57,6 +65,11 @@ def _require_a_function(code: UserCode) -> None:
         inspect.signature(code.load()).bind(None, **code.options)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{code.reference} cannot be called with an episode and these keys ({error}).") from None
+    # A user's own annotations may be loose, and have never been enforced.
+    if code.reference in (*BUILT_IN["transforms"].values(), *BUILT_IN["columns"].values()):
+        parameters = inspect.signature(function := code.load()).parameters
+        fields: dict[str, Any] = {name: parameters[name].annotation for name in code.options}
+        options_of(create_model("Options", __config__={"strict": True}, **fields), code.options, function.__name__)
 
 
 def _require_a_filter(recipe: Recipe) -> None:

@@ -1,6 +1,7 @@
 """`like` and `map`. That LeRobot really merges such an export is in `make conformance`."""
 
 import json
+import re
 
 import av
 import numpy as np
@@ -53,7 +54,7 @@ def test_it_has_their_features_and_timing_and_each_row_its_own_picture(house, tm
     assert (group["action_names"], document["counts"]["frames"]) == (JOINTS, len(steps))
     for stats in (data.stats["action"], group["stats"]["action"]):
         np.testing.assert_allclose(stats["mean"], wanted.mean(axis=0), atol=1e-4)
-    assert f"to make {fps} fps of 15.15" in report["warnings"][1]
+    assert [f"to make {fps} fps of 15.15" in each for each in report["warnings"][1:]] == [True]
 
 
 def test_without_a_map_it_proposes_one_that_works_and_doubts_the_units(house, tmp_path):
@@ -65,7 +66,11 @@ def test_without_a_map_it_proposes_one_that_works_and_doubts_the_units(house, tm
     assert (proposed[WRIST_KEY], proposed[FRONT_KEY]) == (WRIST, {"from": "randomized_zed2_analogue_1", "fit": "crop"})
     assert "gripper.pos: gripper_0  # yours 0 to 100, ours 0 to 255" in proposal
     warnings = like(house, tmp_path, proposal)["warnings"][1:]
-    assert [("may be in other units" in each, "joint_1.pos" in each) for each in warnings] == [(True, True)] * 2
+    assert [re.findall(r"(\S+) may be in other units: our (\w+)", each) for each in warnings] == [
+        [("observation.state", "arm")],
+        [("observation.state", "gripper")],
+        [("action", "arm")],
+    ]
 
 
 def test_a_crop_keeps_the_middle_and_other_features_their_types(house, tmp_path):

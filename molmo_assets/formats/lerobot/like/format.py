@@ -109,8 +109,8 @@ class LeRobotLike(LeRobot):
             "index_stats": theirs.index_stats,
         }
         finished = numbering.finish(replace(group, kind=kind), self.version, self.settings)
-        ours = {key: group.stats.by_name[key] for key in self.map.numbers}
-        return replace(finished, warnings=[*finished.warnings, *unit_warnings(self.folder, self.template, ours)])
+        doubts = unit_warnings(self.folder, theirs, self.map, group.stats.by_name)
+        return replace(finished, warnings=[*finished.warnings, *doubts])
 
     def training_notes(self, group: Mapping[str, Any]) -> list[str]:
         return [

@@ -1,5 +1,6 @@
 """The ranges of the template's numbers. Nothing else in a data set tells degrees from radians."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import orjson
 
 from molmo_assets.core.stats import Summary
+from molmo_assets.formats.lerobot.like.mapping import FeatureMap, NumberSource
 from molmo_assets.formats.lerobot.like.template import Template
+from molmo_assets.transforms.dimensions import group_of
 
 Range = tuple[float, float]
 _SUSPECT_RATIO = 10
@@ -30,20 +33,19 @@ def as_text(ends: Range) -> str:
     return f"{ends[0]:.3g} to {ends[1]:.3g}"
 
 
-def unit_warnings(folder: Path, template: Template, ours: Mapping[str, Summary]) -> Iterator[str]:
-    """`ours` are by feature."""
+def unit_warnings(folder: Path, template: Template, filling: FeatureMap, ours: Mapping[str, Summary]) -> Iterator[str]:
+    """`ours` are by feature. It goes by our move groups, since one joint may rightly stay near zero."""
     theirs = read_ranges(folder, template)
-    for key, names in template.vectors.items():
-        own = dict(zip(names, zip(ours[key].min.tolist(), ours[key].max.tolist(), strict=True), strict=True))
-        odd = [
-            f"{name} is {as_text(own[name])} here and {as_text(theirs[key, name])} there"
-            for name in names
-            if (key, name) in theirs and _are_far_apart(own[name], theirs[key, name])
-        ]
-        if odd:
-            yield f"{key} may be in other units than in {folder}: {'; '.join(odd)}. Check the scales in `map`."
-
-
-def _are_far_apart(*ranges: Range) -> bool:
-    smaller, larger = sorted(max(map(abs, ends)) for ends in ranges)
-    return smaller > 0 and larger > _SUSPECT_RATIO * smaller
+    for key, sources in filling.numbers.items():
+        pairs: dict[str, list[tuple[Range, Range]]] = defaultdict(list)
+        for (name, source), low, high in zip(sources.items(), ours[key].min, ours[key].max, strict=True):
+            if isinstance(source, NumberSource) and (key, name) in theirs:
+                pairs[group_of(source.name).partition("/")[2]].append(((low, high), theirs[key, name]))
+        for group, own in pairs.items():
+            here, there = ((min(map(min, side)), max(map(max, side))) for side in zip(*own, strict=True))
+            smaller, larger = sorted(max(map(abs, ends)) for ends in (here, there))
+            if smaller and larger > _SUSPECT_RATIO * smaller:
+                yield (
+                    f"{key} may be in other units: our {group} gives {as_text(here)}, where {folder} has "
+                    f"{as_text(there)}. Check its `scale` in `map`."
+                )
