@@ -85,6 +85,12 @@ def test_formats_transforms_and_validation_know_no_source():
     assert [path for path, name in imports() if path.parts[0] in neutral and ".sources." in name] == []
 
 
+def test_fetching_scouting_and_the_engine_know_no_source():
+    neutral = ("engine/", "pipeline/fetching/", "pipeline/selecting/")
+    particular = ("molmo_assets.sources.molmobot", "molmo_assets.sources.lerobot")
+    assert [path for path, name in imports() if str(path).startswith(neutral) and name.startswith(particular)] == []
+
+
 def test_starting_the_command_imports_no_heavy_library():
     code = "import sys, molmo_assets.cli, molmo_assets.pipeline.inspecting.status; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
