@@ -121,6 +121,11 @@ def browser(_house: Path, work: Path, _python: Path) -> Figures:
                         page.fill("#query", target)
                         page.press("#query", "Enter")
                     yield from until_shown(what, "< 1", *before)
+                    if what == "words":
+                        page.locator("#proposals > span").wait_for(timeout=600_000)
+                        kind = "as text" if page.locator("#proposals .faint").count() else "by meaning"
+                        yield f"browser: s for the first proposals, {kind}", "", time.perf_counter() - before[0]
+                yield "browser: the machine's load average", "", os.getloadavg()[0]
                 status = Path(f"/proc/{server.pid}/status").read_text().partition("VmHWM:")[2]
                 yield "browser, 1.7 million episodes: the server's peak MB", "< 1000", int(status.split()[0]) / 1024
             finally:

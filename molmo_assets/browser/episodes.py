@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-import av
 import numpy as np
 import simplejpeg
 
@@ -23,12 +22,10 @@ from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.droid import rank_of
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
-from molmo_assets.io.hub.client import Hub, HubFile
-from molmo_assets.io.hub.ranges import RemoteFile
-from molmo_assets.sources.molmobot.download import ShardDownload, download, require_free_disk
-from molmo_assets.sources.molmobot.download_log import DownloadLog
-from molmo_assets.sources.molmobot.layout import shard_path
-from molmo_assets.sources.packages import Package
+from molmo_assets.io.hub.client import Hub
+from molmo_assets.sources.manifests import MANIFEST_SCHEMA
+from molmo_assets.sources.packages import Package, shard_key
+from molmo_assets.sources.repos import Download, ShardAddress
 from molmo_assets.viewer.finding import Found, copies_of
 from molmo_assets.viewer.lineage import listed_package
 from molmo_assets.viewer.mosaic import encode_film
@@ -57,11 +54,10 @@ class Browsed:
     @classmethod
     def find(cls, home: Home, scope: Scope, episode_id: str, row: int | None) -> "Browsed":
         """`row` chooses among the sources that have this id. In a bookmark, it may be another episode's by now."""
-        hinted, stores = (
-            row is not None and scope.index.row(row),
-            {job.store.id: job.store.origin for job in scope.jobs},
-        )
-        is_enough = hinted and hinted["episode_id"] == episode_id and len(stores) == len(set(stores.values()))
+        hinted = None if row is None else scope.index.row(row)
+        # Two revisions of a source are told apart by the order of their rows, so all of those are needed.
+        has_revisions = len({job.store.id for job in scope.jobs}) > len({job.store.origin for job in scope.jobs})
+        is_enough = hinted and hinted["episode_id"] == episode_id and not has_revisions
         if not (rows := [hinted] if hinted and is_enough else scope.index.rows_of(episode_id)):
             raise UsageError(f"The catalog has no episode {episode_id} now. Go back to the grid, and choose another.")
         copies = copies_of(rows, scope.jobs)
@@ -79,31 +75,34 @@ class Browsed:
     @property
     def bytes_to_fetch(self) -> int | None:
         """None if it is on disk, or cannot be fetched alone."""
-        is_here = not self._remote or self._preview.is_dir() or self._stream()
-        return None if is_here or not self._remote else self._remote[2].size
+        if not self._remote or self._preview.is_dir():
+            return None
+        job, shard, package = self._remote
+        return package.size if job.download_log(shard).missing([package], cameras=()) and not self._stream() else None
 
     def fetch(self, connect: Connect, index: CatalogIndex) -> None:
         """Into a folder of its own, so that no recipe's receipts, budget or exports change."""
         if not self._remote:
-            raise UsageError("Only a package of MolmoBot's layout on the hub can be fetched alone. Run its recipe.")
+            raise UsageError("No recipe of this home lists its package on the hub now. Run its recipe again.")
         job, shard, package = self._remote
         with _fetching, self.home.lock("previews"), connect(self.home, job.recipe.source.repo) as hub:
             if self._preview.is_dir() or hub is None:
                 return
             partial = self._preview.with_name(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            require_free_disk(partial, [package], None)
-            file = HubFile(shard_path(shard.config, shard.split, shard.id), shard.size, shard.content)
-            log = DownloadLog(partial, partial / ".receipts", shard.content)
-            download([task := ShardDownload(RemoteFile(hub, job.commit or "", file), log, [package])], Progress())
+            (repo := job.source.repo).require_free_disk(partial, [package], None)
+            log = replace(job.download_log(shard), root=partial, folder=partial / ".receipts")
+            place = shard.config, shard.split, shard.id, shard.size, shard.content, job.paths.manifest_file(shard)
+            remote = repo.open(ShardAddress(hub, job.commit or "", *place, partial / ".cache", 0))
+            repo.download([task := Download(remote, log, [package])], Progress(), None)
             if task.errors:
                 raise MolmoAssetsError(task.errors[0])
-            for oldest in sorted(partial.parent.glob("[!.]*"), key=lambda each: -each.stat().st_mtime)[
-                PREVIEWS_KEPT - 1 :
-            ]:
-                shutil.rmtree(oldest)
-            place = [(f"is.{name}", self.held.row[name]) for name in ("source", "config", "split", "package")]
-            own = index.clauses([*place, ("in.part", f"{package.part}..{package.part + 1}")])
+            newest_first = sorted(partial.parent.glob("[!.]*/"), key=lambda each: -each.stat().st_mtime)
+            for old in newest_first[PREVIEWS_KEPT - 1 :]:
+                shutil.rmtree(old)
+            shutil.rmtree(partial / ".cache", ignore_errors=True)
+            same = [(f"is.{name}", self.held.row[name]) for name in ("source", "config", "split", "package")]
+            own = index.clauses([*same, ("in.part", f"{package.part}..{package.part + 1}")])
             write_document(partial / _LISTING, {"episodes": list(index.ids(index.mask(own)))})
             partial.rename(self._preview)
 
@@ -124,28 +123,28 @@ class Browsed:
         """Of a camera that sees the whole scene, if it has one that can be opened."""
         jobs = self.found.jobs
         episode = jobs[0].source.salvage(self.held.row)[0] if jobs else None
-        for name in sorted(episode.cameras, key=rank_of) if episode else ():
-            with suppress(BadEpisode, av.FFmpegError):
-                assert episode
-                return Stream.open(episode.cameras[name].clip(), is_depth=False, longest_side=_CARD_SIDE)
+        for camera in sorted(episode.cameras.values(), key=lambda each: rank_of(each.name)) if episode else ():
+            with suppress(BadEpisode):
+                return Stream.open(camera.clip(), is_depth=False, longest_side=_CARD_SIDE)
         return None
 
     @cached_property
     def _remote(self) -> tuple[Job, Shard, Package] | None:
-        row = self.held.row
-        for job in self.held.jobs[:1]:
-            if (
-                job.recipe.source.repo
-                and job.recipe.source.format == "molmobot"
-                and (listed := listed_package(job, row))
-            ):
-                package = Package(config=row["config"], split=row["split"], **listed)
-                place = package.config, package.split, package.shard_id
-                return next(((job, s, package) for s in job.listed if (s.config, s.split, s.id) == place), None)
-        return None
+        row, job = self.held.row, next(iter(self.held.jobs), None)
+        if not (job and job.recipe.source.repo and (listed := listed_package(job, row))):
+            return None
+        package = Package(row["config"], row["split"], *(listed[name] for name in MANIFEST_SCHEMA.names))
+        return next(
+            (
+                (job, each, package)
+                for each in job.listed
+                if each.key == shard_key(row["config"], row["split"], package.shard_id)
+            ),
+            None,
+        )
 
     @property
     def _preview(self) -> Path:
         assert self._remote
         _, shard, package = self._remote
-        return self.home.root / "previews" / fingerprint(shard.content, package.offset, package.size)[:16]
+        return self.home.root / "previews" / fingerprint(shard.key, shard.content, package.name)[:16]

@@ -16,7 +16,6 @@ Parameters = Sequence[tuple[str, str]]
 
 _LOOKS_LIKE_SQL = re.compile(r"[=<>(;]|(?<!\w)'|\b(AND|OR|NOT|IS|IN|I?LIKE|BETWEEN|SELECT)\b|(?i:\bis (not )?null\b)")
 _EPISODE_ID = re.compile(r"[0-9a-f]{8,16}")
-_SEARCHED = "lower(concat_ws(' ', instruction, object, receptacle))"
 
 
 @dataclass(frozen=True)
@@ -114,5 +113,7 @@ def _within(column: str, text: str) -> str:
 def _words(typed: str) -> Clause:
     if _EPISODE_ID.fullmatch(text := typed.lower()):
         return Clause(f"starts_with(episode_id, '{text}')")
-    words = sorted(dict.fromkeys(text.replace('"', " ").split()), key=len, reverse=True)  # Long ones rule out most.
-    return Clause(" AND ".join(f"contains({_SEARCHED}, {literal(word)})" for word in words) or "true", is_words=True)
+    words = sorted(dict.fromkeys(typed.replace('"', " ").split()), key=len, reverse=True)  # Long ones rule out most.
+    # In any letter case, and literally. It is quicker than ILIKE, and needs no escapes.
+    matches = (f"regexp_matches(instruction, {literal(word)}, 'il')" for word in words)
+    return Clause(" AND ".join(matches) or "true", is_words=True)

@@ -17,6 +17,7 @@ from molmo_assets.browser import overview
 from molmo_assets.browser.filters import Clause, Parameters, clauses_of, literal, quoted, require_column
 from molmo_assets.browser.overview import Facet, Histogram, Mask
 from molmo_assets.catalog.sql import connect, explaining_sql
+from molmo_assets.catalog.tables import is_from_an_earlier_release
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.viewer.finding import Record
 
@@ -30,6 +31,7 @@ _MASKS_KEPT = 24
 class CatalogIndex:
     def __init__(self, tables: Mapping[str, Path]) -> None:
         self._connection = connect(tables, _LIMITS, numbered=True)
+        self.is_outdated = is_from_an_earlier_release(tables["episodes"])
         self._mask = lru_cache(_MASKS_KEPT)(self._matching)
         try:
             self.schema = pq.read_schema(tables["episodes"])
@@ -65,6 +67,7 @@ class CatalogIndex:
 
         return {
             "total": self.count,
+            "isOutdated": self.is_outdated,
             "matching": self.count if matching is None else int(np.count_nonzero(matching)),
             "facets": [each.report(others(each.column), chosen(each.column)) for each in self._shown],
             "histograms": [each.report(others(each.column)) for each in self._histograms],

@@ -31,7 +31,9 @@ class Embedder:
 
         weights, vocabulary = (_model_file(model, name) for name in MODEL_FILES)
         onnxruntime.disable_telemetry_events()
-        self._session = onnxruntime.InferenceSession(weights, providers=["CPUExecutionProvider"])
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # The filter needs those cores.
+        self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         self._tokenizer = Tokenizer.from_file(vocabulary)
         self._tokenizer.enable_truncation(_MOST_TOKENS)
         self._tokenizer.enable_padding()

@@ -103,7 +103,8 @@ def _traced(home: Home, data_set: DataSet, episode: Record, recipe: str | None) 
     """The export knows its commit and shard. The byte range is in the home's manifest, if that is of this commit."""
     source = data_set.document["source"]
     origin, commit = source.get("repo") or source["folder"], source.get("commit")
-    shard = shard_path(episode["config"], episode["split"], episode["shard_id"]) if commit else None
+    has_shards = commit and source.get("format", "molmobot") == "molmobot"
+    shard = shard_path(episode["config"], episode["split"], episode["shard_id"]) if has_shards else None
     own = Lineage(origin, commit, shard, None, None, None, None, None, [])
     row = dict.fromkeys(("task_type", "object", "receptacle", "reason", "detail")) | episode | {"valid": True}
     try:

@@ -3,6 +3,7 @@
 import io
 import shutil
 import socket
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,10 @@ from molmo_assets.browser import episodes
 from molmo_assets.browser.address import link_to, listen, listen_beside_ui
 from molmo_assets.demo.sample import FRANKA
 from molmo_assets.io.home import Home
+from tests.support import recorded
+from tests.support.browsing import browsing
 from tests.support.commands import cli
+from tests.support.hubs import FaultyHub
 from tests.support.pages import id_of
 from tests.support.truth import STORED, decode, read_mark, serial_of
 
@@ -176,3 +180,37 @@ def test_a_recipe_or_shard_is_seen_with_its_own_verdicts(site, own, hub, executo
     assert serials(recipe="strict", **{"is.valid": "true"}) == [1]
     assert serials(recipe="mugs", **{"is.valid": "true"}) == [1, 2, 3]
     assert serials(recipe="mugs", shard=f"{FRANKA}/train/00001") == [6, 7]
+
+
+@pytest.mark.parametrize("origin", ["folder", "repo"])
+def test_an_episode_in_a_shared_lerobot_video_shows_its_own_frames(made_once, project, executor, monkeypatch, origin):
+    folder = made_once("recorded", recorded.unpack) / "3.0-h264"
+    source = {"format": "lerobot", "configs": None, origin: str(folder) if origin == "folder" else "me/cubes"}
+    with FaultyHub("me/cubes", folder) as hub, browsing(project.home) as site:
+        monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+        project.bare(executor, source=source, select={"where": "traj = 2"}, exports=["lerobot"])
+        (fourth,) = ({"episode": card["episode_id"]} for card in site.ask("episodes", {"q": "traj = 4"})["cards"])
+        assert (site.ask("episode", fourth)["bytesToFetch"] is None) == (origin == "folder")
+        if origin == "repo":
+            site.ask("fetch", fourth, method="POST")
+        assert [card["hasFiles"] for card in site.ask("episodes", {"q": "traj = 4"})["cards"]] == [True]
+        marks = [read_mark(frame) for frame in decode(site.get("/film", fourth).content)]
+        assert marks == [(4, 0, step) for step in range(recorded.LENGTHS[4])]
+        for page in (site.get("/episode", fourth), site.get("/sample", {"export": "mugs/lerobot", "index": 0})):
+            assert ("<canvas" in page.text, ".tar" in page.text.partition("<script")[0]) == (True, False)
+
+
+def test_a_home_of_the_first_release_opens(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "stored/home-1.tar.xz") as stored:
+        stored.extractall(tmp_path, filter="data")
+    with browsing(tmp_path / "home") as site:
+        listing = site.ask("episodes", {"q": "mug"})
+        assert (listing["isOutdated"], [card["valid"] for card in listing["cards"]]) == (True, [True, True, False])
+        assert mark_in_picture(site, listing["cards"][1]["episode_id"])[0] == 2
+        assert site.ask("proposals", {"words": "mug"})["proposals"] != []
+        assert site.ask("plan", {"q": "success"})["episodes_known"] > 0
+        names = site.ask("exports")
+        assert len(names) == 5
+        for name in names:
+            page = site.get("/sample", {"export": name, "index": 0}).text
+            assert ("<canvas" in page, 'id="warnings"' in page) == (True, False), name

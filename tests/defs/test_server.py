@@ -104,13 +104,13 @@ def a_broken_recipe_shows_with_its_line(server, page):
 
 def an_assets_page_leads_to_the_data_browser(server, page):
     browser = re.search(r"The data browser is at (\S+)", server.said)[1]
-    for address, name, heading in (
-        (f"validation_mask?view=partitions&partition={SHARD}", "browse_rejected", "1 episode of 5"),
-        ("lerobot", "browse", "demo / lerobot / train"),
+    for address, link, heading in (
+        (f"validation_mask?view=partitions&partition={SHARD}", "00000&is.valid=false", "1 episode of 5"),
+        ("lerobot", "export=demo%2Flerobot", "demo / lerobot / train"),
     ):
         page.goto(f"{server.url}/assets/demo/{address}")
         with page.expect_popup() as popup:
-            page.get_by_role("row", name=f"{name} {browser}/").get_by_role("link").first.click()
+            page.locator(f"a[href^='{browser}/'][href$='{link}']").first.click()
         popup.value.get_by_role("heading", name=heading).wait_for()
         popup.value.close()
 

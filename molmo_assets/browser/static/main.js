@@ -59,6 +59,7 @@ async function showListing() {
   const isListed = Boolean(listing?.cards);
   byId("episodes").className = isListed ? "" : listing ? "empty" : "failed";
   byId("make-recipe").disabled = !isListed;
+  byId("outdated").hidden = !listing?.isOutdated;
   showChips();
   showProposals(isListed && (listing.isWords ? now.get("q") : now.get("like")));
   showCards(listing?.cards ?? [], listing?.filmRate);
@@ -93,7 +94,7 @@ function showMatches() {
     h("button", { disabled: to < 1 || to > pages, onclick: () => (go({ page: to }), scrollTo(0, 0)) }, label);
   fill(byId("pager"), pages > 1 && [turn(page - 1, "← Previous"), h("span", null, `Page ${whole(page)} of ${whole(pages)}`), turn(page + 1, "Next →")]);
   if (!matching) {
-    const advice = listing.isWords ? "No instruction or object has all of those words. Choose a name above, or use fewer." : "Remove a part of the filter to see more.";
+    const advice = listing.isWords ? "No instruction has all of those words. Choose a name above, or use fewer." : "Remove a part of the filter to see more.";
     fill(byId("grid"), blank("No episode matches", h("p", null, total ? advice : "Nothing has been scouted or downloaded here yet.")));
   }
 }
