@@ -134,7 +134,7 @@ class Routes:
         path = recipes.list_path(self.home, request.query_params.get("name", ""))
 
         def matching(scope: Scope) -> list[str]:
-            return list(scope.index.ids(scope.index.mask(scope.index.clauses(request.query_params.multi_items()))))
+            return scope.index.ids(scope.index.mask(scope.index.clauses(request.query_params.multi_items())))
 
         ids = chain(added, self._ask(request, matching) if "matching" in request.query_params else ())
         return {"path": str(path), "episodes": recipes.save_list(path, ids, set(left_out))}

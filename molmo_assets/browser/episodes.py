@@ -103,7 +103,7 @@ class Browsed:
             shutil.rmtree(partial / ".cache", ignore_errors=True)
             same = [(f"is.{name}", self.held.row[name]) for name in ("source", "config", "split", "package")]
             own = index.clauses([*same, ("in.part", f"{package.part}..{package.part + 1}")])
-            write_document(partial / _LISTING, {"episodes": list(index.ids(index.mask(own)))})
+            write_document(partial / _LISTING, {"episodes": index.ids(index.mask(own))})
             partial.rename(self._preview)
 
     def picture(self) -> bytes | None:

@@ -89,11 +89,10 @@ class CatalogIndex:
         numbers = np.flatnonzero(self._matching(f"episode_id = {literal(episode_id)}"))
         return list(filter(None, map(self.row, numbers.tolist())))
 
-    def ids(self, mask: Mask | None) -> Iterator[str]:
+    def ids(self, mask: Mask | None) -> list[str]:
         with self._querying() as cursor:
-            for batch in cursor.sql(f"SELECT {ROW}, episode_id FROM episodes").to_arrow_reader(65_536):
-                ids = batch["episode_id"]
-                yield from (ids if mask is None else ids.filter(mask[batch[ROW].to_numpy()])).to_pylist()
+            cursor.execute(f"SELECT episode_id FROM {_among(cursor, mask)} ORDER BY {ROW}")
+            return list(cursor.fetchnumpy()["episode_id"])
 
     @cached_property
     def names(self) -> list[tuple[str, str, int]]:
@@ -113,10 +112,7 @@ class CatalogIndex:
     def _sorted_rows(self, mask: Mask | None, sort: str, start: int, count: int) -> list[int]:
         order = f"{quoted(sort.removeprefix('-'))} {'DESC' if sort.startswith('-') else 'ASC'} NULLS LAST, {ROW}"
         with self._querying() as cursor:
-            if mask is not None:
-                cursor.register("matching", pa.table({ROW: np.flatnonzero(mask)}))
-            among = "" if mask is None else f"SEMI JOIN matching USING ({ROW})"
-            cursor.execute(f"SELECT {ROW} FROM episodes {among} ORDER BY {order} LIMIT {count} OFFSET {start}")
+            cursor.execute(f"SELECT {ROW} FROM {_among(cursor, mask)} ORDER BY {order} LIMIT {count} OFFSET {start}")
             return [row for (row,) in cursor.fetchall()]
 
     def _records(self, sql: str) -> list[Record]:
@@ -155,6 +151,13 @@ class CatalogIndex:
                 ) from None
             finally:
                 alarm.cancel()
+
+
+def _among(cursor: duckdb.DuckDBPyConnection, mask: Mask | None) -> str:
+    if mask is None:
+        return "episodes"
+    cursor.register("matching", pa.table({ROW: np.flatnonzero(mask)}))
+    return f"episodes SEMI JOIN matching USING ({ROW})"
 
 
 def _condition(sql: str) -> duckdb.Expression:

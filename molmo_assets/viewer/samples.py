@@ -88,10 +88,11 @@ def report_on_sample(home: Home, data_set: DataSet, index: int, recipe: str | No
                 f"{stored.key} cannot be read from {data_set.folder} ({error}). `molmo-assets verify` names the "
                 "damaged files, and running the recipe again mends them."
             )
+    rates, stride = data_set.group["fps"], data_set.document["settings"]["frame_stride"]
     exported = {
         "instruction": contents.instruction or row["instruction"],
         "steps": mosaic.steps,
-        "fps": row["fps"] and row["fps"] / data_set.document["settings"]["frame_stride"],
+        "fps": rates[0] if len(rates) == 1 else row["fps"] and row["fps"] / stride,
     }
     name = "/".join(data_set.folder.parts[len(data_set.split.parts) - 2 :])
     facts = SampleFacts(f"{data_set.noun.capitalize()} {index:,} of {name}", stored.key, contents.fields)
