@@ -27,6 +27,10 @@ _CHANGES = {
     "a sort by a number": ("sort", "path_length"),
     "a sort by text": ("sort", "instruction"),
 }
+# Playwright's own waits look only every half second.
+_SHOWN = """() => new Promise(function look(done) {
+    requestAnimationFrame(() => document.querySelector("#episodes[aria-busy=false] .card") ? done() : look(done));
+})"""
 
 
 def write_catalog(home: Path, count: int = EPISODE_COUNT) -> None:
@@ -102,7 +106,7 @@ def browser(_house: Path, work: Path, _python: Path) -> Figures:
                 yield "browser: s from the command to its address", "", time.perf_counter() - began
 
                 def until_shown(what: str, target: str, began: float, cpu_s: float) -> Figures:
-                    page.locator("#episodes[aria-busy=false] .card").first.wait_for()
+                    page.evaluate(_SHOWN)
                     yield f"browser, 1.7 million episodes: s for {what}", target, time.perf_counter() - began
                     yield f"browser: the server's CPU-s for {what}", "", _cpu_s(server.pid) - cpu_s
 
@@ -111,7 +115,7 @@ def browser(_house: Path, work: Path, _python: Path) -> Figures:
                 yield from until_shown("the first screen", "< 2", *before)
                 for what, (gesture, target) in _CHANGES.items():
                     page.goto(url)
-                    page.locator("#episodes[aria-busy=false] .card").first.wait_for()
+                    page.evaluate(_SHOWN)
                     before = time.perf_counter(), _cpu_s(server.pid)
                     if gesture == "click":
                         page.locator(target).first.click()
