@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, reduce
 from pathlib import Path
@@ -23,7 +24,8 @@ from molmo_assets.viewer.finding import Record
 
 ROW = "file_row_number"
 PATIENCE_S = 20.0
-_LIMITS = {"memory_limit": "400MB", "temp_directory": "", "threads": "4"}
+_THREADS = 4
+_LIMITS = {"memory_limit": "400MB", "temp_directory": "", "threads": str(_THREADS)}
 _ON_A_CARD = "episode_id instruction valid reason success steps fps robot downloaded object receptacle"
 _MASKS_KEPT = 24
 
@@ -33,14 +35,22 @@ class CatalogIndex:
         self._connection = connect(tables, _LIMITS, numbered=True)
         self.is_outdated = is_from_an_earlier_release(tables["episodes"])
         self._mask = lru_cache(_MASKS_KEPT)(self._matching)
+
+        def cells(name: str) -> pa.ChunkedArray:
+            with pq.ParquetFile(tables["episodes"], read_dictionary=[name], page_checksum_verification=True) as file:
+                return file.read([name], use_threads=False)[name]
+
         try:
             self.schema = pq.read_schema(tables["episodes"])
-            counted = overview.counted_columns(self.schema)
-            with pq.ParquetFile(tables["episodes"], read_dictionary=counted, page_checksum_verification=True) as file:
-                self.count: int = file.metadata.num_rows
-                self.facets = {name: Facet.of(name, file.read([name])[name]) for name in counted if self.count}
-                measured = overview.measured_columns(self.schema)
-                self._histograms = [each for name in measured if (each := Histogram.of(name, file.read([name])[name]))]
+            self.count: int = pq.read_metadata(tables["episodes"]).num_rows
+            counted = overview.counted_columns(self.schema) if self.count else []
+            with ThreadPoolExecutor(_THREADS) as pool:
+                facets = pool.map(lambda name: Facet.of(name, cells(name)), counted)
+                histograms = pool.map(
+                    lambda name: Histogram.of(name, cells(name)), overview.measured_columns(self.schema)
+                )
+                self.facets = dict(zip(counted, facets, strict=True))
+                self._histograms = list(filter(None, histograms))
         except (pa.ArrowException, OSError):
             raise MolmoAssetsError(
                 f"{tables['episodes']} is damaged. Run any recipe again, which rewrites it."
