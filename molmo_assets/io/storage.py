@@ -160,7 +160,9 @@ class Location:
         import fsspec
 
         try:
-            filesystem, _ = fsspec.url_to_fs(self.url, skip_instance_cache=True, use_listings_cache=False, **options)
+            filesystem, _ = fsspec.core.url_to_fs(
+                self.url, skip_instance_cache=True, use_listings_cache=False, **options
+            )
         except ImportError as error:
             remedy = "Run: pip install 'molmo-assets[s3]'" if self.is_s3 else f"fsspec says: {error}"
             raise UsageError(f"{self}: {self.protocol}:// needs a package that is not installed. {remedy}") from None

@@ -122,6 +122,13 @@ class Source(ABC):
                     raise
                 raise BadEpisode(Reason.SOURCE_UNREADABLE, f"it cannot be read ({error}).") from None
 
+    def checked_episode(self, file: Recording, traj: int) -> Episode:
+        """For a reader that has no verdicts, and checks the videos itself. Raises BadEpisode."""
+        verdict = self.judge(file, Verdict(file.key(traj)), Rules(video=None), measured=False)
+        if verdict.reason:
+            raise BadEpisode(verdict.reason, str(verdict.detail).partition(": ")[2])
+        return self.episode(verdict.key)
+
     def self_test(self) -> None:
         """Raises FatalError if sound data would be rejected."""
         require_working_decoder("pyav")

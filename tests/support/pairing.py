@@ -13,6 +13,7 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
+from molmo_assets import EpisodeDataset
 from tests.support import truth
 from tests.support.lerobot import Reader
 from tests.support.templates import WRIST_KEY
@@ -84,6 +85,19 @@ def read_lerobot(project, name):
         yield Row(data.picture(row, camera), **numbers)
 
 
+def read_without_export(project, name):
+    """With the action and the state of the export `lerobot`."""
+    settings = project.document("lerobot")["settings"]
+    vectors = {key: settings[key] for key in ("action", "state")}
+    data = EpisodeDataset(project.home, recipe=project.folder / "mugs.yaml", cameras=WRIST, **vectors)
+    for sample in sorted(data, key=lambda sample: sample["step"]):
+        state, action = (
+            zip(data.state_names, sample["state"][0], strict=True),
+            zip(data.action_names, sample["action"][0], strict=True),
+        )
+        yield Row(sample["images"][WRIST][0], dict(state), dict(action))
+
+
 @dataclass
 class Pairing:
     read: object
@@ -109,6 +123,7 @@ READERS = {
     "groot": Pairing(
         read_lerobot, {"format": "lerobot", "preset": "groot", "resize": "56x100"}, ("frame_stride",), False
     ),
+    "EpisodeDataset": Pairing(read_without_export, None, ()),
     "like": Pairing(read_lerobot, {"format": "lerobot", "like": "mine", "map": {WRIST_KEY: WRIST}}, (), False),
 }
 

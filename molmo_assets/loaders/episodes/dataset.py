@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import UsageError
 from molmo_assets.core.keys import REPO_ID
@@ -92,9 +94,11 @@ class EpisodeDataset(ResumableDataset):
             )
             if isinstance(root, RepoRoot) and needs_lengths:
                 root.measure()
-            shaped = tried(shaper) if needs_lengths or not isinstance(root, RepoRoot) else None
-            rows.append(Row(root.sizes, lane_bytes(shaped, each, samples), root.cached_units))
-            layouts += [shaped.layout] if shaped else []
+            trial = tried(shaper) if needs_lengths or not isinstance(root, RepoRoot) else None
+            example, stretching = (trial.example, trial.steps_per_tick) if trial else (None, 1)
+            sizes = root.sizes if stretching == 1 else np.rint(root.sizes * stretching).astype(np.int64).clip(1)
+            rows.append(Row(sizes, lane_bytes(example, each, samples), root.cached_units, stretching))
+            layouts += [example.layout] if example else []
             self._shapers.append(shaper)
         for layout in layouts[1:]:
             layouts[0].require_same(layout, ALIKE)
@@ -112,7 +116,7 @@ class EpisodeDataset(ResumableDataset):
         )
 
     def __len__(self) -> int:
-        """This rank's steps in one epoch. Unless `even` is set, that is before transforms and skips."""
+        """This rank's steps in an epoch. Without `even`, it counts damaged ones, and estimates what transforms do."""
         if self._stream.plan.per_rank is None and any(row.cached_units is not None for row in self._order.rows):
             raise TypeError("No manifest says how many steps a repo has. To fix an epoch's length, give `even`.")
         return super().__len__()
@@ -136,7 +140,7 @@ class EpisodeDataset(ResumableDataset):
 
     @cached_property
     def _layout(self) -> Layout:
-        return tried(self._shapers[0]).layout
+        return tried(self._shapers[0]).example.layout
 
 
 def _open_root(options: RootOptions, samples: SampleOptions, cache: PackageCache) -> Root:

@@ -20,7 +20,7 @@ def lane_bytes(shaped: Shaped | None, options: RootOptions, samples: SampleOptio
         videos = [(_LARGEST_RELEASED_PIXELS, _LARGEST_RELEASED_PIXELS, samples.depth)] * count
     total = _DECODER_BYTES
     for stored, shown, has_depth in videos:
-        total += _DECODER_BYTES + stored * _DECODER_BYTES_PER_PIXEL + shown * 3 * (samples.history - 1)
+        total += _DECODER_BYTES + stored * _DECODER_BYTES_PER_PIXEL + shown * 3 * samples.history
         if has_depth:
-            total += _DECODER_BYTES + 2 * stored * _DECODER_BYTES_PER_PIXEL + shown * 4 * (samples.history - 1)
+            total += _DECODER_BYTES + 2 * stored * _DECODER_BYTES_PER_PIXEL + shown * 4 * samples.history
     return total

@@ -4,7 +4,7 @@ A random frame costs about a hundred decodes, and the next frame one. So a worke
 episodes into lanes, reads each lane from front to back, and takes one step of each in turn. The cuts fall anywhere in
 an episode, so that the first batch already holds early and late steps.
 
-It counts in ticks. A tick is one step, unless a transform changes an episode's length or that length is an estimate.
+It counts in ticks. A tick is one step, unless an episode's length is an estimate: in a repo, or after a transform.
 """
 
 from bisect import bisect_right
@@ -37,6 +37,8 @@ class Row:
     """The memory that an open episode takes."""
     cached_units: int | None = None
     """For a repo: how many packages fit on a machine's disk."""
+    stretching: float = 1
+    """How many ticks each of the root's own has become."""
 
     def packages_for(self, seat: WorkerSlot) -> float:
         """How many a worker may have in use, and as many again on their way. A machine has up to 8 ranks."""

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from molmo_assets.catalog.columns import column_fields, with_columns
 from molmo_assets.catalog.tables import read_episodes, with_robot_named
+from molmo_assets.core.episode import Episode
 from molmo_assets.core.errors import MolmoAssetsError, UsageError, suggest
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
@@ -72,8 +73,8 @@ class RecipeRoot(Root):
             return [Listed(self.source.recording(row), row["traj"], int(self.sizes[unit]))]
         raise MolmoAssetsError(f"{self.name} has lost the episode {episode_id} since it was opened. Open it again.")
 
-    def check(self, episode: Listed, cameras: Sequence[str]) -> None:
-        """The recipe has."""
+    def read(self, listed: Listed) -> Episode:
+        return self.source.episode(listed.ref)
 
     def _verdicts_of(self, job: Job, shard: Shard) -> Path:
         step = shard_steps(job, shard)["validation_mask"]

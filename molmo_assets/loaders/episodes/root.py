@@ -10,13 +10,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from molmo_assets.catalog.tables import EPISODES, episode_rows
-from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, Reason
+from molmo_assets.core.episode import Episode
+from molmo_assets.core.errors import MolmoAssetsError, Reason
 from molmo_assets.core.keys import EpisodeRef, Recording
 from molmo_assets.core.user_code import UserCode
-from molmo_assets.recipe.values import ANY_ROBOT, Cameras
+from molmo_assets.recipe.values import Cameras
 from molmo_assets.sources.base import Source
 from molmo_assets.validation.checks import FOR_ANY_RECIPE, Rules
-from molmo_assets.validation.verdicts import Verdict
 
 _MASKS = (Reason.SHIPPED_MASK, Reason.EXISTING_MASK)
 
@@ -65,12 +65,8 @@ class Root(ABC):
     @abstractmethod
     def episodes(self, unit: int) -> Sequence[Listed | Unlistable]: ...
 
-    def check(self, episode: Listed, cameras: Sequence[str]) -> None:
-        """Validates it as a recipe would, short of decoding. Raises BadEpisode."""
-        rules = Rules(cameras={ANY_ROBOT: tuple(cameras)}, video="structure" if cameras else None, requires_depth=False)
-        verdict = self.source.judge(episode.file, Verdict(episode.file.key(episode.traj)), rules, measured=False)
-        if verdict.reason:
-            raise BadEpisode(verdict.reason, str(verdict.detail).partition(": ")[2])
+    def read(self, listed: Listed) -> Episode:
+        return self.source.checked_episode(listed.file, listed.traj)
 
     @contextmanager
     def holding(self, unit: int) -> Iterator[None]:

@@ -73,7 +73,7 @@ class Shaper:
 
     def shape(self, listed: Listed, random: Random) -> Shaped:
         """It decodes nothing. Raises BadEpisode, also for an episode that a transform leaves out."""
-        stored = self.root.source.episode(listed.ref)
+        stored = self.root.read(listed)
         episode = transformed(with_robot(stored, self.root.robot), self._transforms)
         on_disk = cameras_for(self.root.cameras, stored.robot)
         chosen = self._choose_cameras(episode, on_disk, random)
@@ -90,7 +90,6 @@ class Shaper:
             views = {name: by_camera[camera] for name, camera in chosen.items()}
         if self.options.like and self.options.size:
             views = {name: _resized(view, self.options.size) for name, view in views.items()}
-        self.root.check(listed, sorted({view.camera.name for view in views.values()} & stored.cameras.keys()))
         with_depth = frozenset(name for name, view in views.items() if self.samples.depth and view.camera.has_depth)
         if self.samples.depth and not with_depth:
             exported.views[0].require_depth()

@@ -15,7 +15,8 @@ from molmo_assets.loaders.episodes.shaping import Shaper
 
 def stats_of(order: Order, shapers: Sequence[Shaper], most_episodes: int | None) -> dict[str, dict[str, Any]]:
     """Each root counts by its share of an epoch. Episodes that cannot be used count for nothing."""
-    episodes = sum(quota / shaper.root.ticks_per_episode for quota, shaper in zip(order.quotas, shapers, strict=True))
+    lengths = (shaper.root.ticks_per_episode * row.stretching for shaper, row in zip(shapers, order.rows, strict=True))
+    episodes = sum(quota / length for quota, length in zip(order.quotas, lengths, strict=True))
     share = 1 if most_episodes is None else min(1, most_episodes / episodes)
     stats, fault = Summaries(), ""
     for number, (quota, shaper) in enumerate(zip(order.quotas, shapers, strict=True)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from random import Random
 from typing import Any
 
@@ -59,7 +59,7 @@ class _Recent:
         while steps[-1] not in self._held:
             step, self._held[step] = next(self._coming)
             self._held = {step: picture for step, picture in self._held.items() if step >= steps[0]}
-        return np.stack([self._held[step] for step in steps])
+        return np.array([self._held[step] for step in steps])
 
 
 class OpenEpisode:
@@ -121,16 +121,20 @@ def _frames(clip: Clip, view: CameraView, steps: Sequence[int]) -> Iterator[av.V
         )
 
     def frames() -> Iterator[av.VideoFrame]:
-        for wanted, (time, frame) in zip(times, timeline.frames(times, strict=True), strict=False):
+        # A frame repeats where `like` asks for a higher rate.
+        for (wanted, repeats), (time, frame) in zip(groupby(times), timeline.frames(times, strict=True), strict=False):
             if time != wanted:
                 raise BadEpisode(Reason.VIDEO_DAMAGED, f"{clip.label} gives no picture for frame {wanted}.")
-            yield frame
+            yield from (frame for _ in repeats)
 
     return frames()
 
 
 def _pictures(view: CameraView, steps: Sequence[int]) -> Iterator[_Array]:
-    return map(as_picture, map(Framer(view.framing, "rgb24"), _frames(view.camera.clip(), view, steps)))
+    """Their rows may be padded. Stacking them for a sample is the only copy."""
+    return (
+        frame.to_ndarray() for frame in map(Framer(view.framing, "rgb24"), _frames(view.camera.clip(), view, steps))
+    )
 
 
 def _depths(view: CameraView, steps: Sequence[int]) -> Iterator[_Array]:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 from random import Random
 from threading import Event
@@ -53,7 +53,7 @@ class _Findings:
 
 
 class EpisodeStream(Stream[_Pick]):
-    on_cuts = "The hub's packages hold more steps than estimated, so `even` cuts the epoch short. Give it a number."
+    on_cuts = "There are more steps than estimated, so `even` cuts the epoch short. Give it a number."
 
     def __init__(self, plan: Pass, order: Order, shapers: Sequence[Shaper], layout: Layout | None) -> None:
         super().__init__(plan)
@@ -68,7 +68,10 @@ class EpisodeStream(Stream[_Pick]):
         """A damaged episode is named where it is met. It counts at its last tick, so once, however it is cut up."""
         visit, tick = pick
         if visit.listed is None:
-            visit.listed = self.shapers[visit.piece.root].root.episodes(visit.piece.unit)
+            stretching, root = self.order.rows[visit.piece.root].stretching, self.shapers[visit.piece.root].root
+            visit.listed = [
+                replace(each, ticks=max(1, round(each.ticks * stretching))) for each in root.episodes(visit.piece.unit)
+            ]
             visit.starts = [0, *accumulate(each.ticks for each in visit.listed)]
         samples, damaged = list[Sample](), 0
         for position in self._positions(visit, range(tick, tick + 1)):

@@ -16,7 +16,7 @@ from molmo_assets.core.keys import EpisodeRef, Recording
 from molmo_assets.io.file_names import escaped, is_escaped
 from molmo_assets.recipe.settings import SourceSettings
 from molmo_assets.sources.base import Entry, Remains, Source, Terms
-from molmo_assets.sources.molmobot.checks import describe_file, judge_episode
+from molmo_assets.sources.molmobot.checks import checked_log, describe_file, judge_episode
 from molmo_assets.sources.molmobot.h5 import open_batch
 from molmo_assets.sources.molmobot.layout import RELEASE, BatchFile, batch_file, find_batch_files, is_batch_file
 from molmo_assets.sources.molmobot.salvage import salvage_episode
@@ -24,7 +24,7 @@ from molmo_assets.sources.molmobot.scouting import scout_file
 from molmo_assets.sources.molmobot.self_test import require_working_h5
 from molmo_assets.sources.molmobot.vectors import episode_of
 from molmo_assets.sources.packages import NotOffered, Package, natural_order
-from molmo_assets.validation.checks import Rules
+from molmo_assets.validation.checks import FOR_ANY_RECIPE, Rules
 from molmo_assets.validation.verdicts import FileVerdicts, ScoutedFile, Verdict
 
 if TYPE_CHECKING:
@@ -68,6 +68,11 @@ class MolmoBot(Source):
 
     def episode(self, ref: EpisodeRef) -> Episode:
         return self.read(ref)
+
+    def checked_episode(self, file: Recording, traj: int) -> Episode:
+        with open_batch(file := batch_file(file)) as batch:
+            log = checked_log(batch.trajectory(traj), FOR_ANY_RECIPE)
+        return replace(episode_of(log), image_points=partial(_points, file, traj))
 
     def recordings(self, package: Package) -> list[Recording]:
         house = self.folder / package.path

@@ -93,8 +93,11 @@ class LeRobotLike(LeRobot):
             dropped_fields=plain.dropped_fields.union(*(ours[prefix].warnings for prefix in self._prefixes())),
         )
 
+    def views_by_key(self, exported: ExportedEpisode) -> dict[str, CameraView]:
+        return dict(zip(self.map.cameras, exported.views, strict=True))
+
     def convert(self, exported: ExportedEpisode, scratch: Scratch) -> list[Sample]:
-        views = dict(zip(self.map.cameras, exported.views, strict=True))
+        views = self.views_by_key(exported)
         return [shards.convert(exported, views, exported.episode.states, self.settings, scratch, self.template)]
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
