@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # Workers and commands start hundreds of times, and would compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-journeys lint test-installs test-install-newest test-install-oldest test-latents test-search conformance bench stress
+.PHONY: demo test test-journeys lint test-installs test-install-newest test-install-oldest test-slim test-torch test-latents test-search conformance bench stress
 
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)
@@ -33,6 +33,12 @@ test-installs: test-install-newest test-install-oldest
 test-install-newest test-install-oldest: test-install-%: | $(BIN)/python
 	$(BIN)/python .ci/installs.py $*
 
+test-slim: $(VENV)/.installed-dev
+	$(BIN)/python .ci/slim.py
+
+test-torch: $(VENV)/.installed-dev .venv-torch/.installed
+	PYTHONPATH=.venv-torch $(BIN)/pytest --numprocesses 2 --dist worksteal tests/torch $(ARGS)
+
 # These are too heavy for CI.
 stress: $(VENV)/.installed-dev
 	STRESS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/stress tests/compute/test_ray.py tests/defs/test_server.py tests/defs/test_odd_homes.py tests/transforms/test_chains.py $(ARGS)
@@ -46,13 +52,20 @@ test-search: $(VENV)/.installed-dev
 	TEST_SEARCH_MODEL="$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c '$(FETCH_SEARCH)')" $(BIN)/pytest tests/browser/test_meaning.py $(ARGS)
 
 conformance: $(VENV)/.installed-dev $(LEROBOT_ENV)/.installed
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet ./slim
 	$(BIN)/python -m tests.conformance.run $(LEROBOT_ENV)/bin/python
 	$(BIN)/python -m tests.conformance.round_trip $(LEROBOT_ENV)/bin/python
 	$(BIN)/python -m tests.conformance.co_training $(LEROBOT_ENV)/bin/python
 
 bench: $(VENV)/.installed-dev
 	$(INSTALL) 'imageio[ffmpeg]'
+	[ ! -e $(LEROBOT_ENV)/.installed ] || $(LEROBOT_ENV)/bin/python -m pip install --quiet ./slim
 	$(BIN)/python -m benchmarks --lerobot-python $(LEROBOT_ENV)/bin/python $(ARGS)
+
+# Beside the environment and not in it, so that the other tests show that nothing needs torch.
+.venv-torch/.installed: | $(BIN)/python
+	$(INSTALL) --no-compile --upgrade --target .venv-torch torch==2.13.0
+	touch $@
 
 .venv-latents/.installed: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv .venv-latents

@@ -37,6 +37,12 @@ def test_the_python_example_runs(hub, capsys):
     assert "put it in the bowl" in capsys.readouterr().out
 
 
+def test_the_training_example_prints_what_its_page_shows(hub, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    exec(blocks("docs/training.md", "python")[0])
+    assert f"```\n{capsys.readouterr().out}```" in (ROOT / "docs/training.md").read_text()
+
+
 def test_the_page_on_your_own_code_runs(hub, tmp_path):
     (tmp_path / "mine.py").write_text(blocks("docs/plugins.md", "python")[0])
     (tmp_path / "smooth.yaml").write_text(blocks("docs/plugins.md", "yaml")[0])

@@ -57,3 +57,4 @@ with tempfile.TemporaryDirectory() as scratch, LocalExecutor() as executor:
     lerobot("older.py", "streaming", tools / "transcode-one-file", tools / "copy-one-file", version="0.4.4")
     lerobot("tools.py", tools)
     lerobot("read.py", work / "out")
+    lerobot("act.py", work / "sample", FRANKA, work / "act")
