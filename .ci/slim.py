@@ -23,6 +23,7 @@ ENVIRONMENTS = {
     "3.12": ["av==16.1.0", "numpy==1.26.4"],
     "3.13": ["av>=19", "numpy>=2"],
 }
+EXTRAS = {"3.12": "[numpy1]"}
 RECIPE = {
     "name": "slim",
     "source": {"folder": "houses", "configs": [FRANKA], "parts": [1]},
@@ -52,7 +53,7 @@ def installed(version: str, work: Path) -> Path:
         return set(run(python, "-m", "pip", "list", "--format", "freeze", cwd=folder).stdout.lower().split())
 
     before = packages()
-    run(python, "-m", "pip", "install", "--quiet", "--no-compile", ROOT / "slim", cwd=folder)
+    run(python, "-m", "pip", "install", "--quiet", "--no-compile", f"{ROOT}/slim{EXTRAS.get(version, '')}", cwd=folder)
     if wrong := (before - (after := packages())) | {each for each in after if each.startswith(("dagster", "torch"))}:
         raise Failure(f"On Python {version}, it replaced or brought {', '.join(sorted(wrong))}.")
     print(

@@ -151,6 +151,14 @@ class Repo(ABC, Generic[_Remote]):
         """Each package arrives whole or not at all. Fills in `fetched` and `errors`, and raises only FatalError."""
 
     @abstractmethod
+    def unpack(self, remote: _Remote, package: Package, folder: Path) -> None:
+        """All of one package into an empty folder, with no receipt. Raises PackageFault if it alone cannot be had."""
+
+    @abstractmethod
+    def unpacked(self, folder: Path, package: Package) -> Sequence[Recording]:
+        """The recordings that `unpack` has put there."""
+
+    @abstractmethod
     def cost(self, manifest: Path, to_fetch: Sequence[Package], to_scout: Sequence[Package]) -> Cost:
         """Of packages of one shard."""
 

@@ -88,12 +88,10 @@ class EpisodeDataset(ResumableDataset):
         needs_lengths = len(sources) > 1 or isinstance(even, str)
         self._shapers, rows, layouts = [], [], []
         for each in options:
-            shaper = Shaper(root := _open_root(each, samples, packages), each, samples)
+            shaper = Shaper(root := _open_root(each, samples, packages, needs_lengths), each, samples)
             self._require(
                 len(root.sizes) > 0, f"{root.name} has no valid episode that fits `config`, `split` and `where`."
             )
-            if isinstance(root, RepoRoot) and needs_lengths:
-                root.measure()
             trial = tried(shaper) if needs_lengths or not isinstance(root, RepoRoot) else None
             example, stretching = (trial.example, trial.steps_per_tick) if trial else (None, 1)
             sizes = root.sizes if stretching == 1 else np.rint(root.sizes * stretching).astype(np.int64).clip(1)
@@ -143,7 +141,7 @@ class EpisodeDataset(ResumableDataset):
         return tried(self._shapers[0]).example.layout
 
 
-def _open_root(options: RootOptions, samples: SampleOptions, cache: PackageCache) -> Root:
+def _open_root(options: RootOptions, samples: SampleOptions, cache: PackageCache, needs_length: bool) -> Root:
     path = Path(os.path.expanduser(options.path)).absolute()  # noqa: PTH111 (Path raises for an unknown ~user)
     if options.recipe or ((path / "recipes").is_dir() and (path / "state").is_dir()):
         from molmo_assets.loaders.episodes.recipe import RecipeRoot  # It imports much of the pipeline.
@@ -152,5 +150,5 @@ def _open_root(options: RootOptions, samples: SampleOptions, cache: PackageCache
     if path.is_dir():
         return FolderRoot(path, options)
     if re.fullmatch(REPO_ID, options.path):
-        return RepoRoot(options.path, options, cache)
+        return RepoRoot(options.path, options, cache, needs_length=needs_length)
     raise UsageError(f"EpisodeDataset: {options.path} is neither a folder nor a repo id such as allenai/molmobot-data.")

@@ -11,7 +11,7 @@ from molmo_assets.loaders.episodes.options import RootOptions, checked
 from molmo_assets.loaders.episodes.root import Listed, Root, Unlistable, listed_in
 from molmo_assets.recipe.settings import SourceSettings
 from molmo_assets.sources.base import load_source
-from molmo_assets.sources.molmobot.manifest import choose_splits
+from molmo_assets.sources.manifests import choose_splits
 from molmo_assets.sources.packages import Package
 
 

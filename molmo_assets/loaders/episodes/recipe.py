@@ -26,7 +26,7 @@ from molmo_assets.pipeline.selecting.columns import ShardColumns
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import current_recipes
 from molmo_assets.recipe.settings import Recipe
-from molmo_assets.sources.molmobot.manifest import choose_splits
+from molmo_assets.sources.manifests import choose_splits
 from molmo_assets.sources.packages import HELDOUT
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from molmo_assets.compute.executor import Executor
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, explaining_os_errors
+from molmo_assets.core.keys import Recording
 from molmo_assets.core.progress import Progress
 from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.hub.client import Hub
@@ -67,6 +68,15 @@ class LeRobotRepo(Repo[RemoteShard]):
             pool.shutdown(cancel_futures=True)
             for shard in shards:
                 shard.remote.forget_videos()
+
+    def unpack(self, remote: RemoteShard, package: Package, folder: Path) -> None:
+        episode = remote.episodes[package.path]
+        remote.write_rows(package, folder / package.path)
+        for name in (name for name, video in episode.placement.videos.items() if video.path in episode.files):
+            remote.write_video(package, name, folder / package.path / video_file(name), lambda _: None)
+
+    def unpacked(self, folder: Path, package: Package) -> list[Recording]:
+        return [self.recording(folder, package, f"{package.path}/{ROWS_FILE}")]
 
     def cost(self, manifest: Path, to_fetch: Sequence[Package], to_scout: Sequence[Package]) -> Cost:
         if not (packages := [*to_fetch, *to_scout]):

@@ -12,10 +12,11 @@ from molmo_assets.io.hub.client import Hub, HubFile
 from molmo_assets.io.hub.ranges import RemoteFile
 from molmo_assets.sources.molmobot.distributed_download import download_on
 from molmo_assets.sources.molmobot.download import MAX_SPAN_BYTES, ShardDownload, download, merge_ranges
-from molmo_assets.sources.molmobot.layout import BatchFile, batch_file, shard_path
+from molmo_assets.sources.molmobot.layout import BatchFile, batch_file, is_batch_file, shard_path
 from molmo_assets.sources.molmobot.manifest import Release, shard_is_absent
 from molmo_assets.sources.molmobot.prefixes import LEAST_H5_SHARE, MOST_H5_SHARE, read_prefix
-from molmo_assets.sources.packages import Package
+from molmo_assets.sources.molmobot.unpacking import unpack
+from molmo_assets.sources.packages import Package, natural_order
 from molmo_assets.sources.repos import Cost, Prefix, Repo, RepoListing, ShardAddress
 
 
@@ -55,6 +56,13 @@ class MolmoBotRepo(Repo[RemoteFile]):
             return download(shards, progress)
         for shard in shards:
             download_on(cluster, shard, progress)
+
+    def unpack(self, remote: RemoteFile, package: Package, folder: Path) -> None:
+        unpack(remote, package, folder)
+
+    def unpacked(self, folder: Path, package: Package) -> list[BatchFile]:
+        members = (path.relative_to(folder).as_posix() for path in folder.rglob("*.h5") if is_batch_file(path.name))
+        return [self.recording(folder, package, member) for member in sorted(members, key=natural_order)]
 
     def cost(self, manifest: Path, to_fetch: Sequence[Package], to_scout: Sequence[Package]) -> Cost:
         size, ranges = sum(package.size for package in to_scout), len(merge_ranges(to_fetch, MAX_SPAN_BYTES))

@@ -4,9 +4,9 @@ from contextlib import closing
 from pathlib import Path
 
 from molmo_assets.io.hub.ranges import RemoteFile
-from molmo_assets.sources.molmobot.layout import BatchFile, is_batch_file, is_episode_data
+from molmo_assets.sources.molmobot.layout import is_episode_data
 from molmo_assets.sources.molmobot.packages import BadPackage, Slice, members
-from molmo_assets.sources.packages import Package, natural_order
+from molmo_assets.sources.packages import Package
 
 
 def unpack(remote: RemoteFile, package: Package, folder: Path) -> None:
@@ -18,14 +18,6 @@ def unpack(remote: RemoteFile, package: Package, folder: Path) -> None:
         for file in [path for path in folder.rglob("*") if path.is_file()]:
             file.unlink()
         _unpack_once(remote, package, folder)
-
-
-def unpacked_batch_files(folder: Path, package: Package) -> list[BatchFile]:
-    paths = sorted(
-        (each for each in folder.rglob("*.h5") if is_batch_file(each.name)), key=lambda p: natural_order(str(p))
-    )
-    place = package.config, package.split, package.part
-    return [BatchFile(path, *place, path.parent.relative_to(folder).as_posix()) for path in paths]
 
 
 def _unpack_once(remote: RemoteFile, package: Package, folder: Path) -> None:

@@ -8,6 +8,7 @@ import pytest
 from molmo_assets import EpisodeDataset
 from molmo_assets.core.errors import UsageError
 from tests.support import recorded
+from tests.support.hubs import FaultyHub
 from tests.support.truth import SHOULDER, STORED, WRIST, read_joint_mark, read_mark
 
 
@@ -36,6 +37,19 @@ def test_each_row_comes_once_with_its_own_pictures(data_sets, kind):
             ]
         seen.append((serial, step))
     assert sorted(seen) == [(serial, step) for serial, length in enumerate(recorded.LENGTHS) for step in range(length)]
+
+
+@pytest.mark.parametrize("kind", ["3.0-av1", "2.1-h264"])
+def test_one_on_the_hub_gives_the_same_samples(data_sets, kind, tmp_path, monkeypatch):
+    def facts(source):
+        samples = EpisodeDataset(source, cache_dir=tmp_path)
+        return sorted(
+            (each["state"].tobytes(), each["action"].tobytes(), each["images"]["wrist"].tobytes()) for each in samples
+        )
+
+    with FaultyHub("me/cubes", data_sets / kind) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+        assert facts("me/cubes") == facts(data_sets / kind)
 
 
 def test_houses_are_mixed_in_only_once_they_are_like_the_data_set(data_sets, sample_houses):
