@@ -24,6 +24,7 @@ SUITES = (
     "radym_loader",
     "selection",
     "lists",
+    "browser",
     "growth",
     "release",
     "cluster",
