@@ -134,7 +134,7 @@ def from_arguments(model: type[_Model], keys: dict[str, Any], called: Callable[[
     try:
         return model.model_validate(keys)
     except ValidationError as error:
-        problems = (f"{called(str(each['loc'][0]))}: {_explain(each)}" for each in error.errors())
+        problems = (f"{called(str(each['loc'][0]))}: {_explain(each, model)}" for each in error.errors())
         raise UsageError("\n".join(problems)) from None
 
 
@@ -184,10 +184,10 @@ def _explain_problems(path: Path, content: bytes, problems: list[ErrorDetails]) 
     return "\n".join(lines)
 
 
-def _explain(problem: ErrorDetails) -> str:
+def _explain(problem: ErrorDetails, model: type[BaseModel] = Recipe) -> str:
     kind, given, context = problem["type"], problem["input"], problem.get("ctx", {})
     if kind in ("extra_forbidden", "invalid_key"):
-        return f"unknown key. {suggest(str(problem['loc'][-1]), _keys_at(problem['loc'][:-1]))}"
+        return f"unknown key. {suggest(str(problem['loc'][-1]), _keys_at(problem['loc'][:-1], model))}"
     if kind == "missing":
         return "this key is required. Add it."
     if kind == "value_error":
@@ -200,8 +200,7 @@ def _explain(problem: ErrorDetails) -> str:
     return f"it is {shown}, but should be {expected}."
 
 
-def _keys_at(location: _Location) -> list[str]:
-    model: type[BaseModel] = Recipe
+def _keys_at(location: _Location, model: type[BaseModel] = Recipe) -> list[str]:
     for part in location:
         if isinstance(part, str):
             field = next(field for name, field in model.model_fields.items() if (field.alias or name) == part)

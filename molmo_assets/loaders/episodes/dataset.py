@@ -1,16 +1,19 @@
 """The public face: its arguments, and which kind of root each source is."""
 
+import atexit
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from molmo_assets.core.digests import fingerprint
-from molmo_assets.core.errors import UsageError
+from molmo_assets.core.errors import FatalError, UsageError
 from molmo_assets.core.keys import REPO_ID
 from molmo_assets.loaders.episodes.cache import PackageCache, usual_cache_dir
 from molmo_assets.loaders.episodes.folder import FolderRoot
@@ -24,10 +27,21 @@ from molmo_assets.loaders.episodes.stats import stats_of
 from molmo_assets.loaders.episodes.stream import EpisodeStream
 from molmo_assets.loaders.episodes.trial import tried
 from molmo_assets.loaders.resumable import Even, OnError, ResumableDataset
-from molmo_assets.loaders.stream import log
+from molmo_assets.loaders.stream import Sample
 
 _Path = str | os.PathLike[str]
 _Source = _Path | Mapping[str, Any]
+
+
+_passes: "WeakSet[Any]" = WeakSet()
+
+
+@atexit.register
+def _close_passes() -> None:
+    """Later, the modules that closing a video needs are gone."""
+    for samples in list(_passes):
+        with suppress(ValueError):  # Another thread is in it.
+            samples.close()
 
 
 class EpisodeDataset(ResumableDataset):
@@ -71,7 +85,7 @@ class EpisodeDataset(ResumableDataset):
         on_error: OnError = "raise",
         stats_episodes: int | None = 500,
     ) -> None:
-        given = dict(locals())
+        given = {name: each.item() if isinstance(each, np.generic) else each for name, each in locals().items()}
         sources = [source] if isinstance(source, str | os.PathLike | Mapping) else list(source)
         self._require(bool(sources), "`source` is empty. Give at least one.")
         super().__init__(len(sources), weights, rank, world_size, even, epochs, on_error)
@@ -95,14 +109,11 @@ class EpisodeDataset(ResumableDataset):
             trial = tried(shaper) if needs_lengths or not isinstance(root, RepoRoot) else None
             example, stretching = (trial.example, trial.steps_per_tick) if trial else (None, 1)
             sizes = root.sizes if stretching == 1 else np.rint(root.sizes * stretching).astype(np.int64).clip(1)
-            rows.append(Row(sizes, lane_bytes(example, each, samples), root.cached_units, stretching))
+            rows.append(Row(sizes, lane_bytes(example, each, samples, reading.memory), root.cached_units, stretching))
             layouts += [example.layout] if example else []
             self._shapers.append(shaper)
         for layout in layouts[1:]:
             layouts[0].require_same(layout, ALIKE)
-            if round(layout.fps) != round(layouts[0].fps):
-                rates = " and ".join(f"{each.fps:.4g} fps ({each.example})" for each in (layouts[0], layout))
-                log.warning("EpisodeDataset mixes %s, so their chunks span other times. `like` evens that out.", rates)
 
         plan = self._plan([int(row.sizes.sum()) for row in rows], reading.seed)
         self._order = Order(rows, plan.quotas, reading.shuffle, weights is not None, plan.seed, reading.memory)
@@ -112,6 +123,10 @@ class EpisodeDataset(ResumableDataset):
             shuffle=reading.shuffle,
             open_episodes=[[reading.memory // row.lane_bytes, row.cached_units] for row in rows],
         )
+
+    def __iter__(self) -> Iterator[Sample]:
+        _passes.add(samples := super().__iter__())
+        return samples
 
     def __len__(self) -> int:
         """This rank's steps in an epoch. Without `even`, it counts damaged ones, and estimates what transforms do."""
@@ -150,5 +165,8 @@ def _open_root(options: RootOptions, samples: SampleOptions, cache: PackageCache
     if path.is_dir():
         return FolderRoot(path, options)
     if re.fullmatch(REPO_ID, options.path):
-        return RepoRoot(options.path, options, cache, needs_length=needs_length)
+        try:
+            return RepoRoot(options.path, options, cache, needs_length=needs_length)
+        except FatalError as error:
+            raise FatalError(f"There is no folder {path}, so it was taken for a repo. {error}") from None
     raise UsageError(f"EpisodeDataset: {options.path} is neither a folder nor a repo id such as allenai/molmobot-data.")

@@ -91,7 +91,7 @@ class Order:
     def share(self, epoch: int, seat: WorkerSlot, taken: int = 0) -> Iterator[tuple[Piece, int]]:
         """Each tick with its piece, but for the first `taken`."""
         name, laps = f"{self.seed} {epoch} {seat.rank} {seat.worker}", lru_cache(4 * len(self.rows))(self._lap)
-        lanes = self._lanes(share_of(self.quotas, epoch, seat), seat, laps, Random(name))
+        lanes = self._lanes(share_of(self.quotas, epoch, seat), seat, laps, Random(name), is_first=not epoch)
         if not (self.shuffle or self.is_weighted):
             for lane in lanes:
                 yield from self._ticks(lane.root, lane.stretch[taken:], laps)
@@ -117,7 +117,9 @@ class Order:
         """The first of the root's row, until they make up that many ticks."""
         return (piece.unit for piece in self._pieces(root, range(ticks), self._lap))
 
-    def _lanes(self, stretches: Sequence[range], seat: WorkerSlot, laps: _Laps, random: Random) -> list[_Lane]:
+    def _lanes(
+        self, stretches: Sequence[range], seat: WorkerSlot, laps: _Laps, random: Random, *, is_first: bool
+    ) -> list[_Lane]:
         total, lanes = sum(map(len, stretches)), list[_Lane]()
         for root, (row, stretch) in enumerate(zip(self.rows, stretches, strict=True)):
             if not stretch:
@@ -127,7 +129,7 @@ class Order:
             jitter = partial(random.uniform, -unit_ticks / 2, unit_ticks / 2)
             cuts = [stretch.start + round(len(stretch) * lane / count + jitter()) for lane in range(1, count)]
             starts = [0] * count
-            if row.cached_units is not None:
+            if row.cached_units is not None and is_first:
                 # Lanes join one by one, each with a whole package, so that training starts after one download.
                 cuts = [self._start_of_unit(root, cut, laps) for cut in cuts]
                 starts = [0, *accumulate(-(-_TICKS_PER_DOWNLOAD // running) for running in range(1, count))]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
 from random import Random
 
 from molmo_assets.core.episode import Episode, require_cameras
@@ -11,6 +12,7 @@ from molmo_assets.formats.lerobot import LeRobot, schema
 from molmo_assets.formats.registry import load_format
 from molmo_assets.loaders.episodes.options import RootOptions, SampleOptions
 from molmo_assets.loaders.episodes.root import Listed, Root
+from molmo_assets.loaders.stream import log
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.transforms.chain import transformed, with_robot
 from molmo_assets.transforms.views import CameraView, ExportedEpisode, FrameCache
@@ -44,6 +46,15 @@ class Layout:
             if ours != theirs:
                 both = f"{ours} of {self.example} with {theirs} of {other.example}"
                 raise UsageError(f"EpisodeDataset would mix the {what} {both}. {remedy}")
+        if round(self.fps) != round(other.fps):
+            _warn_of_rates(round(self.fps), round(other.fps))
+
+
+@cache
+def _warn_of_rates(one: int, other: int) -> None:
+    log.warning(
+        "EpisodeDataset mixes %d and %d fps, so chunks span other times. `where` can choose by fps.", one, other
+    )
 
 
 @dataclass(frozen=True)
@@ -101,7 +112,7 @@ class Shaper:
         )
 
     def _choose_cameras(self, episode: Episode, on_disk: Sequence[str] | None, random: Random) -> dict[str, str] | None:
-        """The name with the fewest to choose from goes first, and no camera is taken twice."""
+        """No camera is taken twice, and one that fits a narrower name is never given to a broader one."""
         if (wanted := self.options.cameras) is None:
             return None
         offered = [name for name in episode.cameras if on_disk is None or name in on_disk]
@@ -113,7 +124,8 @@ class Shaper:
         }
         chosen: dict[str, str] = {}
         for name in sorted(fitting, key=lambda name: len(fitting[name])):
-            if not (free := [camera for camera in fitting[name] if camera not in chosen.values()]):
+            taken = set(chosen.values()).union(*(own for own in fitting.values() if set(own) < set(fitting[name])))
+            if not (free := [camera for camera in fitting[name] if camera not in taken]):
                 if fitting[name]:
                     raise BadEpisode(
                         Reason.CAMERA_MISSING, f"it has no camera left for '{name}', only {', '.join(offered)}."

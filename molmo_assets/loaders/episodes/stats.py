@@ -1,8 +1,8 @@
 """Normalisation values, by the exports' own code."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
-from random import Random
 from typing import Any
 
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError
@@ -11,6 +11,7 @@ from molmo_assets.formats.lerobot import openpi
 from molmo_assets.loaders.episodes.order import Order
 from molmo_assets.loaders.episodes.root import Listed
 from molmo_assets.loaders.episodes.shaping import Shaper
+from molmo_assets.loaders.episodes.trial import usable
 
 
 def stats_of(order: Order, shapers: Sequence[Shaper], most_episodes: int | None) -> dict[str, dict[str, Any]]:
@@ -18,13 +19,12 @@ def stats_of(order: Order, shapers: Sequence[Shaper], most_episodes: int | None)
     lengths = (shaper.root.ticks_per_episode * row.stretching for shaper, row in zip(shapers, order.rows, strict=True))
     episodes = sum(quota / length for quota, length in zip(order.quotas, lengths, strict=True))
     share = 1 if most_episodes is None else min(1, most_episodes / episodes)
-    stats, fault = Summaries(), ""
+    order, stats, fault = replace(order, shuffle=True, seed=0), Summaries(), ""
     for number, (quota, shaper) in enumerate(zip(order.quotas, shapers, strict=True)):
         for unit in order.whole_units(number, ceil(quota * share)):
             for listed in (each for each in shaper.root.episodes(unit) if isinstance(each, Listed)):
                 try:
-                    with shaper.root.holding(unit):
-                        exported = shaper.shape(listed, Random(0)).exported
+                    exported = usable(shaper, unit, listed).exported
                 except BadEpisode as why:
                     fault = f" {listed.ref.label}: {why}"
                     continue

@@ -11,6 +11,7 @@ from threading import Event
 
 from molmo_assets.core.errors import MISFITS, BadEpisode, MolmoAssetsError, Reason, UsageError
 from molmo_assets.io.hub.retries import stop_waiting_on
+from molmo_assets.loaders.episodes.footage import Footage
 from molmo_assets.loaders.episodes.order import Order, Piece
 from molmo_assets.loaders.episodes.root import Listed, Unlistable
 from molmo_assets.loaders.episodes.shaping import ONE_ROBOT, Layout, Shaper
@@ -49,6 +50,7 @@ class _Findings:
 
     layout: Layout | None
     misfits: set[str] = field(default_factory=set)
+    empty_in_a_row: int = 0
     has_fitted: set[int] = field(default_factory=set)
 
 
@@ -68,10 +70,7 @@ class EpisodeStream(Stream[_Pick]):
         """A damaged episode is named where it is met. It counts at its last tick, so once, however it is cut up."""
         visit, tick = pick
         if visit.listed is None:
-            stretching, root = self.order.rows[visit.piece.root].stretching, self.shapers[visit.piece.root].root
-            visit.listed = [
-                replace(each, ticks=max(1, round(each.ticks * stretching))) for each in root.episodes(visit.piece.unit)
-            ]
+            visit.listed = self._episodes_of(visit.piece)
             visit.starts = [0, *accumulate(each.ticks for each in visit.listed)]
         samples, damaged = list[Sample](), 0
         for position in self._positions(visit, range(tick, tick + 1)):
@@ -91,6 +90,18 @@ class EpisodeStream(Stream[_Pick]):
         if tick == visit.piece.ticks[-1]:
             visit.episode = None
         return samples, damaged
+
+    def _episodes_of(self, piece: Piece) -> list[Listed | Unlistable]:
+        stretching, root = self.order.rows[piece.root].stretching, self.shapers[piece.root].root
+        listed = [replace(each, ticks=max(1, round(each.ticks * stretching))) for each in root.episodes(piece.unit)]
+        if self.order.shuffle and len(listed) > 1:
+            Random(f"{self.plan.seed} {piece.root} {piece.lap} {piece.unit}").shuffle(listed)
+        self._found.empty_in_a_row = 0 if listed else self._found.empty_in_a_row + 1
+        if self._found.empty_in_a_row == MISFITS_BEFORE_DOUBT:
+            log.warning(
+                "%s: %d packages in a row had no episode to use. Check `where`.", root.name, MISFITS_BEFORE_DOUBT
+            )
+        return listed
 
     def _with_visits(self, epoch: int, seat: WorkerSlot, taken: int) -> Iterator[_Pick]:
         visits: dict[Piece, _Visit] = {}
@@ -142,13 +153,14 @@ class EpisodeStream(Stream[_Pick]):
             self._found.layout.require_same(shaped.layout, ONE_ROBOT)
             visit.steps = weighted_steps(shaped.exported, shaper.options.grasp_weight, random)
             own = visit.steps[slice(*_scaled(range(first, stop), listed.ticks, len(visit.steps)))]
-            visit.episode = OpenEpisode(shaped, own, shaper.samples, shaper.options.paraphrase)
+            footage = Footage(seeks=not self.plan.skips_damage, in_memory=shaper.root.cached_units is not None)
+            visit.episode = OpenEpisode(shaped, own, shaper, footage)
         self._found.has_fitted.add(piece.root)
 
     def _report(self, visit: _Visit, listed: Listed | Unlistable, why: BadEpisode) -> None:
         root, found = self.shapers[visit.piece.root].root, self._found
         fault = f"{root.name}: " + (why.sentence if isinstance(listed, Unlistable) else f"{listed.ref.label}: {why}")
-        is_misfit = why.reason in MISFITS
+        is_misfit = why.reason in (*MISFITS, Reason.CAMERA_INVALID, Reason.STATE_MISSING)
         if is_misfit and visit.piece.root not in found.has_fitted:
             found.misfits.add(fault)
             if len(found.misfits) >= MISFITS_BEFORE_DOUBT:  # A misspelt camera must not fetch terabytes for nothing.

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from random import Random
 
 from molmo_assets.core.errors import BadEpisode, Reason, UsageError
+from molmo_assets.loaders.episodes.footage import Footage
 from molmo_assets.loaders.episodes.root import Listed, spread_over
 from molmo_assets.loaders.episodes.shaping import ONE_ROBOT, Shaped, Shaper
-from molmo_assets.loaders.episodes.steps import weighted_steps
+from molmo_assets.loaders.episodes.steps import OpenEpisode, weighted_steps
 
 _UNITS_COMPARED, _UNITS_BEFORE_DOUBT = 8, 200
 
@@ -16,6 +17,15 @@ class Trial:
     example: Shaped
     steps_per_tick: float
     """Transforms shorten or drop episodes, and `like` changes their rate."""
+
+
+def usable(shaper: Shaper, unit: int, listed: Listed) -> Shaped:
+    """Raises BadEpisode for all that reading it would, but for damage that only decoding shows."""
+    with shaper.root.holding(unit):
+        shaped = shaper.shape(listed, Random(0))
+        OpenEpisode(shaped, (), shaper, Footage())
+    weighted_steps(shaped.exported, shaper.options.grasp_weight, Random(0))
+    return shaped
 
 
 def tried(shaper: Shaper) -> Trial:
@@ -32,9 +42,7 @@ def tried(shaper: Shaper) -> Trial:
                 faults.append(listed.sentence)
                 continue
             try:
-                with root.holding(unit):
-                    shaped = shaper.shape(listed, Random(0))
-                weighted_steps(shaped.exported, shaper.options.grasp_weight, Random(0))
+                shaped = usable(shaper, unit, listed)
             except BadEpisode as why:
                 faults.append(f"{listed.ref.label}: {why}")
                 ticks += listed.ticks if why.reason == Reason.TRANSFORM else 0

@@ -52,6 +52,11 @@ def test_one_on_the_hub_gives_the_same_samples(data_sets, kind, tmp_path, monkey
         assert facts("me/cubes") == facts(data_sets / kind)
 
 
+def test_poses_that_it_lacks_are_refused_at_once(data_sets):
+    with pytest.raises(UsageError, match="camera front has no poses"):
+        EpisodeDataset(data_sets / "3.0-av1", poses=True, on_error="skip")
+
+
 def test_houses_are_mixed_in_only_once_they_are_like_the_data_set(data_sets, sample_houses):
     mine, simulated = data_sets / "3.0-av1", {"path": sample_houses, "split": "val"}
     with pytest.raises(UsageError, match=r"would mix the action .* with `like` and `map`"):

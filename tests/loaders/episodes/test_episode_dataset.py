@@ -3,6 +3,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from itertools import islice
 
@@ -15,6 +17,7 @@ import pytest
 from molmo_assets import EpisodeDataset, MolmoAssetsError
 from molmo_assets.core.errors import UsageError
 from molmo_assets.demo.sample import FRANKA, RBY1
+from molmo_assets.loaders.episodes import shaping
 from tests.support import truth
 from tests.support.commands import convert
 from tests.support.editing import edit_scene
@@ -225,6 +228,7 @@ def test_a_damaged_episode_is_named_or_skipped_and_counted_once(sample_houses, c
     ranks = [EpisodeDataset(sample_houses, **options, on_error="skip", rank=rank, world_size=3) for rank in range(3)]
     assert sorted(mark for each in ranks for mark in marks(each)) == every_step(FRANKA_TRAIN)
     assert sum(each.skipped for each in ranks) == 2
+    assert ranks[0].stats["state"]["count"] == len(every_step(FRANKA_TRAIN))
     assert "(frame_count)" in caplog.text and "(row_unreadable)" in caplog.text
 
 
@@ -248,6 +252,40 @@ def test_damage_that_only_decoding_shows_ends_the_episode_before_a_wrong_picture
         assert all(are_right) or not dataset.skipped  # Some noise is a valid picture, which no decoder can tell.
         found += dataset.skipped
     assert found >= 10
+
+
+def test_ranks_agree_on_damage_that_lies_before_a_later_keyframe(sample_houses, tmp_path):
+    shutil.copytree(STORED[8].h5(sample_houses).parent, STORED[8].h5(tmp_path).parent)
+    pictures = truth.decode(video := STORED[8].video(tmp_path, WRIST))
+    with av.open(str(video), "w") as container:
+        stream = container.add_stream("libx264", rate=15, options={"g": "15", "sc_threshold": "0", "bf": "0"})
+        stream.height, stream.width = pictures[0].shape[:2]
+        for picture in (*pictures, None):
+            container.mux(stream.encode(None if picture is None else av.VideoFrame.from_ndarray(picture, "rgb24")))
+    with av.open(str(video)) as container:
+        start = list(container.demux(video=0))[6].pos + 5
+    video.write_bytes((stored := video.read_bytes())[:start] + b"\x01" * 4 + stored[start + 4 :])
+    ranks = [
+        EpisodeDataset(tmp_path, split="val", cameras=WRIST, on_error="skip", rank=rank, world_size=2)
+        for rank in range(2)
+    ]
+    assert [marks(each) for each in ranks] == [[(8, step) for step in range(6)], []]
+    assert [each.skipped for each in ranks] == [0, 1]
+
+
+def test_a_second_wrist_is_no_exterior_camera_and_mixed_rates_are_warned_of(sample_houses, caplog):
+    dataset = EpisodeDataset(sample_houses, config=RBY1, cameras={"wrist": "wrist*", "exterior": "*"}, on_error="skip")
+    for epoch in range(6):
+        dataset.set_epoch(epoch)
+        assert {read_mark(sample["images"]["exterior"][0])[1] for sample in islice(dataset, 3)} == {0}
+    shaping._warn_of_rates.cache_clear()
+    EpisodeDataset(sample_houses, config=RBY1, cameras=[], history=np.int64(2))
+    assert "mixes 10 and 15 fps" in caplog.text
+
+
+def test_a_pass_that_is_open_at_exit_ends_in_silence(sound):
+    code = f"import molmo_assets as m; held = iter(m.EpisodeDataset({str(sound)!r})); held_too = [held, next(held), globals()]"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr == ""
 
 
 def test_an_unreadable_file_counts_as_damage(houses):
@@ -274,7 +312,7 @@ def test_an_unreadable_file_counts_as_damage(houses):
         ({"memory": "1,5 GB"}, "memory: the comma"),
         ({"weights": [1, 2]}, "needs 1 numbers"),
         ({"source": "no such folder"}, "neither a folder nor a repo"),
-        ({"source": {"path": ".", "camera": "x"}}, "camera: unknown key. Did you mean 'cameras'"),
+        ({"source": {"path": ".", "recipes": "x"}}, "recipes: unknown key. Did you mean 'recipe'"),
         ({"transforms": ["no_module:trim"]}, "no module no_module"),
     ],
     ids=str,

@@ -11,6 +11,7 @@ from molmo_assets import EpisodeDataset, MolmoAssetsError
 from molmo_assets.core.errors import UsageError
 from molmo_assets.demo.sample import FRANKA
 from molmo_assets.io.home import Home
+from molmo_assets.loaders.episodes.steps import OpenEpisode
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register
 from tests.support.hubs import REPO
@@ -111,6 +112,17 @@ def test_the_first_samples_wait_for_one_package_and_the_cache_keeps_to_its_limit
     assert len(set(steps_of(seen))) == len(seen) == 12 * 2 * 18
     assert max(sizes) <= 7_000_000 < 12 * min(sizes)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) <= 7_000_000
+
+
+def test_an_open_episode_outlives_its_eviction(town, tmp_path, monkeypatch):
+    def after_eviction(*arguments, sample=OpenEpisode.sample):
+        for video in tmp_path.glob("*/*/whole/house_0/*.mp4"):
+            video.unlink()
+        return sample(*arguments)
+
+    monkeypatch.setattr(OpenEpisode, "sample", after_eviction)
+    dataset = EpisodeDataset(REPO, cameras=WRIST, cache_dir=tmp_path, shuffle=False)
+    assert [read_mark(each["images"][WRIST][0])[2] for each in islice(dataset, 18)] == list(range(18))
 
 
 def test_a_repo_resumes_and_has_its_length_measured_for_even_ranks(town):
