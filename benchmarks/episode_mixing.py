@@ -17,7 +17,7 @@ from molmo_assets.loaders.episodes.order import Order, Row
 from molmo_assets.loaders.shares import WorkerSlot
 
 EPISODES, HELD_OUT, BATCH, WIDTH, SEEDS = 256, 256, 64, 128, 5
-_LANE_BYTES = 10_000_000
+_LANE_BYTES = 13_500_000
 """Two cameras at the released size."""
 _Array = NDArray[np.float32]
 

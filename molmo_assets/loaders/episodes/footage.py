@@ -25,10 +25,13 @@ class Recent:
         self._coming = zip(steps, pictures, strict=False)
         self._held: dict[int, NDArray[Any]] = {}
 
-    def stacked(self, steps: Sequence[int]) -> NDArray[Any]:
+    def stacked(self, steps: Sequence[int], *, is_sole_use: bool = False) -> NDArray[Any]:
+        """`is_sole_use` says that no other sample shows these, so that one alone need not be copied."""
         while steps[-1] not in self._held:
             step, self._held[step] = next(self._coming)
             self._held = {step: picture for step, picture in self._held.items() if step >= steps[0]}
+        if is_sole_use and len(steps) == 1:
+            return np.ascontiguousarray(self._held[steps[0]])[None]
         return np.array([self._held[step] for step in steps])
 
 

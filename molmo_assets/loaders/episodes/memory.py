@@ -5,8 +5,8 @@ from math import prod
 from molmo_assets.loaders.episodes.options import RootOptions, SampleOptions
 from molmo_assets.loaders.episodes.shaping import Shaped
 
-_DECODER_BYTES, _DECODER_BYTES_PER_PIXEL = 1_000_000, 16
-"""Measured on H.264 as the release has it. Depth has twice the samples in a pixel."""
+_DECODER_BYTES, _DECODER_BYTES_PER_PIXEL = 1_000_000, 21
+"""Measured on H.264 as the release has it, with av 15, which takes most. Depth has twice the samples in a pixel."""
 _MOST_OPEN_FILES = 512
 """Half of what a process may usually have. So an episode counts for at least its share of them."""
 _LARGEST_RELEASED_PIXELS, _MOST_RELEASED_CAMERAS = 1024 * 576, 5

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.loaders.shares import WorkerSlot, share_of
 
-USUAL_LANES = 64
+USUAL_LANES = 48
 _UNITS_PER_LANE = 8
 """Each lane costs half an episode's decoding more, so lanes beyond the usual number need this many to pay for it."""
 _TICKS_PER_DOWNLOAD = 256

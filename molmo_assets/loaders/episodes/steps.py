@@ -55,6 +55,7 @@ class OpenEpisode:
                 decoders[sight] = footage.pictures(view, shown)
             self._pictures[name] = decoders[sight]
         self._depths = {name: footage.depths(views[name], shown) for name in views if name in shaped.layout.with_depth}
+        self._is_sole_use = len(shown) == len(steps) and len(decoders) == len(views)
         self._matrices: dict[str, dict[str, _Array]] = {}
         if options.intrinsics:
             self._matrices["intrinsics"] = {name: _intrinsic_matrices(view) for name, view in views.items()}
@@ -71,7 +72,10 @@ class OpenEpisode:
             "episode_id": self._id,
             "step": step,
             "instruction": instruction,
-            "images": {name: pictures.stacked(history) for name, pictures in self._pictures.items()},
+            "images": {
+                name: pictures.stacked(history, is_sole_use=self._is_sole_use)
+                for name, pictures in self._pictures.items()
+            },
             "state": self._state[history],
             "action": self._action.take(coming, axis=0, mode="clip"),
             "action_is_pad": coming >= len(self._action),
