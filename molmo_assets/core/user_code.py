@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import MolmoAssetsError, UsageError, suggest
 
 _OUR_FOLDER = str(Path(__file__).parents[1])
+_OUR_TRANSFORMS = "molmo_assets.transforms."
 _loaded: dict[tuple[str, str], Any] = {}
 """By reference and fingerprint."""
 _modules_beside: set[str] = set()
@@ -38,13 +40,8 @@ class UserCode:
     @classmethod
     def find(cls, reference: str, folder: Path | None = None, options: Mapping[str, Any] | None = None) -> "UserCode":
         """Runs none of it. What is missing or is not Python shows when it is loaded."""
-        module, _, name = reference.partition(":")
-        reader = CodeReader(module.partition(".")[0], folder)
-        with suppress(SyntaxError, ValueError, OSError, ImportError):
-            reader.follow(module, name.partition(".")[0])
-        first = next(iter(reader.statements.values()), None)
-        returns = ast.unparse(first.returns) if isinstance(first, ast.FunctionDef) and first.returns else ""
-        return cls(reference, folder, fingerprint(name, reader.dumps()), returns, options or {})
+        read = _read_once if folder is None and reference.startswith(_OUR_TRANSFORMS) else _read
+        return cls(reference, folder, *read(reference, folder), options or {})
 
     def load(self) -> Any:
         if (key := (self.reference, self.fingerprint)) not in _loaded:
@@ -97,6 +94,21 @@ class UserCode:
         """An environment inside the recipe's folder is not beside it."""
         top = Path(self.folder or "", module.partition(".")[0])
         return top.is_dir() or top.with_suffix(".py").is_file()
+
+
+def _read(reference: str, folder: Path | None) -> tuple[str, str]:
+    """Its fingerprint and its return annotation."""
+    module, _, name = reference.partition(":")
+    reader = CodeReader(module.partition(".")[0], folder)
+    with suppress(SyntaxError, ValueError, OSError, ImportError):
+        reader.follow(module, name.partition(".")[0])
+    first = next(iter(reader.statements.values()), None)
+    returns = ast.unparse(first.returns) if isinstance(first, ast.FunctionDef) and first.returns else ""
+    return fingerprint(name, reader.dumps()), returns
+
+
+_read_once = cache(_read)
+"""For what is built in, which a process never imports anew. Each step of each shard asks for it."""
 
 
 @contextmanager

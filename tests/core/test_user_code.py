@@ -2,6 +2,7 @@
 
 import pytest
 
+from molmo_assets.core.code_reading import CodeReader
 from molmo_assets.core.user_code import UserCode
 
 FILES = {
@@ -50,3 +51,10 @@ def test_an_edit_counts_only_if_the_function_depends_on_it(tmp_path, old, new, c
         return UserCode.find("mine:trim", tmp_path).fingerprint
 
     assert (fingerprint(old, old) != fingerprint(old, new)) == counts
+
+
+def test_a_built_in_transform_is_read_once(monkeypatch):
+    first = UserCode.find("molmo_assets.transforms.trimming:trim_idle")
+    monkeypatch.setattr(CodeReader, "follow", lambda *_: pytest.fail("it was read again"))
+    again = UserCode.find(first.reference, options={"wait_s": 2})
+    assert (again.fingerprint, again.options) == (first.fingerprint, {"wait_s": 2})
