@@ -55,7 +55,8 @@ def joints_and_gripper(vectors: Vectors, closed: float) -> Floats:
         sentence = "the preset's trainer makes deltas itself, and needs absolute actions. Remove `delta_actions`."
         raise BadEpisode(Reason.ACTIONS_MISSING, sentence)
     if vectors.names[:7] != _ARM or (gripper := closure(vectors, closed)) is None:
-        raise BadEpisode(Reason.ACTIONS_MISSING, "it lacks the 7 joints and the gripper that DROID has.")
+        sentence = "it lacks the 7 joints and the gripper that DROID has, as arm_0 to arm_6 and gripper_0."
+        raise BadEpisode(Reason.ACTIONS_MISSING, sentence)
     return np.hstack([vectors.values[:, :7], gripper])
 
 

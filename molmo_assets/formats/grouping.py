@@ -1,6 +1,7 @@
 """Keeps episodes that must not be mixed apart, or refuses to export them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,15 +59,7 @@ def refuse_mixture(kinds: Iterable[EpisodeSchema], export: str, group_by: Sequen
     kinds = list(kinds)
     aspects: list[tuple[str, str, dict[object, str]]] = [
         ("robot", "robots", {kind.robot: f"{kind.robot} ({kind.example})" for kind in kinds}),
-        (
-            "robot",
-            "action or state layouts",
-            {
-                (kind.action_names, kind.state_names): f"{len(kind.action_names)} action and "
-                f"{len(kind.state_names)} state numbers ({kind.example})"
-                for kind in kinds
-            },
-        ),
+        ("robot", "action or state layouts", _layouts(kinds)),
         ("cameras", "camera sets", {k.cameras: f"[{', '.join(k.cameras)}] ({k.example})" for k in kinds}),
         ("fps", "frame rates", {k.fps: f"{k.fps:.5g} fps ({k.example})" for k in kinds if one_fps}),
     ]
@@ -81,3 +74,15 @@ def refuse_mixture(kinds: Iterable[EpisodeSchema], export: str, group_by: Sequen
             f"Export '{export}' would mix {differences}. Give it `group_by: [{keys}]` to put each kind in a "
             "folder of its own, or choose episodes of one kind."
         )
+
+
+def _layouts(kinds: Sequence[EpisodeSchema]) -> dict[object, str]:
+    """Each by its widths, or by its names where the widths would not tell it from another."""
+    layouts = {(kind.action_names, kind.state_names): kind.example for kind in kinds}
+    widths = Counter((len(action), len(state)) for action, state in layouts)
+    return {
+        (action, state): f"{len(action)} action and {len(state)} state numbers ({example})"
+        if widths[len(action), len(state)] == 1
+        else f"the action [{', '.join(action)}] with the state [{', '.join(state)}] ({example})"
+        for (action, state), example in layouts.items()
+    }

@@ -32,6 +32,12 @@ def _problems(recipe: Recipe) -> Iterator[str]:
         yield "select.commercial_only: the list of commercial episodes is in the repo. Use `source.repo`."
     if recipe.select.holdout and ("train" not in recipe.source.splits or HELDOUT in recipe.source.splits):
         yield f"select.holdout: it moves episodes from train to {HELDOUT}. `source.splits` needs train, not {HELDOUT}."
+    rewords = any(use.use.lower() == "paraphrase" for use in recipe.transforms)
+    if rewords and recipe.select.holdout and recipe.select.holdout.by == "instruction":
+        yield (
+            "select.holdout.by: `paraphrase` could reword an instruction of train into one that is held out. "
+            "Hold out by `object` or `object_id`, or remove `paraphrase`."
+        )
     yield from compute_problems(recipe.compute)
     uses = {f"transforms[{index}]": use for index, use in enumerate(recipe.transforms)}
     for key, use in (uses | {f"columns.{name}": use for name, use in recipe.columns.items()}).items():
@@ -47,8 +53,10 @@ def _problems(recipe: Recipe) -> Iterator[str]:
         yield from _refusals(partial(read_episode_list, recipe.select.from_))
     yield from _refusals(partial(_require_a_fitting_source, recipe))
     places: dict[str, int] = {}
+    has_own_transforms = any(use.use.lower() not in BUILT_IN["transforms"] for use in recipe.transforms)
+    require_a_fit = partial(require_a_fitting_export, recipe.source, may_gain_vectors=has_own_transforms)
     for index, export in enumerate(recipe.exports):
-        yield from _refusals(partial(require_a_fitting_export, recipe.source, export), f"exports[{index}].")
+        yield from _refusals(partial(require_a_fit, export), f"exports[{index}].")
         if export.to and (other := places.setdefault(export.to.rstrip("/"), index)) != index:
             yield f"exports[{index}].to: exports[{other}] goes there too. Give each a place of its own."
 
@@ -106,14 +114,19 @@ def _require_a_fitting_source(recipe: Recipe) -> None:
         )
 
 
-def require_a_fitting_export(source: SourceSettings, export: Export) -> None:
-    """Its error starts with the key at fault."""
+def require_a_fitting_export(source: SourceSettings, export: Export, *, may_gain_vectors: bool = False) -> None:
+    """Its error starts with the key at fault. A user's transform may add an action or a state."""
     kind = load_plugin("sources", source.format)
     offers = kind.offers
     for lacking in sorted(load_format(export).needs - offers):
+        fitting = " or ".join(name for name in BUILT_IN["formats"] if load_plugin("formats", name).needs <= offers)
         raise UsageError(
-            f"format: {export.format} needs {lacking}, and a {source.format} source has none. Use another format."
+            f"format: {export.format} needs {lacking}, and a {source.format} source has none. "
+            f"Use {fitting or 'a format of your own'}."
         )
+    for key, name in (("action", export.action), ("state", export.state)):
+        if name in kind.lacks and not may_gain_vectors:
+            raise UsageError(f"{key}: a {source.format} source gives no {name}. Remove the key.")
     for lacking in sorted(kind.lacks & {*export.features, *["depth"] * export.depth}):
         key = "depth" if lacking == "depth" else "features"
         raise UsageError(f"{key}: a {source.format} source gives no {lacking}. Remove it.")

@@ -66,7 +66,7 @@ class Source(ABC):
     offers: ClassVar[frozenset[str]] = frozenset({"actions"})
     """Of `actions` and `poses`. An export that needs another is refused before any work."""
     lacks: ClassVar[frozenset[str]] = frozenset()
-    """What it never has, of `depth` and an export's `features`. Asking for one is refused before any work too."""
+    """What it never has, of `depth`, `features`, actions and states. Asking for one is refused before any work too."""
     licence: ClassVar[str | None] = None
     credit: ClassVar[str | None] = None
     Options: ClassVar[type[BaseModel]] = Settings

@@ -52,6 +52,7 @@ def test_it_has_their_features_and_timing_and_each_row_its_own_picture(house, tm
     np.testing.assert_allclose([row["action"] for row in data.rows], wanted, atol=1e-4)
     (group,) = (document := json.loads((data.root / "export.json").read_text()))["groups"]
     assert (group["action_names"], document["counts"]["frames"]) == (JOINTS, len(steps))
+    assert group["fps"] == [fps]
     for stats in (data.stats["action"], group["stats"]["action"]):
         np.testing.assert_allclose(stats["mean"], wanted.mean(axis=0), atol=1e-4)
     assert [f"to make {fps} fps of 15.15" in each for each in report["warnings"][1:]] == [True]

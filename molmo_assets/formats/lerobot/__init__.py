@@ -32,7 +32,7 @@ class LeRobot(Format):
         "frames": "an episode, and its video, have the frames that have an action",
         "fps": "the true rate, rounded; video is stamped to match, and step_ms in the episodes' metadata is exact",
         "image_stats": "of some keyframes of each video",
-        "generation": "rises whenever episodes are renumbered, which only a removal does",
+        "generation": "rises whenever episodes are renumbered, as when a shard is removed or redone",
     }
 
     def __init__(self, settings: Export) -> None:

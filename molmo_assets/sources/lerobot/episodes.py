@@ -1,6 +1,7 @@
 """Makes an `Episode` of LeRobot's rows and videos. Row t has frame t, and the action that is taken from there."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from molmo_assets.sources.lerobot.rows import numbers_in, read_rows
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _SUCCESS = "next.success"
+_DELTA = re.compile(r"(?<![a-z])delta(?![a-z])", re.IGNORECASE)
+"""Nothing but a name, such as `delta_x` or our own `arm_delta_0`, says that an action is relative."""
 
 
 class Roles(Settings):
@@ -66,10 +69,11 @@ def episode_of(stored: StoredEpisode, ref: EpisodeRef, roles: Roles) -> Episode:
     tasks = _tasks_of(stored)
     warnings = _losses(description, roles, tasks)
 
-    def vectors(key: str) -> Vectors:
+    def vectors(key: str, *, is_action: bool = False) -> Vectors:
         feature = description.features[key]
         values = numbers_in(rows, key, math.prod(feature.shape))
-        return Vectors(values, feature.dimension_names(key), warnings=warnings)
+        names = feature.dimension_names(key)
+        return Vectors(values, names, is_relative=is_action and any(map(_DELTA.search, names)), warnings=warnings)
 
     others = [key for key in numeric_columns(description) if key not in (roles.state, roles.action)]
     states = {"joints": roles.state} | {key: key for key in others if key.startswith("observation.")}
@@ -83,7 +87,7 @@ def episode_of(stored: StoredEpisode, ref: EpisodeRef, roles: Roles) -> Episode:
             for name, video in placement.videos.items()
         },
         states=LazyVectors({name: partial(vectors, key) for name, key in states.items()}),
-        actions=LazyVectors({name: partial(vectors, key) for name, key in actions.items()}),
+        actions=LazyVectors({name: partial(vectors, key, is_action=True) for name, key in actions.items()}),
         robot=description.robot,
         scene=Scene(instruction=next(iter(tasks), None), step_ms=1000 / description.fps, stated_fps=description.fps),
         success=bool(numbers_in(rows, _SUCCESS)[-1, 0] > 0) if has_success else None,

@@ -27,12 +27,14 @@ from molmo_assets.validation.verdicts import FileVerdicts, ScoutedFile, Verdict,
 if TYPE_CHECKING:
     from molmo_assets.sources.repos import Repo
 
+_OTHER_ACTIONS = {"joint_pos_rel", "ee_pose", "ee_twist", "commanded_action"}
+
 
 class LeRobotDataSets(Source):
     """An entry, a house and a recording are all one episode. Its `traj` is LeRobot's `episode_index`."""
 
     offers = frozenset({"actions", "repo"})
-    lacks = frozenset({"depth", "intrinsics", "poses", "end_effector", "phase"})
+    lacks = frozenset({"depth", "intrinsics", "poses", "end_effector", "phase"}) | _OTHER_ACTIONS
     Options = Roles
     sought = "LeRobot data sets, each with its meta/info.json"
 

@@ -1,16 +1,21 @@
 import json
 import shutil
+from contextlib import nullcontext
 
 import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from molmo_assets.core.errors import UsageError
+from molmo_assets.core.errors import BadEpisode, UsageError
+from molmo_assets.formats.registry import load_format
 from molmo_assets.io.lerobot_info import Feature
-from molmo_assets.recipe.settings import SourceSettings
+from molmo_assets.pipeline.support import require_support
+from molmo_assets.recipe.reading import read_recipe
+from molmo_assets.recipe.settings import Export, SourceSettings
 from molmo_assets.sources.base import load_source
 from molmo_assets.sources.folders import list_folder
+from molmo_assets.transforms.views import FrameCache
 from molmo_assets.validation.checks import Rules
 from molmo_assets.video.pyav import decoded_frames
 from tests.support import truth
@@ -288,10 +293,11 @@ def test_another_choice_of_features_redoes_the_export(recorded, project, executo
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["radym"], "radym needs poses, and a lerobot source has none"),
+        (["radym"], "radym needs poses, and a lerobot source has none. Use lerobot."),
         (["lerobot", "--features", "poses"], "a lerobot source gives no poses"),
         (["lerobot", "--depth"], "a lerobot source gives no depth"),
-        (["lerobot", "--action", "ee_pose"], "no actions/ee_pose, only joint_pos"),
+        (["lerobot", "--action", "ee_pose"], "action: a lerobot source gives no ee_pose"),
+        (["lerobot", "--state", "end_effector"], "state: a lerobot source gives no end_effector"),
         (["lerobot", "--cameras", "frnt"], "Did you mean 'front'?"),
     ],
 )
@@ -309,3 +315,34 @@ def test_groots_modalities_cover_each_dimension_whatever_its_name(copy_of, tmp_p
     modality = json.loads((tmp_path / "out/meta/modality.json").read_text())
     assert list(modality["state"]) == ["shoulder_pan_pos", "shoulder_lift_pos", "elbow_flex_pos", "gripper_pos"]
     assert list(modality["action"].values()) == [{"start": n, "end": n + 1} for n in range(4)]
+
+
+def test_a_transform_of_the_users_may_add_the_action_that_it_lacks(recorded, project, executor):
+    (project.folder / "hands.py").write_text(
+        "from dataclasses import replace\n"
+        "def add(episode):\n    return replace(episode, actions={'ee_pose': episode.actions['joint_pos']})\n"
+    )
+    source = {"folder": str(recorded / "2.1-h264"), "format": "lerobot", "configs": None}
+    keys = {"exports": [{"format": "lerobot", "action": "ee_pose"}]}
+    with pytest.raises(UsageError, match="gives no ee_pose"):
+        require_support(read_recipe(project.recipe(source=source, transforms=["trim_idle"], **keys)))
+    require_support(read_recipe(project.recipe(source=source, transforms=["hands:add"], **keys)))
+    project.bare(executor, source=source, transforms=["hands:add"], **keys)
+    assert Reader(project.export("lerobot")).trace(CAMERAS) == list(range(6))
+
+
+@pytest.mark.parametrize(("name", "is_relative"), [("arm_delta_0", True), ("Delta_x", True), ("deltoid.pos", False)])
+def test_steps_of_an_action_that_is_named_as_deltas_are_not_dropped(copy_of, name, is_relative):
+    edit_info(root := copy_of(), lambda info: info["features"]["action"].update(names=[name, *JOINTS[1:]]))
+    source = source_at(root)
+    episode = source.episode(verdicts_of(source, Rules(video=None))[0].key)
+    with pytest.raises(BadEpisode, match="its relative action") if is_relative else nullcontext():
+        load_format(Export(format="lerobot", frame_stride=2)).prepare(episode, None, FrameCache())
+
+
+def test_data_sets_whose_dimensions_are_in_other_orders_are_told_apart_by_name(copy_of, tmp_path):
+    copy_of(name="me/cubes")
+    edit_info(copy_of(name="me/plates"), lambda info: info["features"]["action"]["names"].reverse())
+    flags = "--source-format", "lerobot", "--format", "lerobot"
+    refusal = " ".join(cli("convert", tmp_path / "me", tmp_path / "out", *flags, status=2).err.split())
+    assert all(f"the action [{', '.join(names)}]" in refusal for names in (JOINTS, JOINTS[::-1]))

@@ -82,7 +82,7 @@ class LeRobotLike(LeRobot):
             last_frames=(),
             states=columns,
             actions={},
-            scene=replace(episode.scene, step_ms=1000 / self.template.fps),
+            scene=replace(episode.scene, step_ms=1000 / self.template.fps, stated_fps=float(self.template.fps)),
         )
         return replace(
             plain,
