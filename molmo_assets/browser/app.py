@@ -47,7 +47,7 @@ class Routes:
 
     def warm_up(self) -> None:
         """While the user is still opening the page. Whoever asks for the catalog is told what is wrong with it."""
-        with suppress(MolmoAssetsError, OSError):
+        with suppress(Exception):  # Among them that Python is ending, after an early Ctrl-C.
             self.scopes.scope()
 
     def static(self, request: Request) -> Response:
@@ -107,12 +107,14 @@ class Routes:
         return list(exports.export_splits(self.home))
 
     def export(self, request: Request) -> object:
-        return exports.contents_of(exports.split_named(self.home, request.query_params.get("export", "")))
+        contents = exports.contents_of(split := exports.split_named(self.home, request.query_params.get("export", "")))
+        return contents | {"origin": exports.origin_filter(split, contents["source"], self.scopes.jobs())}
 
     def sample(self, request: Request) -> object:
         data_set = self._data_set(request)
         episode = data_set.sample(_number(request, "index") or 0).episode["episode_id"]
-        return {"count": len(data_set), "noun": data_set.noun, "episode": episode}
+        origin = exports.origin_filter(data_set.split, data_set.document["source"], self.scopes.jobs())
+        return {"count": len(data_set), "noun": data_set.noun, "episode": episode, "origin": origin}
 
     def sample_page(self, request: Request) -> Response:
         data_set, index = self._data_set(request), _number(request, "index") or 0
@@ -144,7 +146,8 @@ class Routes:
 
     def _browsed(self, request: Request) -> Browsed:
         episode_id, row = request.query_params.get("episode", ""), _number(request, "row")
-        return self._ask(request, lambda scope: Browsed.find(self.home, scope, episode_id, row))
+        sources = request.query_params.getlist("is.source")
+        return self._ask(request, lambda scope: Browsed.find(self.home, scope, episode_id, row, sources))
 
     def _data_set(self, request: Request) -> DataSet:
         split = exports.split_named(self.home, request.query_params.get("export", ""))

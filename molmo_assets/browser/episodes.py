@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -52,13 +52,14 @@ class Browsed:
     """As its recipes hold it."""
 
     @classmethod
-    def find(cls, home: Home, scope: Scope, episode_id: str, row: int | None) -> "Browsed":
-        """`row` chooses among the sources that have this id. In a bookmark, it may be another episode's by now."""
+    def find(cls, home: Home, scope: Scope, episode_id: str, row: int | None, sources: Collection[str]) -> "Browsed":
+        """`row` and `sources` choose among those that have this id. A bookmark's row may be another episode's now."""
         hinted = None if row is None else scope.index.row(row)
         # Two revisions of a source are told apart by the order of their rows, so all of those are needed.
         has_revisions = len({job.store.id for job in scope.jobs}) > len({job.store.origin for job in scope.jobs})
         is_enough = hinted and hinted["episode_id"] == episode_id and not has_revisions
-        if not (rows := [hinted] if hinted and is_enough else scope.index.rows_of(episode_id)):
+        rows = [hinted] if hinted and is_enough else scope.index.rows_of(episode_id)
+        if not (rows := [each for each in rows if not sources or each["source"] in sources]):
             raise UsageError(f"The catalog has no episode {episode_id} now. Go back to the grid, and choose another.")
         copies = copies_of(rows, scope.jobs)
         return cls(home, next((each for each in copies if each.row[ROW] == row), copies[0]))

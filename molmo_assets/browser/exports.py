@@ -6,6 +6,7 @@ from typing import Any
 
 from molmo_assets.core.errors import UsageError
 from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.engine.job import Job
 from molmo_assets.formats.card import with_data
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document
@@ -40,6 +41,16 @@ def contents_of(folder: Path) -> dict[str, Any]:
         "skipped": document["skipped"][:_SKIPPED_LISTED],
         "groups": [_group(folder, each) for each in document["groups"]],
     }
+
+
+def origin_filter(split: Path, source: dict[str, Any], jobs: list[Job]) -> dict[str, str]:
+    """What an address needs beside an id to name an episode of this export, since sources can share ids."""
+    stated, recipe = source.get("repo") or source["folder"], split.parts[-3]
+    spelt = str.lower if source.get("repo") else str
+    stores = {job.recipe.name: job.store for job in jobs if spelt(job.store.origin) == spelt(stated)}
+    has_revisions = recipe in stores and len({each.id for each in stores.values()}) > 1
+    origin = next((each.origin for each in stores.values()), stated)
+    return {"recipe": recipe} if has_revisions else {"is.source": origin}
 
 
 def _group(split: Path, group: dict[str, Any]) -> dict[str, Any]:

@@ -113,7 +113,9 @@ def _within(column: str, text: str) -> str:
 def _words(typed: str) -> Clause:
     if _EPISODE_ID.fullmatch(text := typed.lower()):
         return Clause(f"starts_with(episode_id, '{text}')")
-    words = sorted(dict.fromkeys(typed.replace('"', " ").split()), key=len, reverse=True)  # Long ones rule out most.
+    words = sorted(
+        dict.fromkeys(re.sub('["“”]', " ", typed).split()), key=len, reverse=True
+    )  # Long ones rule out most.
     # In any letter case, and literally. It is quicker than ILIKE, and needs no escapes.
     matches = (f"regexp_matches(instruction, {literal(word)}, 'il')" for word in words)
     return Clause(" AND ".join(matches) or "true", is_words=True)

@@ -1,7 +1,7 @@
 """One version of a catalog, ready to be filtered, counted and paged through."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, reduce
@@ -28,6 +28,9 @@ _THREADS = 4
 _LIMITS = {"memory_limit": "400MB", "temp_directory": "", "threads": str(_THREADS)}
 _ON_A_CARD = "episode_id instruction valid reason success steps fps robot downloaded object receptacle"
 _MASKS_KEPT = 24
+
+Place = tuple[str, str, str, int, int]
+"""Source, config, split, shard and part."""
 
 
 class CatalogIndex:
@@ -103,6 +106,19 @@ class CatalogIndex:
         with self._querying() as cursor:
             cursor.execute(f"SELECT episode_id FROM {_among(cursor, mask)} ORDER BY {ROW}")
             return list(cursor.fetchnumpy()["episode_id"])
+
+    def mask_of_ids(self, ids: Iterable[str]) -> Mask:
+        with self._querying() as cursor:
+            cursor.register("listed", pa.table({"episode_id": pa.array(ids, pa.string())}))
+            rows = cursor.execute(f"SELECT {ROW} FROM episodes SEMI JOIN listed USING (episode_id)").fetchnumpy()[ROW]
+        return np.isin(np.arange(self.count), rows)
+
+    def places(self, mask: Mask | None) -> dict[Place, int]:
+        """How many episodes each has."""
+        with self._querying() as cursor:
+            among = _among(cursor, mask)
+            cursor.execute(f"SELECT source, config, split, shard_id, part, count(*) FROM {among} GROUP BY ALL")
+            return {row[:-1]: row[-1] for row in cursor.fetchall()}
 
     @cached_property
     def names(self) -> list[tuple[str, str, int]]:

@@ -1,16 +1,16 @@
 """From looking to doing: the filter, or a list of episodes, as a recipe, and what that would cost."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
 from molmo_assets.browser.filters import Clause, Parameters, all_of
+from molmo_assets.browser.index import Place
 from molmo_assets.browser.scopes import Scope
 from molmo_assets.catalog.sql import AS_IF_CHOSEN
 from molmo_assets.core.errors import UsageError
@@ -19,6 +19,7 @@ from molmo_assets.io.files import replacing
 from molmo_assets.io.home import Home
 from molmo_assets.pipeline.inspecting.dry_run import dry_run
 from molmo_assets.pipeline.support import require_support
+from molmo_assets.recipe.episode_list import read_episode_list
 from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import Export, Recipe, identifier
 
@@ -26,6 +27,8 @@ _LIST_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _NAME = "chosen"
 _OUTCOMES = (*AS_IF_CHOSEN, "export_split")
 """Columns that follow from a recipe's run, and so cannot steer it."""
+_INHERITED = ("seed", "holdout", "commercial_only")
+"""Of the base's `select`. With another seed, it would train on the values that the base holds out."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -60,16 +63,18 @@ class Draft:
 
 def draft_of(home: Home, scope: Scope, parameters: Parameters, episodes: int | None, listed: Path | None) -> Draft:
     clauses = scope.index.clauses(parameters)
-    base, notes = _base(scope, clauses, dict(parameters).get("recipe"))
+    base, notes = _base(scope, clauses, listed)
     keys = base.recipe.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    choice = {key: value for key, value in keys.get("select", {}).items() if key in ("holdout", "commercial_only")}
+    choice = {key: value for key, value in keys.get("select", {}).items() if key in _INHERITED}
     if listed:
         if choice.pop("commercial_only", None):
             notes.append("A list is taken as it is: `commercial_only` does not apply to it.")
         choice = {"from": str(listed)} | choice
     else:
-        if any(re.search(rf"\b({'|'.join(_OUTCOMES)})\b", each.sql) for each in clauses if not each.is_words):
+        if _mentions(clauses, AS_IF_CHOSEN):
             notes.append("A recipe takes valid episodes and fetches them, so it cannot choose by verdict or download.")
+        if _mentions(clauses, ["export_split"]):
+            notes.append("A recipe cannot choose by export_split, so it takes both sides. For one side, save a list.")
         kept = [each for each in clauses if each.column not in _OUTCOMES]
         if shard := dict(parameters).get("shard"):
             own = base.shard(shard)
@@ -106,22 +111,42 @@ def save_list(path: Path, ids: Iterable[str], without: Collection[str]) -> int:
     return len(kept)
 
 
-def _base(scope: Scope, clauses: Sequence[Clause], name: str | None) -> tuple[Job, list[str]]:
-    """A recipe has one source: that of most matches. Of its recipes, the one with the most columns and shards."""
-    facet = scope.index.facets.get("source")
-    counts = facet.counts(scope.index.mask(clauses)) if facet else np.zeros(1)
-    matches = dict(zip(facet.values, counts, strict=True)) if facet else {}
-
-    def fit(job: Job) -> tuple[object, ...]:
-        return job.recipe.name == name, matches.get(job.store.origin, 0), len(job.recipe.columns), len(job.listed)
-
+def _base(scope: Scope, clauses: Sequence[Clause], listed: Path | None) -> tuple[Job, list[str]]:
+    """A recipe has one `source`: that which covers most of what is wanted. Then the most columns and shards win."""
     if not scope.jobs:
         raise UsageError("No recipe of this home has run, so there is no source to name. Run one first.")
+    index, ids = scope.index, read_episode_list(listed).ids if listed else None
+    matching = index.places(index.mask(clauses))
+    wanted = matching if ids is None else index.places(index.mask_of_ids(ids))
+
+    def fit(job: Job) -> tuple[int, ...]:
+        columns = job.recipe.columns
+        needed = 0 if listed else sum(_mentions(clauses, [name]) for name in columns)
+        return needed, _covered(job, wanted), _covered(job, matching), len(columns), len(job.listed)
+
     base = max(scope.jobs, key=fit)
     notes = [f"Its source, cameras and exports are those of the recipe {base.recipe.name}."]
-    if others := int(counts.sum() - matches.get(base.store.origin, 0)):
-        notes.append(f"{others:,} of the matching episodes are from other sources, and are not in it.")
+    covered, found = _covered(base, wanted), sum(wanted.values())
+    if (outside := (found if ids is None else len(ids)) - covered) > 0:
+        kind = "listed" if listed else "matching"
+        notes.append(f"{outside:,} of the {kind} episodes are outside its `source`, and are not in it.")
+    if listed and found > covered + max(outside, 0):
+        notes.append("Another source has episodes with the same ids. To take those, filter by source before you save.")
     return base, notes
+
+
+def _covered(job: Job, places: Mapping[Place, int]) -> int:
+    shards = {(job.store.origin, each.config, each.split, each.id) for each in job.listed}
+    return sum(
+        episodes
+        for (source, config, split, shard_id, part), episodes in places.items()
+        if (source, config, split, shard_id) in shards and part in (job.recipe.source.parts_of(config) or [part])
+    )
+
+
+def _mentions(clauses: Sequence[Clause], columns: Iterable[str]) -> bool:
+    names = re.compile(rf"\b({'|'.join(map(re.escape, columns))})\b", re.IGNORECASE)
+    return any(names.search(re.sub("'[^']*'", "", each.sql)) for each in clauses)
 
 
 def _briefly(export: dict[str, Any]) -> dict[str, Any]:

@@ -63,6 +63,8 @@ class Scopes:
             has_catalog = all(path.is_file() for path in tables.values())
             if recipe and recipe not in (names := [job.recipe.name for job in jobs]):
                 raise UsageError(f"{self.home.root} has no recipe '{recipe}' that has run. {suggest(recipe, names)}")
+            if shard and not recipe:
+                raise UsageError("A shard is one recipe's. Add recipe=NAME to the address, or remove the shard.")
             own = next((job for job in jobs if job.recipe.name == recipe), None)
             if has_catalog and len(jobs) == 1 and not shard:
                 own = None  # The home's catalog is this recipe's.

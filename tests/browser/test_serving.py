@@ -3,6 +3,8 @@
 import io
 import shutil
 import socket
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -86,6 +88,18 @@ def test_it_listens_on_loopback_and_a_home_keeps_its_port(tmp_path):
     with listen(home, None) as again:
         assert (again.family, again.getsockname()) == (socket.AF_INET, ("127.0.0.1", port))
     assert link_to(home, shard="a/b") == f"http://{host}:{port}/?shard=a%2Fb"
+
+
+def test_typographic_quotes_are_no_part_of_a_word(made_up):
+    assert made_up.ask("episodes", {"q": "“mug”"})["matching"] == 40
+
+
+def test_ending_while_the_catalog_is_read_prints_nothing(own):
+    program = (
+        "import sys; from molmo_assets.browser.app import Home, make_app; make_app(Home.locate(sys.argv[1]), None)"
+    )
+    ended = subprocess.run([sys.executable, "-c", program, own.home], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_a_card_shows_and_plays_its_own_episode(site, own):

@@ -31,7 +31,7 @@ function listOf(names, chosen) {
   return h("aside", null, [...byRecipe].map(([recipe, own]) => h("section", null, h("h2", null, recipe), own.map(link))));
 }
 
-function splitOf({ name, format, folder, complete, counts, warnings, source, select, transforms, skipped, groups }) {
+function splitOf({ name, format, folder, complete, counts, warnings, source, origin, select, transforms, skipped, groups }) {
   const figure = (value, label) => h("div", null, h("b", null, value), h("span", null, label));
   const facts = [
     ["format", format],
@@ -42,7 +42,7 @@ function splitOf({ name, format, folder, complete, counts, warnings, source, sel
     ["transforms", transforms.join(", ")],
   ];
   const leftOut = ({ episode_id, detail }) =>
-    h("li", null, h("a", { href: `/?${new URLSearchParams({ q: episode_id, episode: episode_id })}` }, episode_id), ` ${detail}`);
+    h("li", null, h("a", { href: `/?${new URLSearchParams({ ...origin, q: episode_id, episode: episode_id })}` }, episode_id), ` ${detail}`);
   return [
     h("h1", null, name.replaceAll("/", " / "), h(`span.badge.${complete ? "good" : "bad"}`, null, complete ? "complete" : "incomplete")),
     h(

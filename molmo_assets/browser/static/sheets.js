@@ -44,15 +44,18 @@ async function draftInto(holder, parameters) {
 
 function costOf(plan) {
   const figure = (value, label) => h("div", null, h("b", null, value), h("span", null, label));
-  const scouting =
-    `${counted(plan.packages_to_scout, "package")} must be scouted first, which reads ${plan.bytes_to_scout.map(bytes).join(" to ")}. ` +
-    `Those that match are then fetched too: at most ${bytes(plan.bytes_unscouted)}.`;
+  const unscouted = counted(plan.packages_to_scout, "package");
+  const scouting = plan.bytes_to_scout.some(Boolean) || plan.bytes_unscouted
+    ? `${unscouted} must be scouted first, which reads ${plan.bytes_to_scout.map(bytes).join(" to ")}. ` +
+      `Those that match are then fetched too: at most ${bytes(plan.bytes_unscouted)}.`
+    : `The run first scouts ${unscouted} on disk, and fetches nothing for that.`;
+  const isUnknown = !plan.is_exact && !plan.episodes_known;
   const leftOut = Object.entries(plan.left_out).map(([why, count]) => `${whole(count)} by ${why}`);
   return [
     h(
       "div.figures",
       null,
-      figure(whole(plan.episodes_known), plan.is_exact ? "episodes" : "episodes so far"),
+      isUnknown ? figure("?", "episodes, until it runs") : figure(whole(plan.episodes_known), plan.is_exact ? "episodes" : "episodes so far"),
       figure(bytes(plan.bytes_to_fetch), `${counted(plan.packages_to_fetch, "package")} to fetch`),
       figure(bytes(plan.peak_disk_bytes), "raw files at once"),
       figure(whole(plan.shards), "shards to work on"),

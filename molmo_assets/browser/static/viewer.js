@@ -63,7 +63,7 @@ function pageIn(path, parameters) {
 // `listing` is the page of the grid that lies under it.
 export async function showEpisode(listing, listingAt, onFetched) {
   const options = latest();
-  const name = [...scope(), ...only("episode", "row")];
+  const name = [...scope(), ...only("episode", "row", "is.source")];
   const [id, row] = ["episode", "row"].map((each) => address().get(each));
   const cards = listing?.cards ?? [];
   const exact = cards.findIndex((card) => card.episode_id === id && String(card.file_row_number) === row);
@@ -112,11 +112,11 @@ export async function showSample() {
   const name = only("export", "group", "index");
   const index = Number(address().get("index"));
   try {
-    const { count, noun, episode } = await ask("sample", name, options);
+    const { count, noun, episode, origin } = await ask("sample", name, options);
     const to = (wanted) => (wanted >= 0 && wanted < count ? () => go({ index: wanted }, { replace: true }) : null);
     const number = h("input", { type: "number", min: 0, max: count - 1, value: index, "aria-label": `Number of the ${noun}` });
     number.onchange = () => to(number.valueAsNumber)?.();
-    const source = h("a.button", { href: `/?${new URLSearchParams({ q: episode, episode })}` }, "Source episode");
+    const source = h("a.button", { href: `/?${new URLSearchParams({ ...origin, q: episode, episode })}` }, "Source episode");
     fill(open([`${noun} `, number, ` of 0 to ${whole(count - 1)}`], to(index - 1), to(index + 1), source), pageIn("/sample", name));
   } catch (error) {
     if (!isCancelled(error)) fill(open("", null, null), notice(error.message, "bad"));
