@@ -1,7 +1,7 @@
 """Trains a tiny policy, from a picture to the action taken from it.
 
 molmo-assets demo --no-ui
-python examples/train_policy.py molmo-home/exports/demo/webdataset/train/franka
+python examples/train_policy.py molmo-home/exports/demo/webdataset/train/franka-pick_and_place
 """
 
 import sys

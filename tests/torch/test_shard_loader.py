@@ -137,7 +137,7 @@ assert len(list(DataLoader(dataset, num_workers=2))) == 23
 def test_the_examples_loss_falls_on_the_demo(tmp_path):
     cli("demo", "--no-ui", "--home", tmp_path)
     example = Path(__file__).parents[2] / "examples/train_policy.py"
-    command = [sys.executable, example, tmp_path / "exports/demo/webdataset/train/franka"]
+    command = [sys.executable, example, tmp_path / "exports/demo/webdataset/train/franka-pick_and_place"]
     dropped_fields = list(map(float, re.findall(r"loss (\S+)", subprocess.check_output(command, text=True))))
     assert len(dropped_fields) == 12
     assert dropped_fields[-1] < dropped_fields[0] / 2, dropped_fields
