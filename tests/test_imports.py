@@ -85,10 +85,17 @@ def test_formats_transforms_and_validation_know_no_source():
     assert [path for path, name in imports() if path.parts[0] in neutral and ".sources." in name] == []
 
 
-def test_fetching_scouting_and_the_engine_know_no_source():
-    neutral = ("engine/", "pipeline/fetching/", "pipeline/selecting/")
-    particular = ("molmo_assets.sources.molmobot", "molmo_assets.sources.lerobot")
-    assert [path for path, name in imports() if str(path).startswith(neutral) and name.startswith(particular)] == []
+def test_a_source_is_named_only_by_its_own_commands_the_sample_and_upgrades():
+    particular = tuple(f"molmo_assets.sources.{name}." for name in ("molmobot", "radym", "lerobot"))
+    naming = {str(path) for path, name in imports() if name.startswith(particular)}
+    inside = ("sources/molmobot/", "sources/radym/", "sources/lerobot/", "demo/", "pipeline/upgrading/")
+    readers_of_radym_exports = ("loaders/radym/", "viewer/sample_reading.py")
+    assert {path for path in naming if not path.startswith(inside + readers_of_radym_exports)} == {
+        "__init__.py",
+        "catalog/upgrading.py",
+        "cli/folders.py",
+        "cli/hub.py",
+    }
 
 
 def test_starting_the_command_imports_no_heavy_library():

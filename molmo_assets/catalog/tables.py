@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from molmo_assets.catalog.upgrading import row_from_version_1
 from molmo_assets.core.robots import UNKNOWN_ROBOT
 from molmo_assets.io.parquet import described, read_table
-from molmo_assets.sources.molmobot.log import action_count
-from molmo_assets.sources.molmobot.object_names import category_of
 from molmo_assets.sources.packages import HELDOUT
 from molmo_assets.validation.verdicts import FileVerdicts
 
@@ -92,7 +91,7 @@ def catalog_files(folder: Path) -> dict[str, Path]:
 
 
 def episode_rows(verdicts: FileVerdicts, **place: Any) -> Iterator[dict[str, Any]]:
-    """`place` gives the columns that an h5 file does not know: its shard, package, source and path."""
+    """`place` gives the columns that a recording does not know: its shard, package, source and path."""
     for verdict in verdicts.episodes:
         key, scene = verdict.key, verdict.scene
         yield (
@@ -134,7 +133,7 @@ def read_episodes(path: Path) -> pa.Table:
     if int(table.schema.metadata[b"format_version"]) >= EPISODES_VERSION:
         return table
     schema = (SCOUTED if "ordinal" in table.column_names else EPISODES).with_metadata(table.schema.metadata)
-    return pa.Table.from_pylist(list(map(_from_version_1, table.to_pylist())), schema)
+    return pa.Table.from_pylist(list(map(row_from_version_1, table.to_pylist())), schema)
 
 
 def read_catalogued(path: Path) -> pa.Table:
@@ -158,13 +157,6 @@ def lacks_export_split(path: Path) -> bool:
     with suppress(OSError, pa.ArrowException):  # Whoever reads it reports damage.
         return "export_split" not in pq.read_schema(path).names
     return False
-
-
-def _from_version_1(row: dict[str, Any]) -> dict[str, Any]:
-    """It held a name's start as the category. What only the h5 file can tell stays null."""
-    categories = {name: category_of(row[name]) for name in ("object", "receptacle")}
-    has_actions = row["steps"] and row["h5"].endswith(".h5")
-    return row | categories | {"frames": action_count(row["steps"]) if has_actions else row["steps"]}
 
 
 def with_robot_named(episodes: pa.Table, name: str | None) -> pa.Table:

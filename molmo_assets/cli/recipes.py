@@ -171,7 +171,7 @@ def _show_status(standing: dict[str, Any]) -> None:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in standing["reasons"].items())
     episodes = f"{standing['valid']:,} valid, {standing['invalid']:,} invalid{reasons and f' ({reasons})'}"
     if standing["unreadable_files"]:
-        episodes += f", {counted(standing['unreadable_files'], 'unreadable h5 file')}"
+        episodes += f", {counted(standing['unreadable_files'], 'unreadable file')}"
     if standing["chosen"] is not None:
         episodes = f"{standing['chosen']:,} chosen; their packages hold {episodes}"
     stages = ", ".join(f"{stage} {done}/{standing['shards']}" for stage, done in standing["stages"].items())

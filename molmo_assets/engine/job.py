@@ -22,6 +22,7 @@ from molmo_assets.recipe.settings import Recipe, TrustedMasks
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.sources.download_log import DownloadLog
 from molmo_assets.sources.packages import HELDOUT, split_folder
+from molmo_assets.sources.trainers import NativeTrainer, native_trainer
 
 if TYPE_CHECKING:
     from molmo_assets.sources.base import Source
@@ -154,9 +155,13 @@ class Job:
         return sorted({shard.split for shard in shards}) + [HELDOUT] * any(map(self.holds_out_of, shards))
 
     @property
+    def trainer(self) -> NativeTrainer | None:
+        return native_trainer(self.recipe.source.format)
+
+    @property
     def prepares_trainer(self) -> bool:
-        """The MolmoBot trainer reads raw h5 files, so without them there is nothing to make ready for it."""
-        return self.recipe.keep_raw and self.recipe.source.format == "molmobot"
+        """It reads raw files, so without them there is nothing to make ready for it."""
+        return self.recipe.keep_raw and self.trainer is not None
 
     def download_log(self, shard: Shard, *, strict: bool = False) -> DownloadLog:
         return replace(self.store.download_log(shard.key, shard.content), is_strict=strict)

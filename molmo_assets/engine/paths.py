@@ -42,7 +42,7 @@ class Paths:
         return list((self.store.state / "columns" / shard.key).glob("*.parquet"))
 
     def full_scan_mark(self, shard: Shard) -> Path:
-        """Exists once a package of the shard is known to have h5 files behind its videos."""
+        """Exists once a package of the shard is known to have recordings behind its videos."""
         return self.scouted_file(shard).with_suffix(".disordered")
 
     def prefixes(self) -> Path:

@@ -17,7 +17,7 @@ from molmo_assets.pipeline.indexing.catalog import build_catalog
 from molmo_assets.pipeline.inspecting.status import abandoned_recipes
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import file_of, registered_recipes
-from molmo_assets.sources.molmobot.layout import INDEX_FILE, STATS_FILE
+from molmo_assets.sources.trainers import native_trainers
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,11 @@ class Forgetting:
         _remove(home.recipe_state(self.name))
 
     def _release(self, store: RawStore, in_use: set[str]) -> None:
+        names = [name for trainer in native_trainers() for name in (trainer.index_name, trainer.stats_name)]
         for key in raw_cache.shards_held_by(store, self.name):
             with self.home.lock(f"{store.id}/{key}"):
                 folders = {path.parents[1] for path in raw_cache.held_only_by(store, self.name, key)}
-                for listing in (folder / name for folder in folders for name in (INDEX_FILE, STATS_FILE)):
+                for listing in (folder / name for folder in folders for name in names):
                     listing.unlink(missing_ok=True)  # The catalog lists again what other recipes have there.
                 if key not in in_use:  # Packages that are fetched anew are then judged anew.
                     _remove(store.state / "verdicts" / key)

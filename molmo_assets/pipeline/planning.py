@@ -41,7 +41,7 @@ def selection_step(job: Job) -> Step:
 
 
 def invalid_share(verdicts: Receipt) -> float:
-    """An h5 file that cannot be opened counts as one invalid episode, since it held at least one."""
+    """A recording that cannot be opened counts as one invalid episode, since it held at least one."""
     counts = verdicts.counts
     return (counts["invalid"] + counts["unreadable_files"]) / max(1, counts["episodes"] + counts["unreadable_files"])
 
@@ -94,7 +94,7 @@ def plan_shard(job: Job, shard: Shard, *, check_files: bool = True, foreseen: li
     if blocked := is_blocked(job, done.get("validation_mask")):
         done = {stage: found for stage, found in done.items() if stage in upstream_of(job.recipe, "trajectory_index")}
     if "downloaded" not in done and job.recipe.keep_raw:
-        done.pop("trajectory_index", None)  # An h5 file that is fetched again comes without our mask.
+        done.pop("trajectory_index", None)  # A recording that is fetched again comes without our mask.
     elif (evicted := receipts["downloaded"]) and not job.recipe.keep_raw:
         readers = ("validation_mask", *(export.shards_asset for export in job.recipe.exports))
         if blocked or all(stage in done for stage in readers):

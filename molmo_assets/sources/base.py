@@ -72,6 +72,7 @@ class Source(ABC):
     Options: ClassVar[type[BaseModel]] = Settings
     """A pydantic model of the recipe's `source.options`."""
     sought: ClassVar[str] = "episodes"
+    usual_repo: ClassVar[str | None] = None
 
     def __init__(self, folder: Path, settings: SourceSettings, cameras: Cameras | None = None) -> None:
         self.folder, self.name = folder, settings.format
@@ -109,6 +110,11 @@ class Source(ABC):
     def repo(self) -> "Repo[Any]":
         """How it is fetched from the hub, if `offers` has `repo`."""
         raise UsageError(f"source.format: a {self.name} source is read from a `folder`, not from a repo.")
+
+    @classmethod
+    def archive(cls, row: Mapping[str, Any]) -> str | None:
+        """For a row of the catalog or of an export: the repo's file in which its package is a byte range, if any."""
+        return None
 
     def is_present(self, package: Package) -> bool:
         return True
@@ -174,9 +180,14 @@ class Source(ABC):
         return None
 
 
+def source_class(source_format: str | None = None) -> type[Source]:
+    """By default, that of a recipe which names none."""
+    kind: type[Source] = load_plugin("sources", source_format or SourceSettings.model_fields["format"].default)
+    return kind
+
+
 def load_source(folder: Path, settings: SourceSettings, cameras: Cameras | None = None) -> Source:
-    source: Source = load_plugin("sources", settings.format)(folder, settings, cameras)
-    return source
+    return source_class(settings.format)(folder, settings, cameras)
 
 
 def _by_group(vectors: Vectors) -> Rows:

@@ -10,7 +10,7 @@ from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.home import Home
-from molmo_assets.sources.molmobot.layout import shard_path
+from molmo_assets.sources.base import source_class
 from molmo_assets.sources.packages import HELDOUT
 from molmo_assets.viewer.finding import Found, Record, rows_starting_with
 
@@ -60,12 +60,12 @@ def trace(home: Home, found: Found) -> tuple[Lineage, list[str]]:
                     exports.append(_exported(job.recipe.name, export.name, folder, row["episode_id"]))
                 except MolmoAssetsError as error:
                     problems.append(str(error))
-    is_in_a_tar = not is_folder and (row["h5"] or "").endswith(".h5")
-    package = package if is_in_a_tar else None
+    shard = None if is_folder else source_class().archive(row | {"shard_id": (package or row)["shard_id"]})
+    package = package if shard else None
     lineage = Lineage(
         source=row["source"],
         commit=commit,
-        shard=shard_path(row["config"], row["split"], (package or row)["shard_id"]) if is_in_a_tar else None,
+        shard=shard,
         package=None if is_folder else row["package"],
         offset=package["offset"] if package else None,
         size=package["size"] if package else None,

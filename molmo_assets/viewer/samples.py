@@ -15,7 +15,7 @@ from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document
 from molmo_assets.io.home import Home
 from molmo_assets.io.parquet import read_table
-from molmo_assets.sources.molmobot.layout import shard_path
+from molmo_assets.sources.base import source_class
 from molmo_assets.viewer.episode_report import EpisodeReport, SampleFacts
 from molmo_assets.viewer.finding import EpisodeQuery, Record, find_episode
 from molmo_assets.viewer.lineage import Lineage, trace
@@ -104,14 +104,13 @@ def _traced(home: Home, data_set: DataSet, episode: Record, recipe: str | None) 
     """The export knows its commit and shard. The byte range is in the home's manifest, if that is of this commit."""
     source = data_set.document["source"]
     origin, commit = source.get("repo") or source["folder"], source.get("commit")
-    has_shards = commit and source.get("format", "molmobot") == "molmobot"
-    shard = shard_path(episode["config"], episode["split"], episode["shard_id"]) if has_shards else None
+    shard = source_class(source.get("format")).archive(episode) if commit else None
     own = Lineage(origin, commit, shard, None, None, None, None, None, [])
     row = dict.fromkeys(("task_type", "object", "receptacle", "reason", "detail")) | episode | {"valid": True}
     try:
         found = find_episode(home, episode["episode_id"], recipe)
     except MolmoAssetsError as error:
-        return row, own, [f"Its package and h5 file are not known. {error}"]
+        return row, own, [f"Its package and recording are not known. {error}"]
     lineage, notes = trace(home, found)
     if (lineage.source.lower(), lineage.commit) != (origin.lower(), commit):
         why = f"Its package and byte range are not known, since {home.root} follows another source or commit now."

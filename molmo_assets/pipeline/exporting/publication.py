@@ -154,7 +154,7 @@ class Publication:
         if unfit := len(skipped) - by_transforms:
             warnings.append(f"{unfit} valid episodes could not be converted; {EXPORT_FILE} names them.")
         if unreadable:
-            warnings.append(f"{len(unreadable)} h5 files of the source cannot be read; {EXPORT_FILE} names them.")
+            warnings.append(f"{len(unreadable)} files of the source cannot be read; {EXPORT_FILE} names them.")
         counts["unreadable_files"] = len(unreadable)
         if moved := sum(self.indexes.get(key, index) != index for key, (_, index) in self.places.items()):
             warnings.append(

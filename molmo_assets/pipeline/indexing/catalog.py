@@ -1,18 +1,17 @@
 """`catalog`: merges the shards' small results into the home's tables, indexes and aggregated stats."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from molmo_assets.core.errors import explaining_os_errors
-from molmo_assets.core.stats import Summaries
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, by_size_and_time
 from molmo_assets.io.checksums import damage_in
-from molmo_assets.io.documents import read_document, write_json
+from molmo_assets.io.documents import read_document
 from molmo_assets.pipeline.indexing.catalog_tables import column_owners, write_catalog_tables
 from molmo_assets.pipeline.planning import PlannedHome, catalog_shares, catalog_step
-from molmo_assets.sources.molmobot.layout import INDEX_FILE, STATS_FILE
-from molmo_assets.sources.molmobot.trainer.index import IndexWriter
+from molmo_assets.sources.trainers import NativeTrainer, native_trainers
 
 
 def build_catalog(job: Job) -> Receipt:
@@ -32,41 +31,30 @@ def _merge(job: Job, planned: PlannedHome) -> Outcome:
         for name, settings in each.fingerprints.columns.items()
         if settings != owners[name].fingerprints.columns[name]
     ]
-    for folder, shares in _shares_by_folder(job, planned).items():
-        written += [folder / INDEX_FILE, folder / STATS_FILE]
-        warnings += _merge_shares(folder, shares)
+    for folder, (trainer, shares) in _shares_by_folder(job, planned).items():
+        written += [folder / trainer.index_name, folder / trainer.stats_name]
+        warnings += trainer.merge(folder, (_read_share(*share) for _, share in sorted(shares.items())))
     counts["bytes"] = sum(table.stat().st_size for table in tables.values())
     return Outcome(dict(counts), by_size_and_time(*written), {"shares": catalog_shares(planned)}, warnings)
 
 
-def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, dict[int, tuple[Path, str]]]:
+def _shares_by_folder(job: Job, planned: PlannedHome) -> dict[Path, tuple[NativeTrainer, dict[int, tuple[Path, str]]]]:
     """For each trainer folder, by shard: the file that holds the shard's share, and its name in there."""
-    shares: dict[Path, dict[int, tuple[Path, str]]] = defaultdict(dict)
+    folders: dict[Path, tuple[NativeTrainer, dict[int, tuple[Path, str]]]] = {}
     has_evicted = not job.recipe.keep_raw and job.store.owner() == job.fingerprints.validation
-    if has_evicted or not job.owns_raw:
+    for own in native_trainers() if has_evicted or not job.owns_raw else ():
         # A folder that has lost all its shards must not keep listing them.
-        shares |= {index.parent: {} for index in job.trainer_folder.glob(f"*/part*/*/{INDEX_FILE}")}
+        folders |= {index.parent: (own, {}) for index in job.trainer_folder.glob(f"*/part*/*/{own.index_name}")}
     for each_job, shards in planned:
         for each in shards:
-            if receipt := each.done.get("trajectory_index"):
+            if (trainer := each_job.trainer) and (receipt := each.done.get("trajectory_index")):
                 for name in receipt.notes["folders"]:
-                    share = each.steps["trajectory_index"].file("shares.json"), name
-                    shares[each_job.trainer_folder / name].setdefault(each.shard.id, share)
-    return shares
+                    _, shares = folders.setdefault(each_job.trainer_folder / name, (trainer, {}))
+                    shares.setdefault(each.shard.id, (each.steps["trajectory_index"].file("shares.json"), name))
+    return folders
 
 
-def _merge_shares(folder: Path, shares: dict[int, tuple[Path, str]]) -> list[str]:
-    stats, seen = Summaries(), set[str]()  # Two recipes may see one house in two shards.
-    with IndexWriter(folder / INDEX_FILE) as index:
-        for _, (file, name) in sorted(shares.items()):
-            if (stored := read_document(file)) is None:
-                raise damage_in(file)
-            stats.merge(Summaries.from_stored(stored["folders"][name]["stats"]))
-            for house, files in stored["folders"][name]["index"].items():
-                for path, lengths in files.items():
-                    index.add(house, path, {} if path in seen else lengths)
-                    seen.add(path)
-        write_json(folder / STATS_FILE, stats.report())
-    return [
-        f"{folder / STATS_FILE} leaves out {name}: its width differs between episodes." for name in sorted(stats.ragged)
-    ]
+def _read_share(file: Path, name: str) -> Any:
+    if (stored := read_document(file)) is None:
+        raise damage_in(file)
+    return stored["folders"][name]

@@ -1,6 +1,6 @@
-"""`trajectory_index`: puts a shard's verdicts where the MolmoBot trainer reads them.
+"""`trajectory_index`: puts a shard's verdicts where the source's own trainer reads them.
 
-Masks, video names and stats go into the h5 files. The shard's share of each folder's index and
+Masks and stats go into the recordings. The shard's share of each folder's index and
 aggregated stats is kept for `catalog`, which merges the shares.
 """
 
@@ -26,9 +26,8 @@ from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.running import require_usable_verdicts, run_stage
 from molmo_assets.pipeline.validating import judged_episodes, rules_of
-from molmo_assets.sources.molmobot.layout import batch_file
-from molmo_assets.sources.molmobot.trainer.preparing import Preparation, prepare_for_trainer
 from molmo_assets.sources.packages import HELDOUT
+from molmo_assets.sources.trainers import Preparation
 
 
 def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) -> Receipt:
@@ -48,6 +47,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         return {"held_out": sum(row["used"] and row["export_split"] == HELDOUT for row in rows)} if rows else {}
 
     def work(step: Step) -> Outcome:
+        assert job.trainer
         if not job.is_folder:  # `downloaded` has not run again, if only `keep_raw` has changed.
             raw_cache.hold(job, {shard: chosen_packages(job, shard)})
         tasks = preparations(job, shard)
@@ -56,7 +56,7 @@ def index_shard(job: Job, shard: Shard, executor: Executor, progress: Progress) 
         stats: dict[str, Summaries] = defaultdict(Summaries)
         outputs: dict[Path, Stamp] = {}
         episodes = steps = 0
-        for task, prepared in zip(tasks, executor.map(prepare_for_trainer, tasks), strict=True):
+        for task, prepared in zip(tasks, executor.map(job.trainer.prepare, tasks), strict=True):
             file = task.file
             if isinstance(prepared, TaskFailure):
                 raise MolmoAssetsError(f"{file.path}: writing its mask crashed twice ({prepared.cause}). Run again.")
@@ -110,10 +110,10 @@ def _listed_in_vain(job: Job, shard: Shard) -> list[str]:
 
 
 def preparations(job: Job, shard: Shard) -> list[Preparation]:
-    """An h5 file with episodes of two splits is in both of their folders, each with its own mask."""
+    """A recording with episodes of two splits is in both of their folders, each with its own mask."""
     tasks = []
     for _, of_file in groupby(judged_episodes(job, shard), lambda row: row["h5"]):
-        file = batch_file(job.source.recording((rows := list(of_file))[0]))
+        file = job.source.recording((rows := list(of_file))[0])
         for split in job.export_splits(shard):
             mask = tuple(row["used"] and row["export_split"] == split for row in rows)
             if any(mask) or not job.recipe.select.is_used:

@@ -8,6 +8,7 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Step
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.pipeline.planning import plan
+from molmo_assets.sources.trainers import native_trainers
 
 _STAGE = "trajectory_index"
 
@@ -28,7 +29,8 @@ def prune_trainer_folder(job: Job) -> None:
     if (not records and swept.exists()) or not all(_STAGE in each.done for each in plan(job, check_files=False)):
         return
     present = job.home.trainer(job.recipe.name).glob("*/part*/*/*/*")
-    unwanted = {path for path in present if path.suffix in (".h5", ".mp4")}
+    suffixes = {suffix for trainer in native_trainers() for suffix in trainer.suffixes}
+    unwanted = {path for path in present if path.suffix in suffixes}
     unwanted.update(*(_listed(job, record) for record in records))
     for listing in set(listings) - set(departed):
         unwanted -= _listed(job, listing)

@@ -17,7 +17,6 @@ from molmo_assets.pipeline.indexing.index import preparations
 from molmo_assets.pipeline.planning import shard_steps
 from molmo_assets.pipeline.validating import judged_episodes
 from molmo_assets.sources.manifests import in_parts, packages_of, read_manifest
-from molmo_assets.sources.molmobot.trainer.index import mask_problem
 from molmo_assets.sources.packages import Package
 
 _LEAKS = """
@@ -45,8 +44,8 @@ def _is_in_folder(job: Job, package: Package) -> bool:
 
 
 def index_against_masks(job: Job, shard: Shard) -> list[str]:
-    """The trainer reads both, so each h5 file's mask must pass exactly the episodes that the index lists."""
-    if not job.prepares_trainer:
+    """The trainer reads both, so each recording's mask must pass exactly the episodes that the index lists."""
+    if not (job.prepares_trainer and job.trainer):
         return []
     shares = read_document(shard_steps(job, shard)["trajectory_index"].file("shares.json")) or {"folders": {}}
     indexed: dict[Path, set[str]] = defaultdict(set)
@@ -54,7 +53,7 @@ def index_against_masks(job: Job, shard: Shard) -> list[str]:
         for path, lengths in (entry for house in share["index"].values() for entry in house.items()):
             indexed[job.trainer_folder / folder / path] = set(lengths)
     files = (replace(task.file, path=task.target) for task in preparations(job, shard))
-    return sorted(problem for file in files if (problem := mask_problem(file, indexed[file.path])))
+    return sorted(problem for file in files if (problem := job.trainer.mask_problem(file, indexed[file.path])))
 
 
 def leaks_between_splits(job: Job) -> list[str]:

@@ -22,7 +22,7 @@ from molmo_assets.io.hub.client import TOKEN_VARIABLE, Hub, find_token
 from molmo_assets.io.hub.retries import RetryPolicy
 from molmo_assets.recipe.registry import current_recipes
 from molmo_assets.recipe.settings import Recipe
-from molmo_assets.sources.molmobot.layout import RELEASE
+from molmo_assets.sources.base import source_class
 from molmo_assets.video.choice import GPU_DECODERS, Availability, available_decoders
 
 State = Literal["ok", "warning", "broken"]
@@ -143,7 +143,7 @@ def _token_and_hub(repos: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
         remedy = f"For private repos and a higher rate limit, set {TOKEN_VARIABLE} or run `hf auth login`."
         absent = Diagnosis("token", "", "warning", "There is none. Public repos need none.", remedy)
         yield Diagnosis("token", "", "ok", f"Found in {origin}.") if token else absent
-    for repo, revision in repos or [(RELEASE, "main")]:
+    for repo, revision in repos or [(str(source_class().usual_repo), "main")]:
         try:
             commit = Hub(repo, token=token, retry_policy=_BRIEFLY).commit(revision)
         except MolmoAssetsError as error:

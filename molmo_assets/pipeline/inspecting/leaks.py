@@ -3,9 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Container
 from functools import lru_cache
-from pathlib import Path
-
-import orjson
 
 from molmo_assets.catalog.package_table import Row
 from molmo_assets.catalog.tables import read_episodes
@@ -18,7 +15,6 @@ from molmo_assets.pipeline.selecting.columns import values_in
 from molmo_assets.pipeline.selecting.holdout import is_held_out
 from molmo_assets.pipeline.validating import judged_episodes
 from molmo_assets.recipe.settings import Export
-from molmo_assets.sources.molmobot.layout import INDEX_FILE
 
 
 def held_out_in_export(job: Job, export: Export) -> list[str]:
@@ -29,22 +25,18 @@ def held_out_in_export(job: Job, export: Export) -> list[str]:
 
 
 def held_out_in_training(job: Job) -> list[str]:
-    """By the split that loaders are given, and by the MolmoBot trainer's index."""
-
-    @lru_cache(8)
-    def index_in(folder: Path) -> dict[str, dict[str, Container[str]]]:
-        return dict(orjson.loads((folder / INDEX_FILE).read_bytes())) if (folder / INDEX_FILE).exists() else {}
+    """By the split that loaders are given, and by the index of the source's own trainer."""
+    indexed_in = lru_cache(8)(job.trainer.indexed) if job.prepares_trainer and job.trainer else None
 
     def is_indexed(row: Row) -> bool:
         file = job.trainer_file(job.source.recording(row))
-        files = index_in(file.parents[1]).get(file.parent.name, {})
-        return f"traj_{row['traj']}" in files.get(f"{file.parent.name}/{file.name}", ())
+        return indexed_in is not None and (file, row["traj"]) in indexed_in(file.parents[1])
 
     def trained_on(shard: Shard) -> set[str]:
         return {
             row["episode_id"]
             for row in judged_episodes(job, shard)
-            if (row["used"] and row["export_split"] == "train") or (job.prepares_trainer and is_indexed(row))
+            if (row["used"] and row["export_split"] == "train") or is_indexed(row)
         }
 
     return _leaks(job, "the recipe's split train", trained_on)

@@ -12,7 +12,6 @@ from molmo_assets.pipeline.inspecting.status_cache import COUNTED, split_statuse
 from molmo_assets.pipeline.planning import States, catalog_share, is_in_catalog, plan, selection_step
 from molmo_assets.pipeline.rejections import why_nothing_is_kept
 from molmo_assets.recipe.settings import Export, Recipe
-from molmo_assets.sources.molmobot.trainer.command import trainer_commands
 
 _MOST_PACKAGES_LOOKED_AT = 5000
 """For more, looking at every raw file takes too long. `plan` and `run` always do."""
@@ -63,6 +62,7 @@ def recipe_status(home: Home, recipe: Recipe, *, looks_at_folder: bool = False) 
     if change:
         is_done = False
         remarks += [change] * (not exports)
+    prepared = [job.trainer_folder / name for name in folders if is_merged]
     return head | {
         "state": "failed" if failures else "up to date" if is_done else "incomplete",
         "commit": job.commit,
@@ -73,8 +73,8 @@ def recipe_status(home: Home, recipe: Recipe, *, looks_at_folder: bool = False) 
         "held_out": counts["held_out"] if recipe.select.holdout else None,
         "reasons": dict(reasons.most_common()),
         "failures": failures,
-        "trainer_folders": [str(job.trainer_folder / name) for name in folders if is_merged],
-        "trainer_commands": trainer_commands([job.trainer_folder / name for name in folders if is_merged]),
+        "trainer_folders": list(map(str, prepared)),
+        "trainer_commands": job.trainer.commands(prepared) if job.trainer else [],
         "exports": exports,
     }
 

@@ -18,7 +18,14 @@ from molmo_assets.recipe.settings import SourceSettings
 from molmo_assets.sources.base import Entry, Remains, Source, Terms
 from molmo_assets.sources.molmobot.checks import checked_log, describe_file, judge_episode
 from molmo_assets.sources.molmobot.h5 import open_batch
-from molmo_assets.sources.molmobot.layout import RELEASE, BatchFile, batch_file, find_batch_files, is_batch_file
+from molmo_assets.sources.molmobot.layout import (
+    RELEASE,
+    BatchFile,
+    batch_file,
+    find_batch_files,
+    is_batch_file,
+    shard_path,
+)
 from molmo_assets.sources.molmobot.salvage import salvage_episode
 from molmo_assets.sources.molmobot.scouting import scout_file
 from molmo_assets.sources.molmobot.self_test import require_working_h5
@@ -42,6 +49,7 @@ class MolmoBot(Source):
 
     offers = frozenset({"actions", "poses", "repo", "visibility", "depth latents"})
     sought = "traj*.h5 files"
+    usual_repo = RELEASE
 
     @classmethod
     def at(cls, folder: Path) -> "MolmoBot":
@@ -89,6 +97,11 @@ class MolmoBot(Source):
         from molmo_assets.sources.molmobot.repo import MolmoBotRepo  # Workers need no client for the hub.
 
         return MolmoBotRepo()
+
+    @classmethod
+    def archive(cls, row: Mapping[str, Any]) -> str | None:
+        is_ours = "h5" not in row or (row["h5"] or "").endswith(".h5")  # The catalog does not name a row's format.
+        return shard_path(row["config"], row["split"], row["shard_id"]) if is_ours else None
 
     def is_present(self, package: Package) -> bool:
         return (self.folder / package.path).exists()

@@ -3,18 +3,20 @@
 import json
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from typing_extensions import Self
 
 from molmo_assets.core.errors import BadEpisode
+from molmo_assets.core.stats import Summaries
+from molmo_assets.io.documents import write_json
 from molmo_assets.io.files import replacing
 from molmo_assets.sources.molmobot.h5 import open_batch
-from molmo_assets.sources.molmobot.layout import BatchFile
-
-Lengths = dict[str, int]
-"""Steps by trajectory name."""
+from molmo_assets.sources.molmobot.layout import INDEX_FILE, STATS_FILE, BatchFile
+from molmo_assets.sources.trainers import Lengths
 
 
 class IndexWriter:
@@ -51,6 +53,21 @@ class IndexWriter:
     def _entry_at(self, place: int) -> str:
         self._entries.seek(place)
         return self._entries.readline().decode().rstrip("\n")
+
+
+def merge_shares(folder: Path, shares: Iterable[Mapping[str, Any]]) -> list[str]:
+    stats, seen = Summaries(), set[str]()  # Two recipes may see one house in two shards.
+    with IndexWriter(folder / INDEX_FILE) as index:
+        for share in shares:
+            stats.merge(Summaries.from_stored(share["stats"]))
+            for house, files in share["index"].items():
+                for path, lengths in files.items():
+                    index.add(house, path, {} if path in seen else lengths)
+                    seen.add(path)
+        write_json(folder / STATS_FILE, stats.report())
+    return [
+        f"{folder / STATS_FILE} leaves out {name}: its width differs between episodes." for name in sorted(stats.ragged)
+    ]
 
 
 def mask_problem(file: BatchFile, indexed: set[str]) -> str | None:

@@ -1,41 +1,23 @@
 """Makes one h5 file ready for the MolmoBot trainer: its mask, its video names and its stats."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from molmo_assets.core.errors import BadEpisode, explaining_os_errors
 from molmo_assets.core.stats import Summaries
 from molmo_assets.io.files import link
 from molmo_assets.recipe.values import cameras_for
-from molmo_assets.sources.molmobot.layout import BatchFile
+from molmo_assets.sources.molmobot.layout import batch_file
 from molmo_assets.sources.molmobot.trainer.editing import editing
-from molmo_assets.sources.molmobot.trainer.index import Lengths
 from molmo_assets.sources.molmobot.trainer.stats import DEFAULT_KEYS, trajectory_stats
 from molmo_assets.sources.molmobot.vectors import episode_of
-from molmo_assets.validation.checks import Rules
-
-
-@dataclass(frozen=True)
-class Preparation:
-    file: BatchFile
-    mask: tuple[bool, ...]
-    rules: Rules
-    target: Path
-    """The file itself, or its copy in another folder, where its videos are then linked."""
-
-
-@dataclass(frozen=True)
-class Prepared:
-    lengths: Lengths
-    stats: Summaries
-    links: list[Path]
+from molmo_assets.sources.trainers import Preparation, Prepared
 
 
 def prepare_for_trainer(task: Preparation) -> Prepared:
     in_place = task.target == task.file.path
     lengths, stats, videos = {}, {}, []
-    with editing(task.file, None if in_place else task.target) as editor:
+    with editing(batch_file(task.file), None if in_place else task.target) as editor:
         editor.set_mask(task.mask, task.rules.decoded_cameras)
         for traj, is_valid in enumerate(task.mask):
             if not is_valid:
