@@ -11,14 +11,16 @@ from hypothesis import settings
 # Before any library reads them. Port 9 is closed, so a test that forgets its hub reaches nothing.
 os.environ.update(
     HF_ENDPOINT="http://127.0.0.1:9",
+    HF_HUB_CACHE=os.path.join(tempfile.gettempdir(), "no-such-cache"),  # noqa: PTH118
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_UPDATE_CHECK="1",
     HF_HUB_DISABLE_XET="1",
     HF_TOKEN_PATH=os.path.join(tempfile.gettempdir(), "no-such-token"),  # noqa: PTH118
     DAGSTER_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
     NO_PROXY="127.0.0.1,localhost",
 )
-for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "MOLMO_ASSETS_HOME", "DAGSTER_HOME"):
+for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HUGGING_FACE_HUB_TOKEN", "MOLMO_ASSETS_HOME", "DAGSTER_HOME"):
     os.environ.pop(name, None)
 
 from molmo_assets.compute.local import LocalExecutor  # noqa: E402

@@ -29,9 +29,16 @@ class Served:
     def is_large(self) -> bool:
         return self.name.endswith((".tar", ".parquet", ".mp4"))
 
+    @property
+    def etag(self) -> str:
+        """For a small file it is git's hash."""
+        if self.is_large:
+            return self.sha256
+        return hashlib.sha1(b"blob %d\0%b" % (self.size, self.path.read_bytes())).hexdigest()
+
     def entry(self) -> dict[str, Any]:
         large = {"lfs": {"oid": self.sha256, "size": self.size, "pointerSize": 134}} if self.is_large else {}
-        return {"type": "file", "path": self.name, "size": self.size, "oid": self.sha256[:40], **large}
+        return {"type": "file", "path": self.name, "size": self.size, "oid": self.etag[:40], **large}
 
 
 class LoopbackHub:
@@ -128,7 +135,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.count(resolves=1, shard_resolves=name.endswith(".tar"))
         about = {
             "X-Repo-Commit": commit,
-            "X-Linked-ETag": f'"{file.sha256}"',
+            "X-Linked-ETag": f'"{file.etag}"',
             "X-Linked-Size": str(file.size),
         }
         if not file.is_large:
@@ -152,7 +159,7 @@ class Handler(BaseHTTPRequestHandler):
             if start >= end:
                 return self.answer(416)
             headers = headers | {"Content-Range": f"bytes {start}-{end - 1}/{file.size}"}
-        self.send_range(file, start, end, status, headers | {"ETag": f'"{file.sha256}"'})
+        self.send_range(file, start, end, status, headers | {"ETag": f'"{file.etag}"'})
 
     def send_range(self, file: Served, start: int, end: int, status: int, headers: dict[str, str]) -> None:
         self.answer(status, headers, length=end - start)

@@ -30,6 +30,6 @@ def ensure_sample(home: Home, progress: Progress) -> Path:
 def connect(home: Home, repo: str | None) -> Iterator[Hub | None]:
     if repo == SAMPLE_REPO:
         with LoopbackHub(repo, ensure_sample(home, Progress())) as stand_in:
-            yield Hub(repo, stand_in.endpoint, token=None)
+            yield Hub(repo, stand_in.endpoint, token=None, why_offline=None)
     else:
         yield Hub(repo) if repo else None

@@ -40,6 +40,10 @@ class Job:
     """Names the stored copy of the list of commercial episodes."""
     unread_splits: tuple[str, ...] = field(default=(), kw_only=True)
     """Those that a folder has and `source.splits` leaves out."""
+    is_provisional: bool = field(default=False, kw_only=True)
+    """Whether the snapshot knows only the files that `hf download` had fetched, and not all of the repo's."""
+    offline_remark: str | None = field(default=None, kw_only=True, compare=False)
+    """Only on the job that has just looked at the source, and found the hub out of reach."""
     out: Path | None = None
     """For `convert`: where the one export goes, in place of the home."""
     trusted_masks: TrustedMasks = "shipped"
@@ -55,8 +59,9 @@ class Job:
         shards = tuple(Shard(**fields) for fields in snapshot["shards"])
         if store is None:
             return None
+        job = cls(home, recipe, store, snapshot["commit"], shards, snapshot["commercial"])
         unread = tuple(snapshot.get("unread_splits", ()))
-        return cls(home, recipe, store, snapshot["commit"], shards, snapshot["commercial"], unread_splits=unread)
+        return replace(job, unread_splits=unread, is_provisional=snapshot.get("is_provisional", False))
 
     @classmethod
     def load(cls, home: Home, recipe: Recipe, pins: Pins | None = None) -> "Job":
@@ -75,6 +80,7 @@ class Job:
             "shards": self.listed,
             "commercial": self.commercial,
             "unread_splits": self.unread_splits,
+            "is_provisional": self.is_provisional,
         }
         write_document(self.state / "snapshot.json", fields)
 
@@ -104,7 +110,10 @@ class Job:
     def source_remarks(self) -> list[str]:
         source, unread = self.recipe.source, self.unread_splits
         remedy = f"To read all, write `source.splits: [{', '.join((*source.splits, *unread))}]`."
-        return [f"{source.folder} also has {' and '.join(unread)}, which is left out. {remedy}"] if unread else []
+        remarks = [f"{source.folder} also has {' and '.join(unread)}, which is left out. {remedy}"] if unread else []
+        if self.is_provisional:
+            remarks.append(f"No list of the files of {source.repo} is on disk, so only those that were fetched count.")
+        return [*filter(None, [self.offline_remark]), *remarks]
 
     @cached_property
     def selection_wanted(self) -> str:

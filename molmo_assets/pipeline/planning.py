@@ -111,7 +111,7 @@ def publish_step(job: Job, export: Export, shards: Iterable[States]) -> Step:
     ready = [each[export.shards_asset] for each in shards]
     # Some formats state their own absolute path, so a home that has moved is published again.
     source = job.recipe.source
-    stated = source.changed(leave_out=("poll_seconds", "settle_seconds")), job.recipe.validation.changed()
+    stated = source.changed(leave_out=("local_dir", "poll_seconds", "settle_seconds")), job.recipe.validation.changed()
     chosen = job.recipe.select.changed(), *job.fingerprints.episode_list
     wanted = fingerprint(str(job.home.root), ready, *chosen, export.changed(), *stated)
     return Step(wanted, job.state / export.name, job.home.root)

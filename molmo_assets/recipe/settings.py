@@ -79,6 +79,7 @@ class Settings(BaseModel):
 class SourceSettings(Settings):
     repo: RepoId | None = None
     folder: Path | None = None
+    local_dir: Path | None = None
     format: Choice[Annotated[StrictStr, plugin_named("sources")]] = "molmobot"
     options: dict[str, JsonValue] = {}
     revision: Annotated[StrictStr, Field(min_length=1)] = "main"
@@ -101,12 +102,14 @@ class SourceSettings(Settings):
 
     def identity(self) -> dict[str, Any]:
         """The keys that say which data it is."""
-        return self.changed(leave_out=("poll_seconds", "settle_seconds", "robot", "licence", "credit"))
+        return self.changed(leave_out=("local_dir", "poll_seconds", "settle_seconds", "robot", "licence", "credit"))
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if (self.repo is None) == (self.folder is None):
             raise ValueError("give exactly one of 'repo' and 'folder'.")
+        if self.local_dir and self.folder:
+            raise ValueError("local_dir: it holds files of a `repo`. Give that in place of `folder`.")
         for config in self.parts if isinstance(self.parts, dict) and self.configs else ():
             if config not in (self.configs or ()):
                 raise ValueError(f"parts: '{config}' is not among `configs`. Add it there, or leave `configs` out.")

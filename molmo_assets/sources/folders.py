@@ -10,6 +10,7 @@ from pathlib import Path
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.io.file_names import escaped
+from molmo_assets.io.hub.local_copies import advice_on_packed
 from molmo_assets.sources.base import Entry, Source
 from molmo_assets.sources.packages import NotOffered, Package, Unsettled
 
@@ -43,7 +44,8 @@ def list_folder(source: Source, settle_s: float = 0, outputs: Iterable[Path] = (
             found.has_own_shards = entry.shard is not None
             found.packages[package.config, package.split].append(package)
     if not found.packages and not found.unsettled:
-        raise NotOffered("folder", f"{folder} holds no {source.sought}. Check the path, and the source's format.")
+        advice = advice_on_packed(folder) or "Check the path, and the source's format."
+        raise NotOffered("folder", f"{folder} holds no {source.sought}. {advice}")
     if not found.packages:
         raise Unsettled(f"Everything in {folder} has changed in the last {settle_s:g} s. Wait for it to settle.")
     return found

@@ -28,6 +28,9 @@ class Remote(Protocol):
     @property
     def bytes_read(self) -> int: ...
 
+    def doubt(self) -> None:
+        """Something looked damaged, so a copy that `hf download` made must now prove itself by its checksum."""
+
 
 _Remote = TypeVar("_Remote", bound=Remote)
 

@@ -7,9 +7,10 @@ for the token. `huggingface_hub` sets no time limit on file lists, so it only fi
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote, urljoin, urlsplit
@@ -20,11 +21,15 @@ from molmo_assets import __version__
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError
 from molmo_assets.core.keys import REPO_ID
-from molmo_assets.io.hub.retries import RequestBudget, RetryPolicy, SharedBudget, Transient, requested_wait_s
+from molmo_assets.io.hub.files import HubFile as HubFile
+from molmo_assets.io.hub.local_copies import LocalCopies
+from molmo_assets.io.hub.proxies import advice_on, proxy_for
+from molmo_assets.io.hub.retries import GaveUp, RequestBudget, RetryPolicy, SharedBudget, Transient, requested_wait_s
 
 TOKEN_VARIABLE = "HF_TOKEN"
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 5
+_CONNECT_S = 10
 
 _Bucket = Literal["api", "resolve"]
 # Requests in five minutes that the hub allows without a token, and to a free account.
@@ -32,12 +37,19 @@ _ALLOWED = {("api", False): 500, ("resolve", False): 3000, ("api", True): 1000, 
 _LOG_IN = f"Set {TOKEN_VARIABLE} or run `hf auth login`"
 
 
+class OutOfReach(FatalError):
+    """The hub cannot be asked, or may not be. What is on disk can still be used."""
+
+
+class _Silence(Transient):
+    """A request got no answer in time."""
+
+
 @dataclass(frozen=True)
-class HubFile:
-    path: str
-    size: int
-    content: str
-    """The hub's hash of the file: SHA-256 for a large one, else git's."""
+class Link:
+    url: str = field(repr=False)
+    is_signed: bool
+    """Then it needs no token, and gets none, even on the hub's own host."""
 
 
 def find_token(variable: str = TOKEN_VARIABLE) -> str | None:
@@ -47,6 +59,11 @@ def find_token(variable: str = TOKEN_VARIABLE) -> str | None:
     if token and not (token.isascii() and token.isprintable()):
         raise FatalError(f"The hub token has characters that no token has. {_LOG_IN} again.")
     return token
+
+
+def why_kept_offline() -> str | None:
+    is_set = os.environ.get("HF_HUB_OFFLINE", "").strip().upper() in ("1", "ON", "YES", "TRUE")
+    return "HF_HUB_OFFLINE is set, so the hub is not asked. Unset it to use the hub." if is_set else None
 
 
 def usual_endpoint() -> str:
@@ -69,24 +86,64 @@ class Hub:
     retry_policy: RetryPolicy = field(default_factory=RetryPolicy)
     budgets: Path | None = None
     """A folder in which processes count their requests together. Without it, each counts its own."""
+    why_offline: str | None = field(default_factory=why_kept_offline, kw_only=True)
+    """A sentence with the cause, and one with the remedy. While it is set, no request is made."""
+    local: LocalCopies = field(init=False, repr=False)
     _threads: threading.local = field(default_factory=threading.local, repr=False)
     _has_answered: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(REPO_ID, self.repo):
             raise UsageError(f"'{self.repo}' is not a repo id. Write owner/name, as in allenai/molmobot-data.")
+        self.local = LocalCopies(self.repo)
 
-    def commit(self, revision: str) -> str:
+    def look_in(self, local_dir: Path | None, checksums: Path) -> None:
+        """For files that `hf download` has put there."""
+        if (local := LocalCopies(self.repo, local_dir, checksums)) != self.local:
+            self.local = local
+
+    def commit(self, revision: str, last_known: str | None = None) -> str:
+        """If the hub is out of reach, it is the last known one, or that of `hf download`; see `offline_remark`."""
         url = f"{self.endpoint}/api/datasets/{self.repo}/revision/{quote(revision, safe='')}"
-        answer, _ = self._api(url, f"{self.repo} at {revision}")
+        on_disk = cache(lambda: last_known or self.local.commit(revision))
+
+        def ask() -> requests.Response:
+            try:
+                return self._ask("GET", url, "api", what)
+            except _Silence as fault:
+                raise OutOfReach(f"{fault}. Check the network and any proxy.") if on_disk() else fault from None
+
+        try:
+            answer = self._json(self.retry_policy.keep_trying(ask, what := f"{self.repo} at {revision}"))
+        except (OutOfReach, GaveUp) as error:
+            if not (commit := on_disk()):
+                raise type(error)(f"{error} {self._how_to_do_without(revision)}") from None
+            self.why_offline = str(error)
+            return commit
         if not isinstance(answer, dict) or not isinstance(answer.get("sha"), str):
             raise self._not_a_hub()
         return str(answer["sha"])
 
+    def offline_remark(self, commit: str) -> str | None:
+        """For the user, who must learn that `commit` may not be the newest."""
+        if self.why_offline is None:
+            return None
+        cause = self.why_offline.partition(". ")[0]
+        return f"{cause}. {self.repo} is taken as it was at {commit[:10]}, from what is on disk."
+
     def files(self, commit: str) -> Iterator[HubFile]:
-        url: str | None = f"{self.endpoint}/api/datasets/{self.repo}/tree/{commit}?recursive=true"
-        while url:
-            page, url = self._api(url, f"the file list of {self.repo}")
+        """Offline, and with no stored list of them, only those that are on disk."""
+        if self.why_offline:
+            if not (on_disk := self.local.tree(commit) or self.local.held(commit)):
+                raise OutOfReach(f"{self.why_offline} {self._how_to_do_without(commit)}")
+            yield from on_disk
+            return
+        first, what = f"{self.endpoint}/api/datasets/{self.repo}/tree/{commit}", f"the file list of {self.repo}"
+        query = "recursive=true"
+        while query:
+            response = self.retry_policy.keep_trying(partial(self._ask, "GET", f"{first}?{query}", "api", what), what)
+            # Only its query is taken, since a mirror may pass on a link that leads to the public hub.
+            page, query = self._json(response), urlsplit(response.links.get("next", {}).get("url", "")).query
             try:
                 files = [
                     HubFile(entry["path"], entry["size"], (entry.get("lfs") or entry)["oid"])
@@ -97,28 +154,52 @@ class Hub:
                 raise self._not_a_hub() from None
             yield from files
 
-    def link(self, commit: str, path: str) -> str:
-        """Where the file's bytes are, for about an hour. A link may be signed: never show it."""
+    def link(self, commit: str, path: str) -> Link:
+        """Where the file's bytes are, for about an hour."""
+        what = f"{self.repo}/{path}"
 
-        def resolve() -> str:
-            url = f"{self.endpoint}/datasets/{self.repo}/resolve/{commit}/{quote(path)}"
+        def follow(url: str) -> Link:
+            response = self._ask("HEAD", url, "resolve", what)
+            is_redirect = response.status_code in REDIRECTS
+            return Link(_location(response), True) if is_redirect else Link(response.url, not self.is_hub(response.url))
+
+        def resolve() -> Link:
             # No Range header: a link that was resolved with one serves only that range.
-            response = self._ask("HEAD", url, "resolve", f"{self.repo}/{path}")
-            return _location(response) if response.status_code in REDIRECTS else response.url
+            link = follow(f"{self.endpoint}/datasets/{self.repo}/resolve/{commit}/{quote(path)}")
+            if link.is_signed and self.is_hub(link.url):
+                # Only trying tells a signed link from a mirror's own store. Some signatures refuse any HEAD.
+                with self.request("HEAD", link.url, is_signed=True) as response, suppress(MolmoAssetsError):
+                    return link if response.status_code == 200 else follow(link.url)
+            return link
 
-        return self.retry_policy.keep_trying(resolve, f"{self.repo}/{path}")
+        try:
+            return self.retry_policy.keep_trying(resolve, what)
+        except OutOfReach as error:
+            raise OutOfReach(f"{what} is not on this machine. {error} {self.how_to_bring(commit, [path])}") from None
+
+    def how_to_bring(self, commit: str, paths: Sequence[str]) -> str:
+        return f"Where the hub is in reach, this fetches it: {self.local.command(commit, paths)}"
 
     def is_hub(self, url: str) -> bool:
         return urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]
 
     def request(
-        self, method: str, url: str, headers: Mapping[str, str] | None = None, bucket: _Bucket = "resolve"
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        bucket: _Bucket = "resolve",
+        *,
+        is_signed: bool = False,
     ) -> requests.Response:
         """One request, with its body still unread. The token goes to the hub's own host alone."""
+        if self.why_offline:
+            raise OutOfReach(self.why_offline)
         if not hasattr(self._threads, "session"):
             self._threads.session = requests.Session()
         session: requests.Session = self._threads.session
-        budget = _budget(self.endpoint, bucket, self.token is not None, self.budgets) if self.is_hub(url) else None
+        is_counted = self.is_hub(url) and not is_signed
+        budget = _budget(self.endpoint, bucket, self.token is not None, self.budgets) if is_counted else None
         sent = {"User-Agent": f"molmo-assets/{__version__}", **(headers or {})}
         try:
             prepared = session.prepare_request(requests.Request(method, url, headers=sent))
@@ -130,10 +211,13 @@ class Hub:
             if self.token:
                 prepared.headers["Authorization"] = f"Bearer {self.token}"
         settings = session.merge_environment_settings(url, {}, True, None, None)
+        proxy, stall_s = proxy_for(url, settings["proxies"]), self.retry_policy.stall_s
         try:
-            response = session.send(prepared, allow_redirects=False, timeout=self.retry_policy.stall_s, **settings)
+            response = session.send(
+                prepared, allow_redirects=False, timeout=(min(stall_s, _CONNECT_S), stall_s), **settings
+            )
         except requests.RequestException as error:
-            raise self._explain_silence(url, error) from None
+            raise self._explain_silence(url, proxy, error) from None
         self._has_answered = True
         if budget and (wait_s := requested_wait_s(response.headers)) and wait_s <= self.retry_policy.longest_wait_s:
             budget.pause(wait_s)
@@ -180,19 +264,25 @@ class Hub:
             if response.status_code not in REDIRECTS:
                 raise self.refusal(response, what)
             url = _location(response)
-            if not self.is_hub(url) and f"/{self.repo}/resolve/" not in urlsplit(url).path and bucket == "resolve":
+            route = r"/resolve(-cache)?/" if self.is_hub(url) else re.escape(f"/{self.repo}/resolve/")
+            if bucket == "resolve" and not re.search(route, urlsplit(url).path):
                 return response
         raise MolmoAssetsError(f"{what}: the hub redirects without end. Check HF_ENDPOINT and any proxy.")
 
-    def _api(self, url: str, what: str) -> tuple[Any, str | None]:
-        response = self.retry_policy.keep_trying(lambda: self._ask("GET", url, "api", what), what)
+    def _json(self, response: requests.Response) -> Any:
         try:
-            following = response.links.get("next", {}).get("url")
-            return response.json(), urljoin(url, following) if following else None
+            return response.json()
         except ValueError:
             raise self._not_a_hub() from None
 
-    def _explain_silence(self, url: str, error: requests.RequestException) -> Exception:
+    def _how_to_do_without(self, revision: str) -> str:
+        if self.local.local_dir and self.local.commit(revision) is None:
+            held = self.local.commit("main")
+            remedy = f"It holds {held}: give that as `revision`" if held else "Keep its .cache folder when you copy it"
+            return f"{self.local.local_dir} has no record of {self.repo} at {revision}. {remedy}."
+        return "To work without the hub, first fetch the repo, or a part of it, with `hf download`."
+
+    def _explain_silence(self, url: str, proxy: str | None, error: requests.RequestException) -> Exception:
         # The exception's own text is left out, because it quotes the signed link.
         host = urlsplit(url).netloc.rpartition("@")[2]
         if isinstance(error, requests.exceptions.InvalidSchema):
@@ -200,11 +290,13 @@ class Hub:
         if isinstance(error, requests.exceptions.SSLError) and not self._has_answered:
             return FatalError(f"{host}: its certificate is not trusted. Behind a proxy, set REQUESTS_CA_BUNDLE.")
         never_connected = isinstance(error, requests.ConnectTimeout) or "Max retries exceeded" in str(error)
+        cause = f"{host} cannot be reached{f' through the proxy {proxy}' if proxy else ''}"
         if never_connected and not self._has_answered:
-            return FatalError(f"{host} cannot be reached. Check the network, any proxy, and HF_ENDPOINT.")
+            advice = advice_on(proxy, error) if proxy else "Check the network, any proxy, and HF_ENDPOINT"
+            return OutOfReach(f"{cause}. {advice}.")
         if never_connected:
-            return Transient(f"{host} cannot be reached (check the network)", stops_run=True)
-        return Transient(f"{host} did not answer")
+            return Transient(f"{cause} (check the network)", stops_run=True)
+        return (_Silence if isinstance(error, requests.Timeout) else Transient)(f"{host} did not answer")
 
     def _not_a_hub(self) -> FatalError:
         return FatalError(f"{self.endpoint} does not answer as a hub does. Check HF_ENDPOINT and any proxy.")

@@ -1,4 +1,4 @@
-"""Reads byte ranges of a hub file, and resumes from the byte reached after any fault."""
+"""Reads byte ranges of a hub file, from a copy on disk or else the hub, and resumes after any fault."""
 
 import hashlib
 import threading
@@ -11,9 +11,9 @@ import requests
 import urllib3
 
 from molmo_assets.core.digests import sha256_of
-from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.io.files import replacing
-from molmo_assets.io.hub.client import REDIRECTS, Hub, HubFile
+from molmo_assets.io.hub.client import REDIRECTS, Hub, HubFile, Link
 from molmo_assets.io.hub.retries import RetryPolicy, Transient
 
 CHUNK_BYTES = 256 << 10
@@ -29,15 +29,20 @@ class RemoteFile:
         self.commit = commit
         self.file = file
         self.bytes_read = 0
-        self._link: str | None = None
+        """From the network."""
+        self._link: Link | None = None
+        self._copies: dict[bool, Path | None] = {}
+        self._is_doubted = False
         self._lock = threading.Lock()
 
     def read_all(self) -> bytes:
+        self.doubt()
         content = b"".join(self.chunks(0, self.file.size))
         self._require_listed(hashlib.sha256(content).hexdigest())
         return content
 
     def save(self, target: Path, on_chunk: Callable[[bytes], None] = lambda _: None) -> None:
+        self.doubt()
         digest = hashlib.sha256()
         with (
             replacing(target) as partial,
@@ -54,8 +59,18 @@ class RemoteFile:
         """Never for a small file, whose checksum the hub does not list."""
         return path.is_file() and sha256_of(path) == self.file.content
 
+    def local_copy(self) -> Path | None:
+        with self._lock:
+            if (is_doubted := self._is_doubted) not in self._copies:
+                self._copies[is_doubted] = self.hub.local.find(self.commit, self.file, is_doubted=is_doubted)
+            return self._copies[is_doubted]
+
+    def doubt(self) -> None:
+        """From now on, a copy on disk is read only if all of it has the listed checksum."""
+        self._is_doubted = True
+
     def _require_listed(self, sha256: str) -> None:
-        if len(self.file.content) == 64 and sha256 != self.file.content:
+        if self.file.is_large and sha256 != self.file.content:
             raise MolmoAssetsError(
                 f"{self.file.path} arrived with another checksum than the hub lists. Check any proxy, and run again."
             )
@@ -64,6 +79,9 @@ class RemoteFile:
         """The bytes from `start` up to, but not including, `end`."""
         if start < end > self.file.size:
             raise MolmoAssetsError(f"{self.file.path} is shorter than its manifest says. Pin an earlier revision.")
+        if copy := self.local_copy():
+            yield from _chunks_of(copy, start, end)
+            return
         position, failures = start, 0
         while position < end:
             began_at = position
@@ -80,14 +98,13 @@ class RemoteFile:
                 failures = 1 if position - began_at >= _REAL_PROGRESS_BYTES else failures + 1
                 self.hub.retry_policy.wait_or_give_up(failures, fault, self.file.path)
 
-    def forget(self, link: str) -> None:
+    def forget(self, link: Link) -> None:
         """Has a link that was refused resolved again, unless that has happened already."""
         with self._lock:
             if self._link == link:
                 self._link = None
 
-    def link(self) -> str:
-        """It may be signed: never show it."""
+    def link(self) -> Link:
         with self._lock:
             if self._link is None:
                 self._link = self.hub.link(self.commit, self.file.path)
@@ -96,7 +113,7 @@ class RemoteFile:
     def _open(self, start: int, end: int) -> requests.Response:
         link = self.link()
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        response = self.hub.request("GET", link, headers)
+        response = self.hub.request("GET", link.url, headers, is_signed=link.is_signed)
         status, given = response.status_code, response.headers.get("Content-Range")
         is_plain = response.headers.get("Content-Encoding", "identity") == "identity"
         expected = f"bytes {start}-{end - 1}/{self.file.size}"
@@ -108,8 +125,8 @@ class RemoteFile:
             raise Transient("the server, or a proxy on the way, ignores the Range header")
         if status == 206:
             raise Transient(f"the server sent '{given}' when asked for '{expected}' without encoding")
-        if status in REDIRECTS or (status in (400, 401, 403, 404, 410) and not self.hub.is_hub(link)):
-            self.forget(link)
+        if status in (*REDIRECTS, 400, 401, 403, 404, 410):
+            self.forget(link)  # If access is what is lacking, resolving says so.
             raise Transient(f"the download link is refused ({status}), though it was renewed")
         raise self.hub.refusal(response, self.file.path)
 
@@ -130,19 +147,30 @@ class SignedLink:
 
     @classmethod
     def of(cls, remote: RemoteFile) -> "SignedLink":
-        return cls(remote.link(), remote.file, remote.hub.repo, remote.hub.endpoint, remote.hub.retry_policy)
+        return cls(remote.link().url, remote.file, remote.hub.repo, remote.hub.endpoint, remote.hub.retry_policy)
 
 
 class LinkedFile(RemoteFile):
     def __init__(self, signed: SignedLink) -> None:
         # The hub has answered once, so a fault of the network is worth waiting out.
         super().__init__(
-            Hub(signed.repo, signed.endpoint, None, signed.retry_policy, _has_answered=True), "", signed.file
+            Hub(signed.repo, signed.endpoint, None, signed.retry_policy, why_offline=None, _has_answered=True),
+            "",
+            signed.file,
         )
-        self._link = signed.url
+        self._link = Link(signed.url, is_signed=True)
 
-    def forget(self, link: str) -> None:
+    def forget(self, link: Link) -> None:
         raise LinkRefused
+
+
+def _chunks_of(copy: Path, start: int, end: int) -> Generator[bytes, None, None]:
+    with explaining_os_errors(copy), copy.open("rb") as file:
+        file.seek(start)
+        for position in range(start, end, CHUNK_BYTES):
+            if len(chunk := file.read(size := min(CHUNK_BYTES, end - position))) < size:
+                raise MolmoAssetsError(f"{copy} was cut short while it was read. Run again.")
+            yield chunk
 
 
 def _next_chunk(response: requests.Response, most: int) -> bytes:

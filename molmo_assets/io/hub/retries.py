@@ -39,6 +39,10 @@ def _wait(seconds: float, why: str) -> None:
         raise Stopped
 
 
+class GaveUp(MolmoAssetsError):
+    """A fault that might have passed has not."""
+
+
 class Transient(Exception):
     """A fault that may pass. The text completes "gave up after 8 tries: ..."."""
 
@@ -61,7 +65,7 @@ class RetryPolicy:
         back_off_s = min(self.first_wait_s * 2 ** (failures - 1), _LONGEST_BACK_OFF_S)
         wait_s = back_off_s if fault.wait_s is None else fault.wait_s
         if failures >= self.tries + 2 * fault.stops_run or wait_s > self.longest_wait_s:
-            kind = FatalError if fault.stops_run else MolmoAssetsError
+            kind = FatalError if fault.stops_run else GaveUp
             tries = "1 try" if failures == 1 else f"{failures} tries"
             raise kind(f"{what}: gave up after {tries}: {fault}. Run again later; finished work is kept.")
         _wait(wait_s, str(fault))

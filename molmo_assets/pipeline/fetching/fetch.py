@@ -46,6 +46,7 @@ class Context:
         job = self.job
         if shard not in self._remotes:
             assert self.hub and job.commit
+            self.hub.look_in(job.recipe.source.local_dir, job.home.state / "checksums")
             place = shard.config, shard.split, shard.id, shard.size, shard.content, job.paths.manifest_file(shard)
             cache_bytes = min(_CACHE_BYTES, (job.recipe.disk_budget or 10 * _CACHE_BYTES) // 10)
             address = ShardAddress(self.hub, job.commit, *place, job.state / "cache", cache_bytes)
@@ -56,7 +57,7 @@ class Context:
         """Trying the pinned commit again cannot help, if the hub has since mended the fault."""
         job, error = self.job, failure_of(errors)
         with suppress(MolmoAssetsError):
-            if self.hub and self.hub.commit(job.recipe.source.revision) != job.commit:
+            if self.hub and self.hub.commit(job.recipe.source.revision, job.commit) != job.commit:
                 return MolmoAssetsError(
                     f"{error}\nThe hub has a newer commit, which may mend this. Materialize "
                     f"{job.recipe.name}/hub_snapshot first, or use `molmo-assets run`."
@@ -115,6 +116,7 @@ def fetch_once_more(context: Context, shard: Shard, packages: Sequence[Package])
     before = {each: download_log.crcs(each) for each in packages if not download_log.second_fetch_mark(each).exists()}
     if not before:
         return []
+    context.remote(shard).doubt()
     for package in before:
         download_log.second_fetch_mark(package).touch()
         download_log.receipt(package).unlink(missing_ok=True)

@@ -54,10 +54,12 @@ def take_snapshot(home: Home, recipe: Recipe, hub: Hub | None, settle_s: float =
         "packages": sum(shard.packages for shard in job.listed),
         "bytes": sum(shard.bytes for shard in job.listed),
     }
+    counts |= {"offline": 1} if job.offline_remark else {}
     notes = {"source": job.store.origin} | ({"commit": job.commit} if job.commit else {})
     notes |= {"note": " ".join(job.source_remarks)} if job.source_remarks else {}
     content = fingerprint([(shard.key, shard.content, shard.rows) for shard in job.listed], job.commercial)
-    return job, Receipt(content, counts, notes, [], round(time.perf_counter() - began, 3), reused=job == earlier)
+    warnings = job.source_remarks if job.offline_remark else []
+    return job, Receipt(content, counts, notes, warnings, round(time.perf_counter() - began, 3), reused=job == earlier)
 
 
 def look_at_source(
@@ -73,13 +75,21 @@ def look_at_source(
 def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None, keep: bool) -> Job:
     source = recipe.source
     try:
-        commit = hub.commit(source.revision)
+        hub.look_in(source.local_dir, home.state / "checksums")
+    except UsageError as error:
+        raise UsageError(f"{recipe.label}: source.{error}") from None
+    try:
+        commit = hub.commit(source.revision, earlier.commit if earlier else None)
     except UsageError as error:
         raise NotOffered("revision", str(error)) from None
     copies = {shard.manifest for shard in earlier.listed} | {earlier.commercial} if earlier else set()
-    if earlier and earlier.commit == commit and all(_is_stored(home, name) for name in copies if name):
+    is_provisional = bool(earlier and earlier.is_provisional)
+    is_usable = all(_is_stored(home, name) for name in copies if name)
+    may_list_more = is_provisional and (not hub.why_offline or hub.local.held(commit))
+    if earlier and earlier.commit == commit and is_usable and not may_list_more:
         shards, commercial = earlier.listed, earlier.commercial
     else:
+        is_provisional = bool(hub.why_offline) and hub.local.tree(commit) is None
         listing = load_source(Path(), source).repo.listing(hub, commit)
         commercial = _commercial_list(home, recipe, hub, commit, listing) if recipe.select.commercial_only else None
         manifests = {}
@@ -90,7 +100,8 @@ def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None, keep: bo
         shards = tuple(_shards(home, recipe, manifests, listing.shard_file))
     contents = {shard.key: shard.content for shard in shards}
     store = store_for_repo(home, hub.repo, source.revision, contents, keep=keep, format=source.format)
-    return Job(home, recipe, store, commit, shards, commercial)
+    remark = hub.offline_remark(commit)
+    return Job(home, recipe, store, commit, shards, commercial, is_provisional=is_provisional, offline_remark=remark)
 
 
 def _commercial_list(home: Home, recipe: Recipe, hub: Hub, commit: str, listing: RepoListing) -> str:

@@ -36,11 +36,15 @@ class RemoteShard:
         self._locks: dict[HubFile, threading.Lock] = defaultdict(threading.Lock)
         self._indexes: dict[HubFile, dict[int, bytes]] = {}
         self._checked: set[HubFile] = set()
+        self._is_doubted = False
         _trim(address.cache, address.cache_bytes)
 
     @property
     def bytes_read(self) -> int:
         return sum(remote.bytes_read for remote in list(self._remotes.values()))
+
+    def doubt(self) -> None:
+        self._is_doubted = True
 
     def write_rows(self, package: Package, folder: Path) -> None:
         episode = self.episodes[package.path]
@@ -91,7 +95,10 @@ class RemoteShard:
             return _tasks_in(self._cached(file), f"{self._address.hub.repo}/{file.path}")
 
     def _remote(self, file: HubFile) -> RemoteFile:
-        return self._remotes.setdefault(file, RemoteFile(self._address.hub, self._address.commit, file))
+        remote = self._remotes.setdefault(file, RemoteFile(self._address.hub, self._address.commit, file))
+        if self._is_doubted:
+            remote.doubt()
+        return remote
 
     def _cached(self, file: HubFile) -> Path:
         """The caller has the file's lock."""

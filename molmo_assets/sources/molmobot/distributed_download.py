@@ -13,6 +13,7 @@ from typing import Any
 from molmo_assets.compute.executor import Executor, TaskFailure
 from molmo_assets.core.errors import FatalError, MolmoAssetsError
 from molmo_assets.core.progress import Progress
+from molmo_assets.io.hub.client import Link
 from molmo_assets.io.hub.ranges import LinkedFile, LinkRefused, SignedLink
 from molmo_assets.io.hub.retries import Transient
 from molmo_assets.sources.molmobot.download import MAX_SPAN_BYTES, MIN_SPAN_BYTES, ShardDownload, download, merge_ranges
@@ -59,7 +60,9 @@ def _download_in_rounds(executor: Executor, fetch: ShardDownload, progress: Prog
     """Each round has one link. The next takes up what was left when that expired."""
     remote, due, failures = fetch.remote, list(fetch.packages), 0
     while due:
-        if remote.hub.is_hub(remote.link()):
+        if remote.local_copy():
+            return download([replace(fetch, packages=due)], progress)
+        if not remote.link().is_signed:
             progress.say(f"{remote.file.path} has no signed link, so this machine downloads it by itself.")
             return download([replace(fetch, packages=due)], progress)
         left = _round(executor, fetch, due, progress)
@@ -83,7 +86,7 @@ def _round(executor: Executor, fetch: ShardDownload, due: Sequence[Package], pro
         remote.bytes_read += report.bytes_read
         progress.advance(report.bytes_read)
         if report.is_refused:
-            remote.forget(link.url)
+            remote.forget(Link(link.url, is_signed=True))
             left += [package for package in span if package not in report.fetched]
         else:
             fetch.errors += [error for error in report.errors if error not in fetch.errors]

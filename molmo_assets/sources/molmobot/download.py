@@ -94,6 +94,7 @@ class _Fetcher:
         try:
             for package, error in self._read(span, None if is_retry else self._shard.prefixes.get(span[0])):
                 if error.is_damage and not is_retry:
+                    self._shard.remote.doubt()
                     self.fetch([package], is_retry=True)
                 else:
                     self._shard.errors.append(str(error))

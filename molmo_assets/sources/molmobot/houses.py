@@ -78,6 +78,7 @@ class HubHouse:
         except BadPackage as error:
             if not error.is_damage:
                 raise
+            self._remote.doubt()
             self._read_once(wanted)
 
     def _read_once(self, wanted: set[Path] | None) -> None:

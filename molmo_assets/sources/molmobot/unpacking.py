@@ -17,6 +17,7 @@ def unpack(remote: RemoteFile, package: Package, folder: Path) -> None:
             raise
         for file in [path for path in folder.rglob("*") if path.is_file()]:
             file.unlink()
+        remote.doubt()
         _unpack_once(remote, package, folder)
 
 
