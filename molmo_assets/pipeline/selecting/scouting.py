@@ -2,9 +2,9 @@
 
 import shutil
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
@@ -23,15 +23,16 @@ from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.documents import write_document
 from molmo_assets.io.hub.retries import stop_waiting_on
 from molmo_assets.pipeline.fetching.fetch import Context, download_slot, keep_prefix, recordings_of
-from molmo_assets.pipeline.fetching.listing import in_batches
 from molmo_assets.pipeline.selecting.columns import ShardColumns
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
 from molmo_assets.sources.packages import Package, PackageFault
-from molmo_assets.sources.repos import CONNECTIONS, Prefix
+from molmo_assets.sources.repos import Prefix
 from molmo_assets.sources.verdicts import lost_file, scout_files
 from molmo_assets.validation.verdicts import ScoutedFile
 
 PACKAGES_AT_ONCE = 32
+_CONNECTIONS = 16
+"""Each waits for a link and two answers for a few MB, so it takes more of them than a download's to fill the line."""
 _SCRATCH_BYTES = 4 << 30
 _MOST_DAMAGED_READS = 3
 _DOUBTS_FOLLOWED = 2
@@ -63,8 +64,7 @@ def scout_packages(context: Context, wanted: Wanted, episode_filter: EpisodeFilt
     scratch_bytes = min(_SCRATCH_BYTES, (job.recipe.disk_budget or 2 * _SCRATCH_BYTES) // 4)
     while due := [(shard, package) for shard, packages in wanted.items() for package in scout.due(shard, packages)]:
         context.progress.begin("scout", len(due), "packages")
-        for batch in in_batches(due, PACKAGES_AT_ONCE, scratch_bytes):
-            scout.visit([(shard, package) for shard, packages in batch.items() for package in packages])
+        scout.visit(due, scratch_bytes)
     return {shard: list(dict.fromkeys(errors.values())) for shard, errors in scout.errors.items() if errors}
 
 
@@ -93,35 +93,54 @@ class _Scout:
         due = self.episode_filter.unscouted(shard, self.known[shard], packages)
         return due or list(islice(doubted, max(0, _DOUBTS_FOLLOWED - followed)))
 
-    def visit(self, package_refs: Sequence[tuple[Shard, Package]]) -> None:
+    def visit(self, package_refs: Sequence[tuple[Shard, Package]], scratch_bytes: int) -> None:
+        """Packages arrive while the workers read earlier ones. The smallest go last, so that little is left to read."""
+        waiting = deque(sorted(package_refs, key=lambda package_ref: -package_ref[1].size))
+        begun: dict[Future[_Visit | None], tuple[Shard, Package]] = {}
+
+        def has_room_for(package: Package) -> bool:
+            size = package.inflated_size + sum(each.inflated_size for _, each in begun.values())
+            return not begun or (len(begun) < _CONNECTIONS + PACKAGES_AT_ONCE and size <= scratch_bytes)
+
         stop = threading.Event()
-        pool = ThreadPoolExecutor(CONNECTIONS, "scout", stop_waiting_on, (stop,))
+        pool = ThreadPoolExecutor(_CONNECTIONS, "scout", stop_waiting_on, (stop,))
         try:
             with download_slot(self.job):
-                visits = [visit for visit in pool.map(self._read_counted, package_refs) if visit]
-            results = self._scouted([file for visit in visits for file in visit.files])
-            found: dict[Shard, dict[str, PackageRows]] = defaultdict(dict)
-            sound: dict[Shard, dict[Package, list[EpisodeRef]]] = defaultdict(dict)
-            kept = []
-            for first in visits:
-                if confirmed := self._confirmed(first, [next(results) for _ in first.files]):
-                    visit, scouted = confirmed
-                    found[visit.shard][visit.package.name] = self._finding(visit, scouted)
-                    kept.append(visit)
-                    sound[visit.shard][visit.package] = [
-                        replace(verdict.key, path=each.verdicts.file.path)
-                        for each in scouted
-                        for verdict in each.verdicts.episodes
-                        if verdict.valid
-                    ]
-            for shard, each in found.items():
-                ShardColumns(self.job, shard).compute(sound[shard], self.context.executor)
-                self._record(shard, each, [visit for visit in kept if visit.shard == shard])
+                while waiting or begun:
+                    while waiting and has_room_for(waiting[0][1]):
+                        package_ref = waiting.popleft()
+                        begun[pool.submit(self._read, *package_ref)] = package_ref
+                    done = wait(begun, return_when=FIRST_COMPLETED).done
+                    arrived = [future for future in begun if future in done][:_CONNECTIONS]
+                    self._learn([visit for future in arrived if (visit := future.result())])
+                    for future in arrived:
+                        shutil.rmtree(self._folder(*begun.pop(future)), ignore_errors=True)
+                    self.context.progress.advance(len(arrived))
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
-            for shard, _ in package_refs:
+            for shard in {shard for shard, _ in package_refs}:
                 shutil.rmtree(self._scratch(shard), ignore_errors=True)
+
+    def _learn(self, visits: Sequence[_Visit]) -> None:
+        results = self._scouted([file for visit in visits for file in visit.files])
+        found: dict[Shard, dict[str, PackageRows]] = defaultdict(dict)
+        sound: dict[Shard, dict[Package, list[EpisodeRef]]] = defaultdict(dict)
+        kept = []
+        for first in visits:
+            if confirmed := self._confirmed(first, [next(results) for _ in first.files]):
+                visit, scouted = confirmed
+                found[visit.shard][visit.package.name] = self._finding(visit, scouted)
+                kept.append(visit)
+                sound[visit.shard][visit.package] = [
+                    replace(verdict.key, path=each.verdicts.file.path)
+                    for each in scouted
+                    for verdict in each.verdicts.episodes
+                    if verdict.valid
+                ]
+        for shard, each in found.items():
+            ShardColumns(self.job, shard).compute(sound[shard], self.context.executor)
+            self._record(shard, each, [visit for visit in kept if visit.shard == shard])
 
     def _scouted(self, files: Sequence[Recording]) -> Iterator[ScoutedFile | TaskFailure]:
         return scout_files(self.job.source, files, self.context.executor)
@@ -157,11 +176,6 @@ class _Scout:
 
     def _folder(self, shard: Shard, package: Package) -> Path:
         return self._scratch(shard) / self.job.download_log(shard).receipt(package).stem
-
-    def _read_counted(self, package_ref: tuple[Shard, Package]) -> _Visit | None:
-        visit = self._read(*package_ref)
-        self.context.progress.advance()
-        return visit
 
     def _read(self, shard: Shard, package: Package) -> _Visit | None:
         job, folder = self.job, self._folder(shard, package)
@@ -216,7 +230,7 @@ class _Scout:
         if not all(visit.prefix.is_in_order for visit in visits):
             write_document(self.job.paths.full_scan_mark(shard), {})
         self.known[shard].add(found)
-        needed = self.episode_filter.candidates(shard, self.known[shard]).by_package
+        needed = self.episode_filter.candidates(shard, self.known[shard], (each.package for each in visits)).by_package
         for package in (visit.package for visit in visits if visit.package.name in needed):
             prefix = self._folder(shard, package) / Prefix.HEAD
             if prefix.exists() and (self.room_for_prefixes is None or prefix.stat().st_size <= self.room_for_prefixes):

@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -76,11 +76,16 @@ def inflation_limit(package: Package) -> int:
     return max(MIN_INFLATION_LIMIT, MAX_INFLATION_FACTOR * max(package.size, package.inflated_size))
 
 
-def members(package: Package, compressed: Slice, read_ahead: int = _BUFFER_BYTES) -> Iterator[Member]:
+def members(
+    package: Package,
+    compressed: Slice,
+    read_ahead: int = _BUFFER_BYTES,
+    on_inflated: Callable[[int], None] = lambda _: None,
+) -> Iterator[Member]:
     """The package's files in tar order. Only reaching the end proves that the package was whole."""
     if package.size == 0:
         return
-    inflated = _Inflated(package, compressed)
+    inflated = _Inflated(package, compressed, on_inflated)
     seen: set[PurePosixPath] = set()
     with _decoding(package):
         if inflated.is_empty():
@@ -137,8 +142,8 @@ class _Header(tarfile.TarInfo):
 
 
 class _Inflated(io.RawIOBase):
-    def __init__(self, package: Package, compressed: Slice) -> None:
-        self._package = package
+    def __init__(self, package: Package, compressed: Slice, on_inflated: Callable[[int], None]) -> None:
+        self._package, self._on_inflated = package, on_inflated
         self._reader = zstandard.ZstdDecompressor().stream_reader(
             _Followed(compressed, _END_FRAME),  # type: ignore[arg-type]
             read_size=_BUFFER_BYTES,
@@ -153,6 +158,7 @@ class _Inflated(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         chunk, self._peeked = self._peeked or self._reader.read(size), b""
+        self._on_inflated(len(chunk))
         self._room -= len(chunk)
         if self._room < 0:
             limit_mib = inflation_limit(self._package) >> 20

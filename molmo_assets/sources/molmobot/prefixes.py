@@ -15,9 +15,11 @@ from molmo_assets.sources.repos import Prefix
 
 LEAST_H5_SHARE, MOST_H5_SHARE = 0.06, 0.23
 """Of a package's bytes, anywhere in the release."""
-_LEAST_REQUEST_BYTES = 64 << 10
-_GROWTH = 0.2
+MOST_REQUESTS = 3
 _READ_AHEAD_BYTES = 16 << 10
+_MARGIN_BYTES = (128 << 10) + _READ_AHEAD_BYTES
+"""The first video's header shows only once the zstd block that holds it has come."""
+_SLACK = 1.04
 _FEW_BATCHES = 4
 _BATCH = re.compile(r"_batch_(\d+)_of_(\d+)\.(h5|mp4)$")
 
@@ -43,9 +45,10 @@ def _read_prefix(remote: RemoteFile, package: Package, folder: Path, to_the_end:
         pieces = _Pieces(remote, package, to_the_end, kept, keep_bytes)
         with closing(pieces.chunks()) as chunks:
             stream = Slice(chunks, package.offset).select(package.offset, package.end)
-            for member in members(package, stream, _READ_AHEAD_BYTES):
+            for member in members(package, stream, _READ_AHEAD_BYTES, pieces.count_inflated):
                 if is_batch_file(member.path.name):
                     sizes[member.path], is_in_order = member.size, is_in_order and not has_met_video
+                    pieces.known_h5_bytes += member.size
                     (folder / Prefix.RECORDINGS / member.path).parent.mkdir(parents=True, exist_ok=True)
                     with (folder / Prefix.RECORDINGS / member.path).open("wb") as file:
                         file.writelines(member.chunks())
@@ -56,6 +59,21 @@ def _read_prefix(remote: RemoteFile, package: Package, folder: Path, to_the_end:
                         pieces.finish_request(chunks)
                         return _cut_short(package, sizes)
     return Prefix(list(map(str, sizes)), True, is_in_order)
+
+
+def bytes_to_scout(package: Package) -> tuple[int, int]:
+    """The least and the most, for a package in the usual order. h5 files shrink to well under half."""
+    most = max(MOST_H5_SHARE * package.size, _saving(package)) * _SLACK + 2 * _MARGIN_BYTES
+    return _first_request(package), min(package.size, int(most))
+
+
+def _saving(package: Package) -> int:
+    """Videos do not compress, so nearly all of this is the h5 files'."""
+    return max(0, package.inflated_size - package.size)
+
+
+def _first_request(package: Package) -> int:
+    return min(package.size, int(min(LEAST_H5_SHARE * package.size, _saving(package) / 4)) + _MARGIN_BYTES)
 
 
 def _batch_of(path: PurePosixPath) -> tuple[PurePosixPath, tuple[int, int] | None]:
@@ -73,29 +91,46 @@ def _cut_short(package: Package, sizes: dict[PurePosixPath, int]) -> Prefix:
 
 
 class _Pieces:
-    """Asks for a little more each time: a range that is asked for is sent, whether it is read or not."""
+    """A range that is asked for is sent, whether it is read or not. So the first is one that is surely needed.
+
+    It shows how well the h5 files compress, which with the manifest's sizes tells where they end: the second goes
+    there. Should that fall short, the last asks for all the rest, and is hung up on.
+    """
 
     def __init__(self, remote: RemoteFile, package: Package, is_greedy: bool, kept: IO[bytes], keep_bytes: int) -> None:
-        self.is_greedy = is_greedy
+        self.is_greedy, self.known_h5_bytes = is_greedy, 0
         self._remote, self._package, self._kept, self._keep_bytes = remote, package, kept, keep_bytes
-        self._position = self._asked = package.offset
+        self._received = self._inflated = 0
+        self._needed = 0
+        """As far as the requests were sized to be read."""
 
     @property
     def has_asked_for_all(self) -> bool:
-        return self._asked == self._package.end
+        return self._needed == self._package.size
+
+    def count_inflated(self, count: int) -> None:
+        self._inflated += count
 
     def finish_request(self, chunks: Iterator[bytes]) -> None:
-        while self._position < self._asked:
+        while self._received < self._needed:
             next(chunks)
 
     def chunks(self) -> Generator[bytes, None, None]:
         package = self._package
-        while self._position < package.end:
-            more = _GROWTH * (self._position - package.offset or package.size * LEAST_H5_SHARE)
-            self._asked = min(
-                package.end, self._position + (package.size if self.is_greedy else max(int(more), _LEAST_REQUEST_BYTES))
-            )
-            for chunk in self._remote.chunks(self._position, self._asked):
-                self._kept.write(chunk[: max(0, self._keep_bytes - self._kept.tell())])
-                self._position += len(chunk)
-                yield chunk
+        for request in range(1, MOST_REQUESTS + 1):
+            end = package.size
+            if request < MOST_REQUESTS and not self.is_greedy:
+                end = self._needed = min(end, self._likely_end()) if self._received else _first_request(package)
+            with closing(self._remote.chunks(package.offset + self._received, package.offset + end)) as chunks:
+                for chunk in chunks:
+                    self._kept.write(chunk[: max(0, self._keep_bytes - self._kept.tell())])
+                    self._received += len(chunk)
+                    yield chunk
+
+    def _likely_end(self) -> int:
+        received, package = self._received, self._package
+        of_known_files = received * self.known_h5_bytes / max(self._inflated, received)
+        of_all_files = received * _saving(package) / max(self._inflated - received, 1)
+        # `inflated_size` is only an estimate, so alone it cannot call for more than any package of the release takes.
+        likely = max(received, of_known_files, min(of_all_files, MOST_H5_SHARE * package.size))
+        return int(likely * _SLACK) + _MARGIN_BYTES

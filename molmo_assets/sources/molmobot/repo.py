@@ -14,7 +14,7 @@ from molmo_assets.sources.molmobot.distributed_download import download_on
 from molmo_assets.sources.molmobot.download import MAX_SPAN_BYTES, ShardDownload, download, merge_ranges
 from molmo_assets.sources.molmobot.layout import BatchFile, batch_file, is_batch_file, shard_path
 from molmo_assets.sources.molmobot.manifest import Release, shard_is_absent
-from molmo_assets.sources.molmobot.prefixes import LEAST_H5_SHARE, MOST_H5_SHARE, read_prefix
+from molmo_assets.sources.molmobot.prefixes import LEAST_H5_SHARE, bytes_to_scout, read_prefix
 from molmo_assets.sources.molmobot.unpacking import unpack
 from molmo_assets.sources.packages import Package, natural_order
 from molmo_assets.sources.repos import Cost, Prefix, Repo, RepoListing, ShardAddress
@@ -65,8 +65,8 @@ class MolmoBotRepo(Repo[RemoteFile]):
         return [self.recording(folder, package, member) for member in sorted(members, key=natural_order)]
 
     def cost(self, manifest: Path, to_fetch: Sequence[Package], to_scout: Sequence[Package]) -> Cost:
-        size, ranges = sum(package.size for package in to_scout), len(merge_ranges(to_fetch, MAX_SPAN_BYTES))
-        return Cost(bool(to_fetch) + bool(to_scout), ranges, size * LEAST_H5_SHARE, size * MOST_H5_SHARE)
+        least, most = map(sum, zip((0, 0), *map(bytes_to_scout, to_scout), strict=True))
+        return Cost(bool(to_fetch) + bool(to_scout), len(merge_ranges(to_fetch, MAX_SPAN_BYTES)), least, most)
 
     def recording(self, folder: Path, package: Package, member: str) -> BatchFile:
         return batch_file(super().recording(folder, package, member))
