@@ -54,6 +54,8 @@ def download(
 
     hub = Hub(repo)
     release = Release(hub, hub.commit(revision))
+    if remark := hub.offline_remark(release.commit):
+        note(f"warning: {remark}")
     chosen = wanted_packages(
         release, DownloadScope(config or None, None if split == "all" else [split], part, max_part_shards)
     )

@@ -143,6 +143,12 @@ class Repo(ABC, Generic[_Remote]):
     def open(self, shard: ShardAddress) -> _Remote:
         """It asks the hub nothing yet."""
 
+    def absent_files(
+        self, shard: ShardAddress, packages: Sequence[Package], cameras: Collection[str] | None
+    ) -> list[str]:
+        """The repo's files that fetching these would read, and that only the hub has, as far as that is known."""
+        return []
+
     @abstractmethod
     def read_prefix(
         self, remote: _Remote, package: Package, folder: Path, *, to_the_end: bool, keep_bytes: int

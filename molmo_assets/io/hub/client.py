@@ -30,6 +30,7 @@ TOKEN_VARIABLE = "HF_TOKEN"
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 5
 _CONNECT_S = 10
+_FILES_SHOWN = 5
 
 _Bucket = Literal["api", "resolve"]
 # Requests in five minutes that the hub allows without a token, and to a free account.
@@ -175,10 +176,17 @@ class Hub:
         try:
             return self.retry_policy.keep_trying(resolve, what)
         except OutOfReach as error:
-            raise OutOfReach(f"{what} is not on this machine. {error} {self.how_to_bring(commit, [path])}") from None
+            raise OutOfReach(self.explain_absence(commit, [path], str(error))) from None
 
-    def how_to_bring(self, commit: str, paths: Sequence[str]) -> str:
-        return f"Where the hub is in reach, this fetches it: {self.local.command(commit, paths)}"
+    def explain_absence(self, commit: str, paths: Sequence[str], why_offline: str | None = None) -> str:
+        """For files that are needed, and that neither the disk nor the hub can give."""
+        shown, more = paths[:_FILES_SHOWN], max(0, len(paths) - _FILES_SHOWN)
+        lacks = f"{len(paths):,} files of {self.repo} are" if len(paths) > 1 else f"{self.repo}/{paths[0]} is"
+        which = f"the first {len(shown)}" if more else "them" if len(paths) > 1 else "it"
+        return (
+            f"{lacks} not on this machine. {why_offline or self.why_offline} Or ask for less, or fetch {which} "
+            f"where the hub is in reach:\n{self.local.command(commit, shown)}"
+        )
 
     def is_hub(self, url: str) -> bool:
         return urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]

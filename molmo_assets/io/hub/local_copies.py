@@ -178,5 +178,5 @@ class LocalCopies:
 def advice_on_packed(folder: Path) -> str | None:
     """For a folder that is given as houses, and holds the hub's shards."""
     if any(folder.glob("*/*_shards/*.tar")) or any(folder.glob("snapshots/*/*/*_shards/*.tar")):
-        return f"It holds packed shards, as `hf download` leaves them. Name their repo, with `local_dir: {folder}`."
+        return "It holds packed shards, as from `hf download`. Name their repo, and give this folder as `local_dir`."
     return None

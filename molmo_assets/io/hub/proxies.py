@@ -29,7 +29,7 @@ def proxy_for(url: str, proxies: Mapping[str, str]) -> str | None:
     if parts.scheme not in ("http", "https", *_SOCKS):
         raise FatalError(f"The proxy {shown} is of no known kind. Write http:// or socks5h:// in {_VARIABLES}.")
     if parts.scheme in _SOCKS and not find_spec("socks"):
-        raise FatalError(f"The proxy {shown} needs SOCKS support. Install it: pip install 'molmo-assets[socks]'")
+        raise FatalError(f"The proxy {shown} needs SOCKS support. Run: pip install 'molmo-assets[socks]'")
     return shown
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import requests
 import urllib3
 
-from molmo_assets.core.digests import sha256_of
 from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.io.files import replacing
 from molmo_assets.io.hub.client import REDIRECTS, Hub, HubFile, Link
@@ -56,8 +55,7 @@ class RemoteFile:
             self._require_listed(digest.hexdigest())
 
     def is_saved_at(self, path: Path) -> bool:
-        """Never for a small file, whose checksum the hub does not list."""
-        return path.is_file() and sha256_of(path) == self.file.content
+        return path.is_file() and self.file.has_the_bytes_of(path)
 
     def local_copy(self) -> Path | None:
         with self._lock:

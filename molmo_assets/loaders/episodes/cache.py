@@ -50,6 +50,9 @@ class PackageCache:
             os.utime(entry)
             yield entry / "whole"
 
+    def whole_keys(self) -> set[str]:
+        return {whole.parent.name.partition("-")[0] for whole in self._folder.glob("*/whole")}
+
     def _reserve(self, own: Path, key: str, size: int) -> bool:
         """False while packages that are in use fill the room. One that is larger than the limit gets it all."""
         with self._lock("all"):

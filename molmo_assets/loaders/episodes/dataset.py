@@ -58,6 +58,7 @@ class EpisodeDataset(ResumableDataset):
         split: str = "train",
         where: str | None = None,
         revision: str = "main",
+        local_dir: _Path | None = None,
         cameras: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
         size: Sequence[int] | None = None,
         crop: Sequence[int] | None = None,

@@ -7,6 +7,7 @@ import numpy as np
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import UsageError
+from molmo_assets.io.hub.local_copies import advice_on_packed
 from molmo_assets.loaders.episodes.options import RootOptions, checked
 from molmo_assets.loaders.episodes.root import Listed, Root, Unlistable, listed_in
 from molmo_assets.recipe.settings import SourceSettings
@@ -27,7 +28,8 @@ class FolderRoot(Root):
             for entry in source.entries(frozenset())
         ]
         if not packages:
-            raise UsageError(f"{folder} holds no {source.sought}. Give a folder of houses, or a LeRobot data set.")
+            advice = advice_on_packed(folder) or "Give a folder of houses, or a LeRobot data set."
+            raise UsageError(f"{folder} holds no {source.sought}. {advice}")
         pairs = choose_splits(
             {(each.config, each.split) for each in packages}, options.config, [options.split], self.name
         )

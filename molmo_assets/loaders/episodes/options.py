@@ -32,6 +32,7 @@ class RootOptions(Settings):
     split: StrictStr = "train"
     where: StrictStr | None = None
     revision: StrictStr = "main"
+    local_dir: Annotated[_PathText, AfterValidator(os.path.expanduser)] | None = None
     cameras: Annotated[dict[StrictStr, Some[StrictStr]], BeforeValidator(_by_name)] | None = None
     """By their names in a sample: patterns for the cameras that each may be."""
     transforms: Many[Use] = ()

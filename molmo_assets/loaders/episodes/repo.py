@@ -1,6 +1,8 @@
 """A repo on the hub, read a package at a time through a cache."""
 
+import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
@@ -11,18 +13,16 @@ import numpy as np
 import pyarrow as pa
 
 from molmo_assets.core.digests import fingerprint
-from molmo_assets.core.errors import UsageError, explaining_os_errors
-from molmo_assets.io.hub.client import Hub, HubFile
-from molmo_assets.io.parquet import versioned, write_tables
+from molmo_assets.io.hub.client import Hub, HubFile, OutOfReach, usual_endpoint, why_kept_offline
 from molmo_assets.loaders.episodes.cache import PackageCache
-from molmo_assets.loaders.episodes.options import RootOptions, checked
+from molmo_assets.loaders.episodes.options import RootOptions
 from molmo_assets.loaders.episodes.root import Listed, Root, Unlistable, listed_in, spread_over
-from molmo_assets.recipe.settings import SourceSettings
-from molmo_assets.sources.base import Source, load_source
-from molmo_assets.sources.manifests import MANIFEST_SCHEMA, by_shard, choose_splits, packages_of
-from molmo_assets.sources.packages import NotOffered, Package, PackageFault
-from molmo_assets.sources.repos import RepoListing, ShardAddress
+from molmo_assets.loaders.episodes.snapshot import manifest_file, source_of, take_snapshot
+from molmo_assets.sources.manifests import MANIFEST_SCHEMA, read_manifest
+from molmo_assets.sources.packages import Package, PackageFault
+from molmo_assets.sources.repos import ShardAddress
 
+_log = logging.getLogger("molmo_assets")
 _RELEASED_BYTES_PER_STEP, _RELEASED_STEPS_PER_EPISODE = 30_000, 175
 _PACKAGES_MEASURED = 8
 _SHARED_FILE_BYTES = 512 << 20
@@ -34,18 +34,18 @@ class RepoRoot(Root):
     remedy = "Report it to the repo's owners"
 
     def __init__(self, repo: str, options: RootOptions, cache: PackageCache, *, needs_length: bool) -> None:
-        hub = Hub(repo)
-        self.name, self._endpoint, self._commit = repo, hub.endpoint, hub.commit(options.revision)
-        self._where, self._split, self._cache = options.where, options.split, cache
-        self.source, listing = _listing(hub, self._commit, options.format)
-        pairs = choose_splits(listing.splits, options.config, [options.split], repo)
-        if options.config is None and len(pairs) > 1:
-            configs = ", ".join(config for config, _ in pairs)
-            raise UsageError(f"{repo} has several configs, whose robots may differ. Give `config` from: {configs}.")
-        self._manifests: dict[str, Path] = {}
-        self._shards: dict[tuple[str, int], HubFile] = {}
-        rows = pa.concat_tables(self._read_manifest(listing, config) for config, _ in pairs)
+        self.name, self._where, self._split, self._cache = repo, options.where, options.split, cache
+        local_dir = Path(options.local_dir).absolute() if options.local_dir else None
+        self._access = repo, usual_endpoint(), why_kept_offline(), local_dir, cache.cache_dir
+        snapshot = take_snapshot(hub := _connect(*self._access), options, cache.cache_dir)
+        self.source, self._commit = source_of(repo, snapshot.format), snapshot.commit
+        self._manifests = {config: manifest_file(cache.cache_dir, name) for config, name in snapshot.manifests.items()}
+        self._shards = {(config, id): HubFile("", size, content) for config, id, size, content in snapshot.shards}
+        rows = pa.concat_tables(map(self._read_manifest, self._manifests))
         self._rows = rows.filter(pa.array(rows["size"].to_numpy() > 0))
+        if remark := hub.offline_remark(self._commit):
+            self._require_on_disk(hub)
+            _log.warning(remark)
         self.identity = fingerprint([path.name for path in self._manifests.values()], options.where)
         self.cached_units = cache.limit * len(self._rows) // max(1, int(self._rows["inflated_size"].to_numpy().sum()))
         is_measured = needs_length or self.source.name != "molmobot"
@@ -68,13 +68,18 @@ class RepoRoot(Root):
         with self._unpacked(self._package(unit)):
             yield
 
-    def _read_manifest(self, listing: RepoListing, config: str) -> pa.Table:
-        rows, name = listing.manifest(config, self._split), listing.manifest_name(config, self._split)
-        self._manifests[config] = path = self._cache.cache_dir / "manifests" / f"{name}.parquet"
-        with explaining_os_errors(path):
-            write_tables(path, [rows], versioned(rows.schema))
-        for shard_id, packages in by_shard(packages_of(rows, config, self._split)).items():
-            self._shards[config, shard_id] = listing.shard_file(packages)
+    def _require_on_disk(self, hub: Hub) -> None:
+        """Now, and not hours into training."""
+        cached, others = self._cache.whole_keys(), defaultdict[tuple[str, int], list[Package]](list)
+        for package in (Package(split=self._split, **row) for row in self._rows.to_pylist()):
+            if self._key(package) not in cached:
+                others[package.config, package.shard_id].append(package)
+        found = (self.source.repo.absent_files(self.address(*shard), own, None) for shard, own in others.items())
+        if absent := sorted(set().union(*found)):
+            raise OutOfReach(hub.explain_absence(self._commit, absent))
+
+    def _read_manifest(self, config: str) -> pa.Table:
+        rows = read_manifest(self._manifests[config])
         return rows.select(MANIFEST_SCHEMA.names).append_column("config", pa.array([config] * len(rows), pa.string()))
 
     def _measured_bytes_per_step(self) -> float:
@@ -90,26 +95,15 @@ class RepoRoot(Root):
         def unpack(folder: Path) -> None:
             self.source.repo.unpack(_opened(os.getpid(), self, package.config, package.shard_id), package, folder)
 
-        key = fingerprint(self._shards[package.config, package.shard_id].content, package.name, package.offset)
-        return self._cache.holding(key, max(package.size, package.inflated_size), unpack)
+        return self._cache.holding(self._key(package), max(package.size, package.inflated_size), unpack)
+
+    def _key(self, package: Package) -> str:
+        return fingerprint(self._shards[package.config, package.shard_id].content, package.name, package.offset)
 
     def address(self, config: str, shard_id: int) -> ShardAddress:
-        hub, file = _hub(os.getpid(), self.name, self._endpoint), self._shards[config, shard_id]
+        hub, file = _hub(os.getpid(), *self._access), self._shards[config, shard_id]
         place = config, self._split, shard_id, file.size, file.content, self._manifests[config]
         return ShardAddress(hub, self._commit, *place, self._cache.cache_dir / "shared", _SHARED_FILE_BYTES)
-
-
-def _listing(hub: Hub, commit: str, format: str | None) -> tuple[Source, RepoListing]:
-    refusals = []
-    for name in [format] if format else ["molmobot", "lerobot"]:
-        source = load_source(Path(), checked(SourceSettings, {"repo": hub.repo, "format": name}))
-        try:
-            return source, source.repo.listing(hub, commit)
-        except NotOffered:
-            raise
-        except UsageError as error:
-            refusals.append(str(error))
-    raise UsageError("\n".join(refusals))
 
 
 @lru_cache(maxsize=64)
@@ -119,5 +113,11 @@ def _opened(process: int, root: RepoRoot, config: str, shard_id: int) -> Any:
 
 
 @cache
-def _hub(process: int, repo: str, endpoint: str) -> Hub:
-    return Hub(repo, endpoint)
+def _hub(process: int, *access: Any) -> Hub:
+    return _connect(*access)
+
+
+def _connect(repo: str, endpoint: str, why_offline: str | None, local_dir: Path | None, cache_dir: Path) -> Hub:
+    hub = Hub(repo, endpoint, why_offline=why_offline)
+    hub.look_in(local_dir, cache_dir / "checksums")
+    return hub

@@ -16,6 +16,7 @@ from molmo_assets.compute.executor import TaskFailure
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.compute.ray import decoder_on_cluster
 from molmo_assets.core.errors import FatalError, MolmoAssetsError
+from molmo_assets.engine.job import Job
 from molmo_assets.io.files import is_writable_folder, nearest_existing
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import TOKEN_VARIABLE, Hub, find_token
@@ -46,8 +47,7 @@ def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Diagnosis
     """`served_here` are the repos that need no hub."""
     registered = current_recipes(home)
     local = [recipe for recipe in registered.recipes if recipe.compute.executor == "local"]
-    sources = [recipe.source for recipe in registered.recipes]
-    repos = sorted({(each.repo, each.revision) for each in sources if each.repo and each.repo not in served_here})
+    of_repos = [recipe for recipe in registered.recipes if recipe.source.repo not in (None, *served_here)]
     for problem in registered.problems:
         yield Diagnosis("recipe", "", "broken", problem, "Correct the file, or remove it.")
     needed = {"pyav", *(recipe.compute.decoder for recipe in local)}
@@ -56,7 +56,7 @@ def examine(home: Home, served_here: Collection[str] = ()) -> Iterator[Diagnosis
         yield _gpu(is_needed=not needed.isdisjoint(GPU_DECODERS))
         yield _local_executor(executor)
     yield from _clusters(home, [recipe for recipe in registered.recipes if recipe not in local])
-    yield from _token_and_hub(repos)
+    yield from _token_and_hub(home, of_repos)
     yield _disk(home.root)
 
 
@@ -132,8 +132,8 @@ def _clusters(home: Home, recipes: Sequence[Recipe]) -> Iterator[Diagnosis]:
             yield Diagnosis("executor", recipe.name, "ok", detail)
 
 
-def _token_and_hub(repos: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
-    token, lacking = None, _lacking(bool(repos))
+def _token_and_hub(home: Home, recipes: Sequence[Recipe]) -> Iterator[Diagnosis]:
+    token, lacking = None, _lacking(bool(recipes))
     try:
         token = find_token()
     except MolmoAssetsError as error:
@@ -143,13 +143,33 @@ def _token_and_hub(repos: Sequence[tuple[str, str]]) -> Iterator[Diagnosis]:
         remedy = f"For private repos and a higher rate limit, set {TOKEN_VARIABLE} or run `hf auth login`."
         absent = Diagnosis("token", "", "warning", "There is none. Public repos need none.", remedy)
         yield Diagnosis("token", "", "ok", f"Found in {origin}.") if token else absent
-    for repo, revision in repos or [(str(source_class().usual_repo), "main")]:
-        try:
-            commit = Hub(repo, token=token, retry_policy=_BRIEFLY).commit(revision)
-        except MolmoAssetsError as error:
-            yield _from_error("hub", repo, lacking, error)
-        else:
-            yield Diagnosis("hub", repo, "ok", f"{revision} is at {commit[:10]}.")
+    wanted = {
+        (repo, each.source.revision, each.source.local_dir, job.commit if (job := Job.find(home, each)) else None)
+        for each in recipes
+        if (repo := each.source.repo)
+    }
+    asked = sorted(wanted, key=str) or [(str(source_class().usual_repo), "main", None, None)]
+    yield from dict.fromkeys(_hub(home, token, lacking, *each) for each in asked)
+
+
+def _hub(
+    home: Home,
+    token: str | None,
+    lacking: State,
+    repo: str,
+    revision: str,
+    local_dir: Path | None,
+    last_known: str | None,
+) -> Diagnosis:
+    try:
+        hub = Hub(repo, token=token, retry_policy=_BRIEFLY)
+        hub.look_in(local_dir, home.state / "checksums")
+        commit = hub.commit(revision, last_known)
+    except MolmoAssetsError as error:
+        return _from_error("hub", repo, lacking, error)
+    if remark := hub.offline_remark(commit):
+        return Diagnosis("hub", repo, "warning", remark, str(hub.why_offline).partition(". ")[2])
+    return Diagnosis("hub", repo, "ok", f"{revision} is at {commit[:10]}.")
 
 
 def _disk(root: Path) -> Diagnosis:

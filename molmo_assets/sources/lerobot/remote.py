@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -45,6 +45,15 @@ class RemoteShard:
 
     def doubt(self) -> None:
         self._is_doubted = True
+
+    def absent_files(self, packages: Sequence[Package], cameras: Collection[str] | None) -> list[str]:
+        episodes, rows, videos = (self.episodes[package.path] for package in packages), {self._data_set.tasks}, set()
+        for episode in episodes:
+            paths = [each.path for name, each in episode.placement.videos.items() if cameras is None or name in cameras]
+            rows.update(filter(None, [episode.files.get(episode.placement.rows)]))
+            videos.update(filter(None, map(episode.files.get, paths)))
+        needed = videos | {file for file in rows if not self._cache_file(file).exists()}
+        return [file.path for file in needed if not self._remote(file).local_copy()]
 
     def write_rows(self, package: Package, folder: Path) -> None:
         episode = self.episodes[package.path]
@@ -100,9 +109,12 @@ class RemoteShard:
             remote.doubt()
         return remote
 
+    def _cache_file(self, file: HubFile) -> Path:
+        return self._address.cache / f"{fingerprint(file.content)}{PurePosixPath(file.path).suffix}"
+
     def _cached(self, file: HubFile) -> Path:
         """The caller has the file's lock."""
-        copy = self._address.cache / f"{fingerprint(file.content)}{PurePosixPath(file.path).suffix}"
+        copy = self._cache_file(file)
         if not (file in self._checked and copy.exists()):
             if self._remote(file).is_saved_at(copy):
                 os.utime(copy)

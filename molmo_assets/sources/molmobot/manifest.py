@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
-from molmo_assets.io.hub.client import Hub, HubFile
+from molmo_assets.io.hub.client import Hub, HubFile, OutOfReach
 from molmo_assets.io.hub.ranges import RemoteFile
 from molmo_assets.sources.manifests import MANIFEST_SCHEMA as MANIFEST_SCHEMA
 from molmo_assets.sources.manifests import by_shard as by_shard
@@ -49,7 +49,7 @@ class Release:
     def shard(self, config: str, split: str, shard_id: int) -> RemoteFile:
         path = shard_path(config, split, shard_id)
         if path not in self.files:
-            raise shard_is_absent(path)
+            raise shard_is_absent(self.hub, self.commit, path)
         return RemoteFile(self.hub, self.commit, self.files[path])
 
     def _read(self, file: HubFile) -> pa.Table:
@@ -72,5 +72,7 @@ class Release:
         return rows
 
 
-def shard_is_absent(path: str) -> MolmoAssetsError:
+def shard_is_absent(hub: Hub, commit: str, path: str) -> MolmoAssetsError:
+    if hub.why_offline:  # Then the list of files may have been only of those on disk.
+        return OutOfReach(hub.explain_absence(commit, [path]))
     return MolmoAssetsError(f"{path} is in a manifest, but not in the repo. Try again when its upload is done.")

@@ -31,6 +31,7 @@ def read_prefix(remote: RemoteFile, package: Package, folder: Path, *, to_the_en
     except BadPackage as error:
         if not error.is_damage:
             raise
+        remote.doubt()
         return _read_prefix(remote, package, folder, to_the_end, keep_bytes)
 
 

@@ -1,6 +1,6 @@
 """MolmoBot-data on the hub: tar shards of compressed houses, each with its h5 files in front."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -43,8 +43,13 @@ class MolmoBotRepo(Repo[RemoteFile]):
     def open(self, shard: ShardAddress) -> RemoteFile:
         path = shard_path(shard.config, shard.split, shard.id)
         if not shard.content:
-            raise shard_is_absent(path)
+            raise shard_is_absent(shard.hub, shard.commit, path)
         return RemoteFile(shard.hub, shard.commit, HubFile(path, shard.size, shard.content))
+
+    def absent_files(
+        self, shard: ShardAddress, packages: Sequence[Package], cameras: Collection[str] | None
+    ) -> list[str]:
+        return [] if shard.content and self.open(shard).local_copy() else [_shard_of(packages[0])]
 
     def read_prefix(
         self, remote: RemoteFile, package: Package, folder: Path, *, to_the_end: bool, keep_bytes: int

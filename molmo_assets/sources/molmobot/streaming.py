@@ -102,6 +102,8 @@ class _Choice:
 def _houses_on_hub(repo: str, revision: str, choice: _Choice) -> Iterator[House]:
     hub = Hub(repo)
     release = Release(hub, hub.commit(revision))
+    if remark := hub.offline_remark(release.commit):
+        _log.warning(remark)
     manifests = {pair: release.manifest(*pair) for pair in release.choose(choice.configs, [choice.split])}
     require_parts(choice.parts, {part for rows in manifests.values() for part in rows["part"].unique().to_pylist()})
     packages = [each for pair, rows in manifests.items() for each in packages_of(in_parts(rows, choice.parts), *pair)]
