@@ -12,6 +12,7 @@ from molmo_assets.core.errors import Reason
 from molmo_assets.demo.packing import house_package, write_split
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.settings import Compute, Export, Select, SourceSettings, Validation
+from tests.support import recorded
 from tests.support.commands import cli
 from tests.support.manual import ROOT, blocks
 from tests.support.radym import GOOD
@@ -19,11 +20,30 @@ from tests.support.templates import FRONT_KEY, WRIST_KEY, write_template
 from tests.support.town import write_commercial
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md"])
-def test_the_recipe_runs(hub, tmp_path, page):
+def test_the_readmes_recipe_runs_and_its_lines_load_it(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pick.yaml").write_text(blocks("README.md", "yaml")[0])
+    assert "lerobot-train" in cli("run", "pick.yaml").out
+    exec(blocks("README.md", "python")[0], names := {})
+    assert [each.shape for each in names["sample"]["images"].values()] == [(1, 224, 224, 3)] * 2
+    assert names["sample"]["action"].shape == (16, 8)
+
+
+@pytest.mark.parametrize(("page", "exports"), [("docs/recipes.md", 2), ("docs/formats.md", 4)])
+def test_the_recipe_runs(hub, tmp_path, page, exports):
     (tmp_path / "recipe.yaml").write_text(blocks(page, "yaml")[0])
     report = cli("run", tmp_path / "recipe.yaml", "--home", tmp_path, "--json").json
-    assert [export["episodes"] for export in report["exports"]] == [report["valid"]] * 2 != [0, 0]
+    assert [export["episodes"] for export in report["exports"]] == [report["valid"]] * exports and report["valid"]
+
+
+def test_the_page_on_your_own_data_runs(made_once, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copytree(made_once("recorded", recorded.unpack) / "3.0-h264", tmp_path / "my-robot-data")
+    (tmp_path / "mine.yaml").write_text(blocks("docs/own-data.md", "yaml")[0])
+    ran, _ = (cli(*shlex.split(line)[1:]) for line in blocks("docs/own-data.md", "sh")[0].splitlines())
+    assert "mine: up to date" in ran.out
+    assert "Recorded in our lab" in (tmp_path / "molmo-home/exports/mine/lerobot/train/README.md").read_text()
 
 
 def test_the_commands_run(hub, tmp_path, monkeypatch):

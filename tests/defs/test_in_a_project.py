@@ -35,7 +35,7 @@ def test_a_notebook_gets_tables_and_episodes(pick, project, house, capsys):
 
 def test_a_downstream_asset_takes_typed_inputs_and_keeps_its_own_resources(pick, project, capsys):
     def materialize(*keys):
-        exec(blocks("docs/python.md", "python")[2], names := {})
+        exec(blocks("docs/downstream.md", "python")[0], names := {})
         definitions = dg.Definitions.merge(names["defs"], dg.Definitions(resources={"hub": "theirs", "executor": 1}))
         dg.Definitions.validate_loadable(definitions)
         return dg.materialize(definitions.assets, selection=keys, resources=definitions.resources, raise_on_error=False)

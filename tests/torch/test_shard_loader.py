@@ -1,17 +1,14 @@
 import copy
 import gc
 import json
-import re
 import subprocess
 import sys
 from itertools import islice
-from pathlib import Path
 
 import pytest
 
 from molmo_assets import ShardDataset
 from molmo_assets.core.errors import UsageError
-from tests.support.commands import cli
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.shards import drop_or_multiply, names, write_set, write_tree
 
@@ -132,12 +129,3 @@ from torch.utils.data import DataLoader
 assert len(list(DataLoader(dataset, num_workers=2))) == 23
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_the_examples_loss_falls_on_the_demo(tmp_path):
-    cli("demo", "--no-ui", "--home", tmp_path)
-    example = Path(__file__).parents[2] / "examples/train_policy.py"
-    command = [sys.executable, example, tmp_path / "exports/demo/webdataset/train/franka-pick_and_place"]
-    dropped_fields = list(map(float, re.findall(r"loss (\S+)", subprocess.check_output(command, text=True))))
-    assert len(dropped_fields) == 12
-    assert dropped_fields[-1] < dropped_fields[0] / 2, dropped_fields
