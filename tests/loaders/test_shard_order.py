@@ -3,7 +3,7 @@ import json
 import os
 import tracemalloc
 from collections import Counter
-from itertools import islice, pairwise
+from itertools import islice
 
 import pytest
 from hypothesis import given, settings
@@ -207,12 +207,14 @@ def test_memory_and_open_files_do_not_grow(tmp_path):
     for number, _ in enumerate(dataset):
         if number % 180 == 90:
             gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
+            # Paths intern their parts, and Python then makes its table of such names anew at any time.
+            held = tracemalloc.take_snapshot().traces
+            sizes.append(sum(each.size for each in held if each.size < 100_000 or "pathlib" not in str(each.traceback)))
+            del held
             assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
     tracemalloc.stop()
     assert len(sizes) == 10
-    # A leak shows in every epoch. Python's table of interned names, of some megabytes, may be made anew in one.
-    assert sum(sorted(after - before for before, after in pairwise(sizes))[:-1]) < 350_000
+    assert sum(sizes[5:]) < 1.2 * sum(sizes[:5]), sizes
 
 
 @pytest.mark.parametrize(
