@@ -12,7 +12,7 @@ _SOCKS = ("socks4", "socks4a", "socks5", "socks5h")
 _VARIABLES = "HTTPS_PROXY, HTTP_PROXY and ALL_PROXY"
 
 
-def proxy_for(url: str, proxies: Mapping[str, str]) -> str | None:
+def proxy_for(url: str, proxies: Mapping[str, str], socks_library: str = "socks") -> str | None:
     """Its scheme and host, without any password. Raises for one that cannot be used."""
     if not (given := select_proxy(url, proxies)):
         return None
@@ -28,7 +28,7 @@ def proxy_for(url: str, proxies: Mapping[str, str]) -> str | None:
     shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
     if parts.scheme not in ("http", "https", *_SOCKS):
         raise FatalError(f"The proxy {shown} is of no known kind. Write http:// or socks5h:// in {_VARIABLES}.")
-    if parts.scheme in _SOCKS and not find_spec("socks"):
+    if parts.scheme in _SOCKS and not find_spec(socks_library):
         raise FatalError(f"The proxy {shown} needs SOCKS support. Run: pip install 'molmo-assets[socks]'")
     return shown
 

@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+from requests.utils import get_environ_proxies
 
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.core.keys import EXPORT_FILE, REPO_ID
 from molmo_assets.core.progress import Progress
 from molmo_assets.formats.card import CARD_FILE, is_users_readme
-from molmo_assets.io.hub.client import find_token, usual_endpoint
+from molmo_assets.io.hub.client import find_token, usual_endpoint, why_kept_offline
+from molmo_assets.io.hub.proxies import proxy_for
 from molmo_assets.io.storage import Location
 from molmo_assets.pipeline.exporting.mirror import JOURNAL, REMEDY, Mirror, earlier_files, is_metadata, journal_bytes
 
@@ -46,6 +48,9 @@ class HubRepo:
 
     def require_access(self) -> None:
         """It writes nothing."""
+        if why := why_kept_offline():
+            raise UsageError(f"{self}: {why} Or remove `to` for now; adding it later converts nothing again.")
+        proxy_for(usual_endpoint(), get_environ_proxies(usual_endpoint()), socks_library="socksio")
         if not find_token():
             raise UsageError(f"{self}: publishing needs a token. {_LOG_IN}")
         with self._explaining():

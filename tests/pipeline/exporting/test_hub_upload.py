@@ -1,6 +1,7 @@
 """`to: hf://datasets/…`, through the real huggingface_hub, to a hub on loopback."""
 
 import json
+import sys
 
 import pytest
 import yaml
@@ -124,3 +125,14 @@ def test_the_card_takes_added_text_and_never_loses_the_credit(village, target, p
     with pytest.raises(MolmoAssetsError, match="must state the source's licence"):
         publish()
     assert (target.repos["me/mugs"].history[-1]["README.md"], readme.read_text()) == (card, "Mine.")
+
+
+def test_offline_or_without_socks_support_it_says_so_before_any_work(target, publish, monkeypatch):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.delenv("NO_PROXY")
+    monkeypatch.setenv("HTTP_PROXY", "socks5h://127.0.0.1:9")
+    with pytest.raises(MolmoAssetsError, match=r"molmo-assets\[socks\]"):
+        publish()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(MolmoAssetsError, match=r"me/mugs: HF_HUB_OFFLINE is set.*remove `to`"):
+        publish()
