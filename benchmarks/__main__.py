@@ -26,6 +26,7 @@ SUITES = (
     "lists",
     "browser",
     "growth",
+    "publishing",
     "release",
     "cluster",
     "gpu",

@@ -9,7 +9,7 @@ from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.engine.job import Job
 from molmo_assets.formats.card import with_data
 from molmo_assets.io.checksums import damage_in
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.home import Home
 
 _NAMES_LISTED = 8
@@ -32,7 +32,7 @@ def split_named(home: Home, name: str) -> Path:
 
 
 def contents_of(folder: Path) -> dict[str, Any]:
-    if (document := read_document(folder / EXPORT_FILE)) is None:
+    if (document := read_description(folder)) is None:
         raise damage_in(folder / EXPORT_FILE)
     return {name: document.get(name) for name in ("format", "complete", "counts", "warnings", "source", "select")} | {
         "name": "/".join(folder.parts[-3:]),

@@ -1,6 +1,7 @@
 """Asset checks. Most run inside their asset's step, where they cost no step of their own."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,10 +18,12 @@ from molmo_assets.engine.receipts import Receipt
 from molmo_assets.engine.shards import Shard
 from molmo_assets.engine.stage import Stage
 from molmo_assets.formats.description import EPISODES_FILE
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.home import Home
 from molmo_assets.pipeline import planning as plan
-from molmo_assets.pipeline.exporting.publish import publishing_lock, verify_splits
+from molmo_assets.pipeline.exporting.publish import publishing_lock
 from molmo_assets.pipeline.exporting.standing import Standing, standing_of
+from molmo_assets.pipeline.exporting.verify import Verification, verify_export
 from molmo_assets.pipeline.inspecting import audits, leaks
 from molmo_assets.pipeline.rejections import why_nothing_is_kept
 from molmo_assets.pipeline.running import why_blocked
@@ -166,7 +169,13 @@ def _verified(
         with publishing_lock(job, export):
             folders = {split: job.paths.export_folder(export, split) for split in job.export_splits(*job.shards)}
             splits = [split for split, folder in sorted(folders.items()) if _has_been_published(folder)]
-            report = verify_splits(job, export, splits, executor, progress, in_full=in_full)
+            report = Verification()
+            for folder in map(folders.__getitem__, splits):
+                if in_full:
+                    verify_export(folder, report, executor, progress)
+                else:  # The standing shows any change to a file since publishing passed it.
+                    counts = Counter[str]((read_description(folder) or {}).get("counts"))
+                    report.files, report.bytes = report.files + counts["files"], report.bytes + counts["bytes"]
             standing = standing_of(job, export)
     except MolmoAssetsError as error:
         return _result([str(error)], name=VERIFY)

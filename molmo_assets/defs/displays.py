@@ -12,7 +12,6 @@ from rich.filesize import decimal
 
 from molmo_assets.catalog.tables import catalog_files
 from molmo_assets.compute.executor import Executor, TaskFailure
-from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Receipt
 from molmo_assets.engine.shards import Shard
@@ -20,7 +19,7 @@ from molmo_assets.engine.stage import Stage
 from molmo_assets.formats.card import with_data
 from molmo_assets.formats.description import EPISODES_FILE, read_frames
 from molmo_assets.formats.registry import load_format
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.pipeline.catalog_reader import catalog_tables
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.inspecting.status_cache import split_statuses, totals_of
@@ -108,7 +107,7 @@ def of_export(job: Job, export: Export, receipt: Receipt) -> dict[str, Any]:
     for split in receipt.notes["splits"]:
         folder = job.paths.export_folder(export, split)
         lengths += (len(range(0, frames, export.frame_stride)) for frames in read_frames(folder / EPISODES_FILE))
-        for group in (read_document(folder / EXPORT_FILE) or {}).get("groups", ()):
+        for group in (read_description(folder) or {}).get("groups", ()):
             title, counts = f"{split}/{group['folder']}".removesuffix("/."), group["counts"]
             amounts = counts["episodes"], counts["frames"], decimal(counts["bytes"])
             contents.append([title, *amounts, _commonest(group["tasks"]), _commonest(group["objects"])])

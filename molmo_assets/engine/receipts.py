@@ -89,7 +89,7 @@ class Step:
 
     def _are_unaltered(self, touched: dict[str, list[Any]]) -> bool:
         """Remembers what has passed, so that a file is read once for each time that it is touched."""
-        passed = (read_document(self.file("passed.json")) or {"files": {}})["files"]
+        passed = self.touched_files()
         try:
             if not all(
                 passed.get(name) == seen or has_digest(self.home / name, seen[1]) for name, seen in touched.items()
@@ -101,6 +101,10 @@ class Step:
             if passed != touched:
                 write_document(self.file("passed.json"), {"files": touched})
         return True
+
+    def touched_files(self) -> dict[str, list[Any]]:
+        """Those with another time than in the receipt, which `is_intact` has read and passed."""
+        return dict((read_document(self.file("passed.json")) or {"files": {}})["files"])
 
     def is_done(self) -> bool:
         return self.receipt() is not None and self.is_intact()

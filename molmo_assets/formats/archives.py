@@ -1,15 +1,17 @@
 """Tar, zip and numpy files whose bytes depend on their content alone."""
 
+import hashlib
 import io
 import tarfile
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from molmo_assets.core.digests import Checksum
 from molmo_assets.formats.scratch import Blob
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -17,14 +19,24 @@ _BLANK = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
 _BLANK_CHECKSUM = int(_BLANK[148:154], 8)
 
 
-def write_tar(target: Path, members: Iterable[tuple[str, Blob]]) -> None:
+def write_tar(target: Path, members: Iterable[tuple[str, Blob]]) -> Checksum:
+    """Sums the bytes on their way out, so that nothing has to read them back."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
     with target.open("wb", buffering=1 << 20) as tar:
-        for name, blob in members:
-            tar.write(tar_header(name, blob.size))
-            tar.writelines(blob.chunks())
-            tar.write(bytes(-blob.size % _BLOCK))
-        tar.write(bytes(2 * _BLOCK))
+        for piece in _tar_pieces(members):
+            digest.update(piece)
+            tar.write(piece)
+        return {"bytes": tar.tell(), "sha256": digest.hexdigest()}
+
+
+def _tar_pieces(members: Iterable[tuple[str, Blob]]) -> Iterator[bytes]:
+    padding = b""
+    for name, blob in members:
+        yield padding + tar_header(name, blob.size)
+        yield from blob.chunks()
+        padding = bytes(-blob.size % _BLOCK)
+    yield padding + bytes(2 * _BLOCK)
 
 
 def tar_header(name: str, size: int) -> bytes:

@@ -14,6 +14,7 @@ from molmo_assets.core.errors import BadEpisode, Reason, UsageError
 from molmo_assets.core.stats import Summaries
 from molmo_assets.core.user_code import UserCodeError, explaining_user_code
 from molmo_assets.core.vectors import AXES, RELATIVE_KEYS, Vectors
+from molmo_assets.formats.description import ListedEpisodes
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.recipe.settings import Export, Settings, options_of
 from molmo_assets.transforms.aligning import aligned_state
@@ -48,6 +49,8 @@ class Pack:
     """For each sample, the one of `files` to look in first."""
     facts: dict[str, Any] = field(default_factory=dict)
     """Small JSON values that `finish` will need."""
+    checksums: dict[str, Checksum] = field(default_factory=dict)
+    """Of the files that were summed as they were written."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Group:
     packs: Callable[[], Iterator[Packed]]
     checksum_of: Callable[[str], Checksum]
     path_of: Callable[[str], Path]
-    """Both are of a file that `pack` wrote."""
+    """Both are of a file that `pack` wrote into PRIVATE_FOLDER."""
     announce: Callable[[Iterable[str]], None]
     """For files that `finish` is about to write and a later one may not, so that an interrupt orphans none."""
     is_ordered: bool = False
@@ -88,8 +91,8 @@ class Finished:
     facts: dict[str, Any] = field(default_factory=dict)
     """For export.json."""
     warnings: list[str] = field(default_factory=list)
-    places: dict[str, tuple[str, int]] = field(default_factory=dict)
-    """By sample key, where `finish` numbers the episodes: the public file and the episode's index."""
+    place_of: Callable[[Mapping[str, Any], int], tuple[str, int]] | None = None
+    """Where `finish` numbers the episodes: from a pack's facts and a position in it, the public file and the index."""
 
 
 @dataclass(frozen=True)
@@ -236,7 +239,7 @@ class Format:
         """What `verify` should say of a folder whose files are all as they were written."""
         return []
 
-    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: ListedEpisodes) -> Iterator[Check]:
         """`group` is the folder's entry in export.json, and `episodes` its rows in episodes.parquet."""
         return iter(())
 

@@ -1,17 +1,23 @@
 """What every export says about itself, whatever its format."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from molmo_assets.catalog.tables import EPISODES
+from molmo_assets.core.names import NameSet
 from molmo_assets.io.parquet import described, read_table
 
 EPISODES_FILE = "episodes.parquet"
+_ROWS_AT_ONCE, _STEPS_WITHOUT_ACTION = 4096, 2
 PER_PIXEL_KEYS = ("depth", "mask", "flow")
 """Only some Cosmos samples have these. A folder's name says which, since the reader pairs tars by position."""
 
@@ -63,9 +69,46 @@ def meanings_of(groups: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     return {key: text for key, (mark, text) in _MEANINGS.items() if any(re.search(mark, name) for name in names)}
 
 
-def read_exported_episodes(path: Path) -> list[dict[str, Any]]:
-    """Each with `frames`."""
-    return [row | {"frames": frames_of(row)} for row in read_table(path).to_pylist()]
+@dataclass(frozen=True)
+class ListedEpisodes:
+    """A group's rows of episodes.parquet, read a few at a time."""
+
+    path: Path
+    group: str
+    changed: NameSet | None = None
+    """The ids of those whose shard's files need checking. By default, all."""
+
+    def columns(self, *names: str) -> Iterator[pa.RecordBatch]:
+        """Of every episode. `frames` may be asked of any table."""
+        with pq.ParquetFile(self.path, page_checksum_verification=True) as file:
+            stored = sorted({*names, "group", "steps"}.intersection(file.schema_arrow.names))
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=stored, use_threads=False):
+                own = batch.filter(pc.equal(batch["group"], self.group))
+                frames = own["frames"] if "frames" in stored else pc.subtract(own["steps"], _STEPS_WITHOUT_ACTION)
+                yield pa.record_batch({name: frames if name == "frames" else own[name] for name in names})
+
+    def to_check(self) -> Iterator[dict[str, Any]]:
+        for batch in self.columns("episode_id", "steps", "frames", "keys", "files"):
+            is_changed = self.changed and self.changed.holds(batch["episode_id"].to_pylist())
+            yield from (batch.filter(is_changed) if is_changed else batch).to_pylist()
+
+    @cached_property
+    def samples_by_file(self) -> Counter[str]:
+        """Of every episode."""
+        counts = Counter[str]()
+        for batch in self.columns("files"):
+            found = batch["files"].flatten().value_counts()
+            counts.update(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True)))
+        return counts
+
+    def files_to_check(self) -> Iterator[tuple[str, list[tuple[str, dict[str, Any]]]]]:
+        """For formats that pack samples: each file with its samples' keys and episodes, as soon as all are met."""
+        met = defaultdict(list)
+        for episode in self.to_check():
+            for key, file in zip(episode["keys"], episode["files"], strict=True):
+                met[file].append((key, episode))
+                if len(met[file]) == self.samples_by_file[file]:
+                    yield file, met.pop(file)
 
 
 def read_frames(path: Path) -> list[int]:
@@ -75,4 +118,4 @@ def read_frames(path: Path) -> list[int]:
 
 def frames_of(episode: dict[str, Any]) -> int:
     """Before any stride. The first release did not store it."""
-    return int(episode["frames"] if "frames" in episode else episode["steps"] - 2)
+    return int(episode["frames"] if "frames" in episode else episode["steps"] - _STEPS_WITHOUT_ACTION)

@@ -14,6 +14,7 @@ from molmo_assets.core.episode import ImagePoints
 from molmo_assets.core.errors import UsageError
 from molmo_assets.formats import archives, latents
 from molmo_assets.formats.base import Check, Finished, Format, Group, Sample, expect
+from molmo_assets.formats.description import ListedEpisodes
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.recipe.settings import Export
 from molmo_assets.transforms.views import CameraView, ExportedEpisode
@@ -96,16 +97,17 @@ class Radym(Format):
         return fields
 
     def finish(self, group: Group) -> Finished:
-        views = zip(*(sample["fields"] for pack in group.packs() for sample in pack.samples), strict=True)
+        distinct = {tuple(map(tuple, sample["fields"])) for pack in group.packs() for sample in pack.samples}
+        views = zip(*distinct, strict=True)
         shared = [sorted(set.intersection(*map(set, fields))) for fields in views]
         return Finished(facts={"fields_by_view": shared})
 
     def opening_code(self, folder: Path) -> str:
         return f"from molmo_assets import RadymDataset; data = RadymDataset({str(folder)!r})"
 
-    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: ListedEpisodes) -> Iterator[Check]:
         yield Check([folder / "views"], partial(_check_views, folder / "views", len(group["cameras"])))
-        for episode in episodes:
+        for episode in episodes.to_check():
             frames = len(range(0, episode["steps"], self.settings.frame_stride))
             for view, fields in enumerate(group["fields_by_view"]):
                 paths = {name: folder / _path(view, name, episode["episode_id"]) for name in ("rgb", *fields)}

@@ -27,9 +27,9 @@ from molmo_assets.engine.job import Job
 from molmo_assets.formats.base import PRIVATE_FOLDER
 from molmo_assets.formats.grouping import EpisodeSchema, group_folder, refuse_mixture
 from molmo_assets.formats.registry import load_format
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.home import Home
-from molmo_assets.pipeline.exporting.owned_files import note_owned
+from molmo_assets.pipeline.exporting.owned_files import adopt_listed_files
 from molmo_assets.pipeline.exporting.publish import publish_export
 from molmo_assets.pipeline.fetching.snapshot import take_snapshot
 from molmo_assets.pipeline.planning import plan
@@ -127,7 +127,7 @@ class _Conversion(DirectRunner):
         job, (export,) = self._job, self.recipe.exports
         folders = {job.paths.export_folder(export, split): split for split in job.recipe.source.splits}
         for folder in earlier:
-            note_owned(job, export, folders[folder], (read_document(folder / EXPORT_FILE) or {}).get("files", ()))
+            adopt_listed_files(job, export, folders[folder])
         self.shards(job)
         planned, errors = plan(job, check_files=False), [failure.error for failure in self.report.failures]
         if (
@@ -157,7 +157,7 @@ def _earlier_exports(source: Path, out: Path) -> list[Path]:
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file. Give a new or empty folder.")
     marks = (*out.glob(EXPORT_FILE), *out.glob(f"*/{EXPORT_FILE}"))
-    ours = [mark.parent for mark in marks if "layout_version" in (read_document(mark) or {})]
+    ours = [mark.parent for mark in marks if "layout_version" in (read_description(mark.parent) or {})]
     foreign = [path for path in out.glob("*") if path not in ours and path.name != ".DS_Store"]
     if foreign and out not in ours and not (out / _WORK_FOLDER).exists():
         raise UsageError(

@@ -12,7 +12,7 @@ from typing import Any
 from molmo_assets.core.digests import sha256_of
 from molmo_assets.core.errors import UsageError
 from molmo_assets.core.keys import EXPORT_FILE
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 
 MAX_LIST_BYTES = 128 << 20
 PLACE_COLUMNS = ("config", "split", "part", "shard_id", "house", "package")
@@ -63,7 +63,7 @@ def digest_of_list(path: Path) -> str:
 def origin_of_list(path: Path) -> dict[str, Any]:
     """An export's `source` and `split`. Nothing for any other list, or if its export.json cannot be read."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if (file := _file_of(path)).name == _TABLE and (stated := read_document(file.with_name(EXPORT_FILE))):
+        if (file := _file_of(path)).name == _TABLE and (stated := read_description(file.parent)):
             return {"source": dict(stated["source"]), "split": str(stated["split"])}
     return {}
 

@@ -8,8 +8,9 @@ from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.engine.job import Job
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import damage_in
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.home import Home
+from molmo_assets.pipeline.exporting.listed_files import listed_files
 from molmo_assets.sources.base import source_class
 from molmo_assets.sources.packages import HELDOUT
 from molmo_assets.viewer.finding import Found, Record, rows_starting_with
@@ -98,13 +99,14 @@ def _place(home: Home, found: Found) -> tuple[str | None, Record | None]:
 def _exported(recipe: str, export: str, folder: Path, episode_id: str) -> Exported | None:
     if not (folder / EXPORT_FILE).is_file():
         return None
-    if (document := read_document(folder / EXPORT_FILE)) is None:
+    if (document := read_description(folder)) is None:
         raise damage_in(folder / EXPORT_FILE)
     commit = document["source"].get("commit")
     for row in rows_starting_with(folder / EPISODES_FILE, "episode_id", episode_id):
         # The table names one file for each sample. The files that go with it differ only in their folder and ending.
         below, kin = "" if row["group"] == "." else f"{row['group']}/", set(map(_kin, row["files"]))
-        files = {name for name in document["files"] if name.startswith(below) and _kin(name) in kin}
+        listed = (name for piece in listed_files(folder) for name in piece)
+        files = {name for name in listed if name.startswith(below) and _kin(name) in kin}
         return Exported(
             recipe, export, folder, commit, row["keys"], sorted(files.union(row["files"])), row["episode_index"], None
         )

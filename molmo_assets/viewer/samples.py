@@ -12,7 +12,7 @@ from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import damage_in
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.home import Home
 from molmo_assets.io.parquet import read_table
 from molmo_assets.sources.base import source_class
@@ -39,7 +39,7 @@ class DataSet:
         split = next((each for each in (folder, folder.parent) if (each / EPISODES_FILE).is_file()), None)
         if split is None or not (split / EXPORT_FILE).is_file():
             raise UsageError(f"{folder} has no {EPISODES_FILE}. Give --export the folder that your trainer opens.")
-        if (document := read_document(split / EXPORT_FILE)) is None:
+        if (document := read_description(split)) is None:
             raise damage_in(split / EXPORT_FILE)
         groups, name = {each["folder"]: each for each in document["groups"]}, "." if split == folder else folder.name
         if not groups:

@@ -18,6 +18,7 @@ from molmo_assets.formats import archives, droid
 from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
 from molmo_assets.formats.cosmos import annotations, checking
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
+from molmo_assets.formats.description import ListedEpisodes
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.io.documents import write_document
 from molmo_assets.recipe.settings import Export
@@ -111,13 +112,13 @@ class Cosmos(Format):
         if self.settings.layout != "shards":
             return super().pack(samples, folder, stem)
         members = {sample.key: sample.members.members() for sample in samples}
-        files = []
+        checksums = {}
         for name in members[samples[0].key]:
-            files.append(f"{samples[0].bucket}/{name}/{stem}.tar")
-            archives.write_tar(
-                folder / files[-1], ((f"{key}.{EXTENSIONS[name]}", held[name]) for key, held in members.items())
+            file = f"{samples[0].bucket}/{name}/{stem}.tar"
+            checksums[file] = archives.write_tar(
+                folder / file, ((f"{key}.{EXTENSIONS[name]}", held[name]) for key, held in members.items())
             )
-        return Pack(files, [files[0]] * len(samples), {"tar": f"{stem}.tar"})
+        return Pack(files := list(checksums), [files[0]] * len(samples), {"tar": f"{stem}.tar"}, checksums)
 
     def finish(self, group: Group) -> Finished:
         tars: dict[str, dict[str, int]] = defaultdict(dict)
@@ -170,7 +171,7 @@ class Cosmos(Format):
             return [f"In Cosmos, list {listings} as a video data set, and build it with `embedding_type=None`."]
         return ["Cosmos validates on this same folder, until you give `dataloader_val` another."] * self._is_annotated
 
-    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: ListedEpisodes) -> Iterator[Check]:
         return checking.checks(folder, group, episodes, self.settings)
 
     def _why_cosmos_drops(self, exported: ExportedEpisode) -> str | None:

@@ -3,7 +3,7 @@
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 from molmo_assets.formats import archives
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
-from molmo_assets.formats.description import PER_PIXEL_KEYS
+from molmo_assets.formats.description import PER_PIXEL_KEYS, ListedEpisodes
 from molmo_assets.io.tars import read_tar
 from molmo_assets.recipe.settings import Export
 from molmo_assets.video.container import probe
@@ -24,41 +24,44 @@ _Lengths = tuple[int, int]
 """Of an episode's video and of its actions."""
 
 
-def checks(
-    folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]], settings: Export
-) -> Iterator[Check]:
+def checks(folder: Path, group: Mapping[str, Any], episodes: ListedEpisodes, settings: Export) -> Iterator[Check]:
     expected = _Expected(len(group["action_names"]), settings.frame_stride)
     always = ["video", "metas", "camera", "action"] if expected.action_width else ["video", "metas", "camera"]
-    held: dict[Path, dict[str, _Lengths]] = defaultdict(dict)
-    for episode in episodes:
-        for key, file in zip(episode["keys"], episode["files"], strict=True):
-            held[Path(file)][key] = episode["steps"], episode["frames"]
-    if settings.layout == "action":
-        for file, samples in held.items():
-            ((key, lengths),) = samples.items()
-            videos = [folder / loose_path("video", f"{key}-{name.replace('.', '_')}") for name in group["cameras"]]
-            yield Check([folder / file, *videos], partial(expected.check_annotation, folder, file, lengths))
+    if settings.layout == "shards":
+        yield from _checks_of_tars(folder, group, episodes, expected, always)
         return
-    if settings.layout == "folder":
-        for key, lengths in (sample for samples in held.values() for sample in samples.items()):
-            paths = {name: folder / loose_path(name, key) for name in EXTENSIONS}
-            paths = {name: path for name, path in paths.items() if name in always or path.exists()}
-            yield Check(list(paths.values()), partial(expected.check_files, paths, lengths))
-        return
+    for episode in episodes.to_check():
+        lengths = episode["steps"], episode["frames"]
+        for key, file in zip(episode["keys"], map(Path, episode["files"]), strict=True):
+            if settings.layout == "action":
+                videos = [folder / loose_path("video", f"{key}-{name.replace('.', '_')}") for name in group["cameras"]]
+                yield Check([folder / file, *videos], partial(expected.check_annotation, folder, file, lengths))
+            else:
+                paths = {name: folder / loose_path(name, key) for name in EXTENSIONS}
+                paths = {name: path for name, path in paths.items() if name in always or path.exists()}
+                yield Check(list(paths.values()), partial(expected.check_files, paths, lengths))
+
+
+def _checks_of_tars(
+    folder: Path, group: Mapping[str, Any], episodes: ListedEpisodes, expected: "_Expected", always: list[str]
+) -> Iterator[Check]:
+    counts: dict[str, dict[str, int]] = defaultdict(dict)
+    for file, count in episodes.samples_by_file.items():
+        *_, bucket, _, tar = file.split("/")
+        counts[bucket][tar] = count
     for wdinfo in map(folder.joinpath, group["wdinfo"]):
-        root = wdinfo.parent
-        own = {file.name: samples for file, samples in held.items() if file.parts[-3] == root.name}
-        yield Check([wdinfo], partial(_check_wdinfo, wdinfo, own))
-        names = [*always, *root.name.split("-")[1:]]
-        for tar, samples in own.items():
-            paths = {name: root / name / tar for name in names}
-            yield Check(list(paths.values()), partial(expected.check_tars, paths, samples))
+        yield Check([wdinfo], partial(_check_wdinfo, wdinfo, counts[wdinfo.parent.name]))
+    for file, held in episodes.files_to_check():
+        *_, bucket, _, tar = file.split("/")
+        paths = {name: folder / bucket / name / tar for name in (*always, *bucket.split("-")[1:])}
+        samples = {key: (episode["steps"], episode["frames"]) for key, episode in held}
+        yield Check(list(paths.values()), partial(expected.check_tars, paths, samples))
 
 
-def _check_wdinfo(path: Path, tars: Mapping[str, Mapping[str, _Lengths]]) -> None:
+def _check_wdinfo(path: Path, samples_by_tar: Mapping[str, int]) -> None:
     wdinfo = json.loads(path.read_bytes())
-    expect("data_list", sorted(wdinfo["data_list"]), sorted(tars))
-    expect("total_key_count", wdinfo["total_key_count"], sum(map(len, tars.values())))
+    expect("data_list", sorted(wdinfo["data_list"]), sorted(samples_by_tar))
+    expect("total_key_count", wdinfo["total_key_count"], sum(samples_by_tar.values()))
 
 
 class _Expected:

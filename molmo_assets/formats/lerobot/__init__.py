@@ -9,6 +9,7 @@ from molmo_assets.core.episode import Camera, Episode, require_cameras
 from molmo_assets.core.errors import BadEpisode, Reason, UsageError
 from molmo_assets.formats import droid
 from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
+from molmo_assets.formats.description import ListedEpisodes
 from molmo_assets.formats.lerobot import checking, features, groot, numbering, openpi, schema, shards
 from molmo_assets.formats.scratch import Scratch
 from molmo_assets.recipe.settings import Export
@@ -133,7 +134,7 @@ class LeRobot(Format):
             notes.append(f"Actions are joint positions. `{openpi.NORM_STATS_FILE}` is for `{openpi.CONFIG_FILE}`.")
         return notes
 
-    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: ListedEpisodes) -> Iterator[Check]:
         return checking.checks(folder, episodes, self.settings.frame_stride)
 
     def _is_droid(self, episode: Episode) -> bool:

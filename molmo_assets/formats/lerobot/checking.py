@@ -2,68 +2,87 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from molmo_assets.formats.base import Check, Mismatch, expect
+from molmo_assets.formats.description import ListedEpisodes
 from molmo_assets.io.parquet import read_table
 from molmo_assets.video.container import open_video
 from molmo_assets.video.types import Clip
 
 TOLERANCE_S = 1e-4
+_ROWS_AT_ONCE = 4096
 _Row = dict[str, Any]
 
 
-def checks(folder: Path, exported: Sequence[Mapping[str, Any]], stride: int) -> Iterator[Check]:
+def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Check]:
     info = json.loads((folder / "meta/info.json").read_bytes())
-    episodes, tasks = _episodes_and_tasks(folder, info)
-    lengths = {row["episode_index"]: (row["episode_id"], len(range(0, row["frames"], stride))) for row in exported}
-    expect("total_episodes", info["total_episodes"], len(lengths))
-    expect("total_frames", info["total_frames"], sum(length for _, length in lengths.values()))
-    expect("the list of episodes", [row["episode_index"] for row in episodes], list(range(len(lengths))))
-
-    data: dict[Path, list[_Row]] = defaultdict(list)
-    spans: dict[tuple[Path, str], list[tuple[float, int]]] = defaultdict(list)
-    first_row = 0
-    for row in episodes:
-        index, length = row["episode_index"], row["length"]
-        expect(f"episode {index}", (row["episode_id"], length), lengths[index])
-        expect(f"the first row of episode {index}", row.get("dataset_from_index", first_row), first_row)
-        facts = {"episode_index": index, "length": length, "first_row": first_row, "task_index": tasks[row["tasks"][0]]}
-        data[folder / _path(info, "data_path", row, "data")].append(facts)
-        first_row += length
-        for key in (key for key, feature in info["features"].items() if feature["dtype"] == "video"):
-            video = folder / _path(info, "video_path", row, f"videos/{key}", video_key=key)
-            spans[video, key].append((row.get(f"videos/{key}/from_timestamp", 0.0), length))
+    cameras = {key: feature["shape"] for key, feature in info["features"].items() if feature["dtype"] == "video"}
+    tasks, first_row, unclaimed = _tasks(folder, info), 0, set(map(str, folder.glob("data/*/*.parquet")))
+    # In our data sets, episodes that share a video share their file of rows too.
+    for name, rows in groupby(
+        _episodes(folder, info, exported, stride), lambda row: _path(info, "data_path", row, "data")
+    ):
+        held, spans = [], defaultdict(list)
+        for row in rows:
+            index, length = row["episode_index"], row["length"]
+            expect(f"the first row of episode {index}", row.get("dataset_from_index", first_row), first_row)
+            task = tasks[row["tasks"][0]]
+            held.append({"episode_index": index, "length": length, "first_row": first_row, "task_index": task})
+            first_row += length
+            for key in cameras:
+                video = _path(info, "video_path", row, f"videos/{key}", video_key=key)
+                spans[video, key].append((row.get(f"videos/{key}/from_timestamp", 0.0), length))
+        unclaimed.discard(str(folder / name))
+        yield Check([folder / name], partial(_check_rows, folder / name, held, info))
+        for (video, key), own in spans.items():
+            shape = cameras[key]
+            size = shape[:2] if shape[2] in (1, 3) else shape[1:]  # Under `like`, channels may come first.
+            yield Check([folder / video], partial(_check_video, folder / video, own, info["fps"], size))
+    expect("total_frames", info["total_frames"], first_row)
     # LeRobot loads every parquet file that it finds there, listed or not.
-    for stray in set(folder.glob("data/*/*.parquet")) - data.keys():
-        raise Mismatch(f"{stray.relative_to(folder)} belongs to no episode, yet LeRobot would load it")
-    for path, held in data.items():
-        yield Check([path], partial(_check_rows, path, held, info))
-    for (path, key), own in spans.items():
-        shape = info["features"][key]["shape"]
-        size = shape[:2] if shape[2] in (1, 3) else shape[1:]  # Under `like`, channels may come first.
-        yield Check([path], partial(_check_video, path, own, info["fps"], size))
+    for stray in unclaimed:
+        raise Mismatch(f"{Path(stray).relative_to(folder)} belongs to no episode, yet LeRobot would load it")
 
 
-def _episodes_and_tasks(folder: Path, info: _Row) -> tuple[list[_Row], dict[str, int]]:
+def _episodes(folder: Path, info: _Row, exported: ListedEpisodes, stride: int) -> Iterator[_Row]:
+    """LeRobot's own list, each row of which must agree with ours."""
+    ours = pa.Table.from_batches(exported.columns("episode_index", "episode_id", "frames")).sort_by("episode_index")
+    expect("total_episodes", info["total_episodes"], len(ours))
+    wanted = (row for batch in ours.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
+    for index, (row, our) in enumerate(zip_longest(_listed(folder, info), wanted)):
+        expect(f"the number of episode {index}", [each and each["episode_index"] for each in (row, our)], [index] * 2)
+        length = len(range(0, our["frames"], stride))
+        expect(f"episode {index}", (row["episode_id"], row["length"]), (our["episode_id"], length))
+        yield row
+
+
+def _listed(folder: Path, info: _Row) -> Iterator[_Row]:
     if info["codebase_version"] == "v2.1":
-        episodes, tasks = (
-            list(map(json.loads, (folder / f"meta/{name}.jsonl").read_bytes().splitlines()))
-            for name in ("episodes", "tasks")
-        )
-    else:
-        episodes, tasks = [], read_table(folder / "meta/tasks.parquet").to_pylist()
-        for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
-            episodes += read_table(
-                path, [n for n in pq.read_schema(path).names if not n.startswith("stats/")]
-            ).to_pylist()
-    return episodes, {row["task"]: row["task_index"] for row in tasks}
+        with (folder / "meta/episodes.jsonl").open("rb") as lines:
+            yield from map(json.loads, lines)
+        return
+    for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
+                yield from batch.to_pylist()
+
+
+def _tasks(folder: Path, info: _Row) -> dict[str, int]:
+    if info["codebase_version"] == "v2.1":
+        with (folder / "meta/tasks.jsonl").open("rb") as lines:
+            return {row["task"]: row["task_index"] for row in map(json.loads, lines)}
+    table = read_table(folder / "meta/tasks.parquet")
+    return dict(zip(table["task"].to_pylist(), table["task_index"].to_pylist(), strict=True))
 
 
 def _path(info: _Row, template: str, episode: _Row, owner: str, **more: str) -> str:

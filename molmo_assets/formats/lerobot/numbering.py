@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import IO, Any
 
 import numpy as np
@@ -44,8 +45,8 @@ class _Numbered:
 
 
 def finish(group: Group, version: str, settings: Export) -> Finished:
-    packs = {pack.facts["home"]: pack.facts for pack in group.packs()}
-    features = _same_features(group, packs.values())
+    packs = {pack.facts["home"]: len(pack.samples) for pack in group.packs()}
+    features = _same_features(group, (pack.facts for pack in group.packs()))
     ledger = read_document(group.folder / LEDGER) or {"generation": 0, "packs": {}, "files": 0, "written": {}}
     published = set(ledger["packs"])
     # A file number is never used twice, so a job that is running never finds other episodes in a video.
@@ -65,7 +66,7 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
         (group.folder / groot.OWN_STATS).unlink(missing_ok=True)
     videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
     writer = _Writer(group, version, videos, ledger["written"])
-    numbered = order.values() if version == "3.0" else range(sum(len(pack.samples) for pack in group.packs()))
+    numbered = order.values() if version == "3.0" else range(sum(packs.values()))
     group.announce(name for number in numbered for name in _files_of(version, number, videos))
     has_one_list = bool(settings.like) and version == "3.0"
     group.announce([_ONE_LIST] * has_one_list)
@@ -91,8 +92,14 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
     write_document(group.folder / LEDGER, fields)
     listings = [*_V2_LISTS[: len(paths)], *[_ONE_LIST] * has_one_list]
     files = writer.links | writer.written | dict.fromkeys([*described, *listings, LEDGER])
-    warnings = _warnings(group) + [_SPARE_FRAMES] * any("columns" not in facts for facts in packs.values())
-    return Finished(files, {"generation": ledger["generation"], "version": version}, warnings, writer.places)
+    warnings = _warnings(group) + [_SPARE_FRAMES] * any("columns" not in pack.facts for pack in group.packs())
+    firsts = dict(zip(order, accumulate(map(packs.__getitem__, order), initial=0), strict=False))
+
+    def place_of(pack: Mapping[str, Any], position: int) -> tuple[str, int]:
+        index = firsts[pack["home"]] + position
+        return next(_files_of(version, order[pack["home"]] if version == "3.0" else index, [])), index
+
+    return Finished(files, {"generation": ledger["generation"], "version": version}, warnings, place_of)
 
 
 def _place(version: str, number: int) -> dict[str, int]:
@@ -140,7 +147,6 @@ class _Writer:
         self.tasks: dict[str, int] = {}
         self.written: dict[str, Checksum] = {}
         self.links: dict[str, Checksum] = {}
-        self.places: dict[str, tuple[str, int]] = {}
 
     def number(self, home: str) -> Iterator[_Numbered]:
         path = self.group.path_of(f"{home}/episodes.json")
@@ -194,7 +200,6 @@ class _Writer:
         return row | {f"stats/{name}/{stat}": value for name in stats for stat, value in stats[name].items()}
 
     def _write_rows(self, home: str, name: str, episodes: list[_Numbered]) -> None:
-        self.places |= {episode.facts["episode_id"]: (name, episode.index) for episode in episodes}
         if self._is_written(name):
             return
         lengths = [episode.facts["length"] for episode in episodes]

@@ -1,6 +1,5 @@
 """Windows of several cameras as WebDataset tars, with members `<key>.<label>.(<t>,<cam>).<LEN>.<ext>`."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from molmo_assets.core.episode import Episode
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.formats import archives, latents
 from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
+from molmo_assets.formats.description import ListedEpisodes
 from molmo_assets.formats.scratch import Scratch
 from molmo_assets.formats.webdataset.buffers import Buffer
 from molmo_assets.formats.webdataset.checking import check_tar
@@ -61,8 +61,8 @@ class WebDataset(Format):
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
         members = ((f"{s.key}.{name}", blob) for s in samples for name, blob in s.members.members().items())
-        archives.write_tar(folder / f"{stem}.tar", members)
-        return Pack([f"{stem}.tar"], [f"{stem}.tar"] * len(samples), {"tar": f"{stem}.tar"})
+        checksum = archives.write_tar(folder / (tar := f"{stem}.tar"), members)
+        return Pack([tar], [tar] * len(samples), {"tar": tar}, {tar: checksum})
 
     def finish(self, group: Group) -> Finished:
         tars = {pack.facts["tar"]: len(pack.samples) for pack in group.packs()}
@@ -90,10 +90,7 @@ class WebDataset(Format):
     def opening_code(self, folder: Path) -> str:
         return f"from molmo_assets import ShardDataset; data = ShardDataset({str(folder)!r})"
 
-    def checks(self, folder: Path, group: Mapping[str, Any], episodes: Sequence[Mapping[str, Any]]) -> Iterator[Check]:
-        keys: dict[str, list[str]] = defaultdict(list)
-        for episode in episodes:
-            for key, file in zip(episode["keys"], episode["files"], strict=True):
-                keys[Path(file).name].append(key)
-        for tar, held in keys.items():
-            yield Check([folder / tar], partial(check_tar, folder / tar, held, len(group["cameras"])))
+    def checks(self, folder: Path, group: Mapping[str, Any], episodes: ListedEpisodes) -> Iterator[Check]:
+        for file, samples in episodes.files_to_check():
+            tar = folder / Path(file).name
+            yield Check([tar], partial(check_tar, tar, [key for key, _ in samples], len(group["cameras"])))

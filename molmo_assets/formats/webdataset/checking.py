@@ -11,7 +11,7 @@ from molmo_assets.formats.base import Mismatch, expect
 from molmo_assets.io.tars import read_tar
 
 _MEMBER = re.compile(r"[^.]+\.(?P<label>\w+)\.\(-?\d+,(?P<cam>\d+)\)(\.\(-?\d+,\d+\))?\.(?P<count>\d+)\.(jpg|png|npz)")
-_JPEG_HEADER_BYTES = 4096
+_JPEG_HEADER_BYTES = 1024
 _PER_FRAME = ("rgb", "depth", "mask", "language", "lowdim")
 
 

@@ -11,7 +11,7 @@ from molmo_assets.core.errors import MolmoAssetsError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.engine.job import Job
 from molmo_assets.formats.description import EPISODES_FILE
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.parquet import read_table
 from molmo_assets.pipeline.exporting.results import results_of
 from molmo_assets.pipeline.planning import ShardPlan
@@ -37,7 +37,7 @@ def require_no_loss(job: Job, export: Export, shards: Sequence[ShardPlan]) -> No
             raise _waiting(folder, len(awaited), "publishing now would drop episodes that it holds")
         has_gained |= loses or len(now) > len(earlier or ())
         if (folder / EXPORT_FILE).exists() or ready:
-            was_complete &= bool((read_document(folder / EXPORT_FILE) or {}).get("complete"))
+            was_complete &= bool((read_description(folder) or {}).get("complete"))
     if was_complete and not has_gained:
         raise _waiting(job.home.export(job.recipe.name, export.name), len(awaited), "there is nothing to add yet")
 

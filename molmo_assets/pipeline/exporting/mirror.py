@@ -15,7 +15,7 @@ from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import FORMAT_VERSION, json_bytes, read_document
 from molmo_assets.io.storage import Location
-from molmo_assets.pipeline.exporting.standing import is_inside
+from molmo_assets.pipeline.exporting.listed_files import is_inside
 
 JOURNAL = ".molmo-assets-upload.json"
 REMEDY = "Give another `to:`, or empty that one."

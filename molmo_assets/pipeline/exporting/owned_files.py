@@ -2,15 +2,17 @@
 
 import shutil
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import product
+from functools import cache
+from itertools import chain, product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
 from molmo_assets.core.keys import EXPORT_FILE, RETIRED_FOLDER
+from molmo_assets.core.names import NameSet
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.base import PRIVATE_FOLDER
@@ -18,10 +20,11 @@ from molmo_assets.formats.card import is_users_readme
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.files import remove_abandoned_partials
+from molmo_assets.pipeline.exporting.listed_files import is_inside, listed_files, strays_in
 from molmo_assets.pipeline.exporting.results import result_files
-from molmo_assets.pipeline.exporting.standing import is_inside, listed_files, strays_in
-from molmo_assets.pipeline.planning import plan_shard
+from molmo_assets.pipeline.planning import ShardPlan, plan_shard
 from molmo_assets.recipe.settings import Export
 
 _SET_ASIDE = ".set-aside"
@@ -44,7 +47,11 @@ def scratch_folder(job: Job, export: Export, shard: Shard) -> Path:
 def place_of(job: Job, export: Export, split: str, name: str) -> Path:
     """Private files lie beside the split's folder, so that no tool uploads them with it. `convert` removes its own."""
     root = job.paths.export_folder(export, split)
-    return (_private_root(root) if PRIVATE_FOLDER in name.split("/") and not job.out else root) / name
+    return (_private_root(root) if is_private(name) and not job.out else root) / name
+
+
+def is_private(name: str) -> bool:
+    return PRIVATE_FOLDER in name and PRIVATE_FOLDER in name.split("/")
 
 
 def _private_root(folder: Path) -> Path:
@@ -53,7 +60,14 @@ def _private_root(folder: Path) -> Path:
 
 def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard | None = None) -> None:
     """`shard` is None for the files of the fan-in."""
-    record = _folder(job, export) / split / (f"{shard.config}-{shard.id:05d}.json" if shard else "published.json")
+    _note(_record_of(job, export, split, shard), files, shard)
+
+
+def _record_of(job: Job, export: Export, split: str, shard: Shard | None) -> Path:
+    return _folder(job, export) / split / (f"{shard.config}-{shard.id:05d}.json" if shard else "published.json")
+
+
+def _note(record: Path, files: Iterable[str], shard: Shard | None = None) -> None:
     earlier, files = read_document(record) or {}, set(files)
     retired = {name: since for name, since in earlier.get("retired", {}).items() if name not in files}
     write_document(
@@ -73,7 +87,7 @@ def adopt_published_files(job: Job, export: Export) -> None:
             write_document(_folder(job, export) / record.parent.name / f"earlier-{record.name}", placed)
         record.unlink()
     for folder in job.home.export(job.recipe.name, export.name).glob("[!.]*/"):
-        document, split = read_document(folder / EXPORT_FILE) or {}, folder.name
+        document, split = read_description(folder) or {}, folder.name
         is_ours = (document.get("name"), document.get("split")) == (export.name, split)
         is_ours |= not document and (folder / EPISODES_FILE).exists()
         if not is_ours and split not in job.export_splits(*job.listed):
@@ -84,10 +98,21 @@ def adopt_published_files(job: Job, export: Export) -> None:
         found = {path.relative_to(folder).as_posix() for path in retired}
         for root, below in product((folder, _private_root(folder)), ("", "*/")):
             found |= {path.relative_to(root).as_posix() for path in root.glob(f"{below}{PRIVATE_FOLDER}/*/*")}
-        found |= listed_files(folder) if is_ours else set()
-        found.difference_update(*(placed["files"] for placed in _records(job, export, split).values()))
         if found or is_ours:
-            note_owned(job, export, split, found)
+            _adopt(job, export, split, chain([found], listed_files(folder) if is_ours else ()))
+
+
+def adopt_listed_files(job: Job, export: Export, split: str) -> None:
+    _adopt(job, export, split, listed_files(job.paths.export_folder(export, split)))
+
+
+def _adopt(job: Job, export: Export, split: str, pieces: Iterable[Collection[str]]) -> None:
+    """A record for each piece, so that none is too long to read."""
+    recorded = NameSet(placed["files"] for _, placed in _records(job, export, split))
+    (folder := _folder(job, export) / split).mkdir(parents=True, exist_ok=True)
+    for number, names in enumerate(pieces):
+        if lost := list(filter(is_inside, recorded.lacking(names))):
+            _note(folder / f"adopted_{number}.json", lost)
 
 
 def withdraw(job: Job, export: Export, split: str) -> None:
@@ -101,14 +126,24 @@ def sweep(job: Job, export: Export, split: str, grace_s: float) -> list[str]:
     folder, warnings = job.paths.export_folder(export, split), []
     with files_lock(job, export):
         scratches = set(folder.glob(".converting-*"))
-        wanted, due = _wanted_files(job, export, split)
+        planned = _planned(job, export, split)
+        wanted = cache(lambda: _wanted_files(job, export, split, planned))
+        due = (each.shard for each in planned if export.shards_asset not in each.done)
         for scratch in scratches - {scratch_folder(job, export, shard) for shard in due}:
             shutil.rmtree(scratch, ignore_errors=True)
-        for record, placed in _records(job, export, split).items():
-            _retire(job, export, record, placed, set(placed["files"]) - wanted, grace_s)
+        # A shard notes its files before it places them, so a record with as many as its receipt holds no others.
+        counts = {
+            _record_of(job, export, split, each.shard): receipt.counts["files"]
+            for each in planned
+            if (receipt := each.done.get(export.shards_asset)) and "splits" not in receipt.notes
+        }
+        for record, placed in _records(job, export, split):
+            if placed["retired"] or len(placed["files"]) != counts.get(record):
+                _retire(job, export, record, placed, set(wanted().lacking(placed["files"])), grace_s)
         # A folder that was given to `convert` is the user's.
-        for name in () if job.out else strays_in(folder, load_format(export).scanned, wanted):
-            warnings.append(f"{folder / name} is not of this export, so it is now {_set_aside(folder, name)}.")
+        if not job.out and (unlisted := strays_in(folder, load_format(export).scanned)):
+            for name in wanted().lacking(unlisted):
+                warnings.append(f"{folder / name} is not of this export, so it is now {_set_aside(folder, name)}.")
         with suppress(OSError):
             folder.rmdir()
     return warnings
@@ -117,11 +152,10 @@ def sweep(job: Job, export: Export, split: str, grace_s: float) -> list[str]:
 def remove_retired(job: Job, export: Export, split: str, grace_s: float) -> None:
     """Those whose `grace_s` is over."""
     with files_lock(job, export):
-        records = _records(job, export, split)
-        if any(time.time() - since >= grace_s for each in records.values() for since in each["retired"].values()):
-            wanted, _ = _wanted_files(job, export, split)
-            for record, placed in records.items():
-                _retire(job, export, record, placed, placed["retired"].keys() - wanted, grace_s)
+        wanted = cache(lambda: _wanted_files(job, export, split, _planned(job, export, split)))
+        for record, placed in _records(job, export, split):
+            if any(time.time() - since >= grace_s for since in placed["retired"].values()):
+                _retire(job, export, record, placed, set(wanted().lacking(placed["retired"])), grace_s)
 
 
 def _folder(job: Job, export: Export) -> Path:
@@ -129,22 +163,22 @@ def _folder(job: Job, export: Export) -> Path:
     return job.state / "placed/out" if job.out else job.home.export(job.recipe.name, export.name) / ".placed"
 
 
-def _records(job: Job, export: Export, split: str) -> dict[Path, dict[str, Any]]:
-    paths = sorted((_folder(job, export) / split).glob("*.json"))
-    return {path: placed for path in paths if (placed := read_document(path)) and all(map(is_inside, placed["files"]))}
+def _records(job: Job, export: Export, split: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for path in sorted((_folder(job, export) / split).glob("*.json")):
+        if (placed := read_document(path)) and all(map(is_inside, placed["files"])):
+            yield path, placed
 
 
-def _wanted_files(job: Job, export: Export, split: str) -> tuple[set[str], list[Shard]]:
-    """With those of shards that are converted but not yet published; and the shards that are still to convert."""
-    wanted, due = listed_files(job.paths.export_folder(export, split)), []
-    for shard in (shard for shard in job.shards if split in job.export_splits(shard)):
-        planned = plan_shard(job, shard, check_files=False)
-        if export.shards_asset in planned.done:
-            for file in result_files(export, split, [planned]):
-                wanted.update((read_document(file) or {}).get("files", ()))
-        else:
-            due.append(shard)
-    return wanted, due
+def _planned(job: Job, export: Export, split: str) -> list[ShardPlan]:
+    return [plan_shard(job, shard, check_files=False) for shard in job.shards if split in job.export_splits(shard)]
+
+
+def _wanted_files(job: Job, export: Export, split: str, planned: Iterable[ShardPlan]) -> NameSet:
+    """Those that are listed, and those of shards that are converted but not yet published."""
+    wanted = NameSet(listed_files(job.paths.export_folder(export, split)))
+    results = result_files(export, split, (each for each in planned if export.shards_asset in each.done))
+    wanted.update(wanted.lacking((read_document(file) or {}).get("files", ())) for file in results)
+    return wanted
 
 
 def _retire(

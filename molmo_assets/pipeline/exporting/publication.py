@@ -1,11 +1,15 @@
 """Writes what lists one split of an export: export.json, episodes.parquet and the format's own metadata."""
 
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
+import orjson
 import pyarrow as pa
 
 from molmo_assets.core.digests import Checksum, checksum_of
@@ -14,7 +18,7 @@ from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.plugins import BUILT_IN
 from molmo_assets.core.stats import Summaries
 from molmo_assets.engine.job import Job
-from molmo_assets.formats.base import PRIVATE_FOLDER, Group, Packed
+from molmo_assets.formats.base import Finished, Group, Packed
 from molmo_assets.formats.card import CARD_FILE, write_card
 from molmo_assets.formats.description import (
     CONVENTIONS,
@@ -27,9 +31,10 @@ from molmo_assets.formats.description import (
 )
 from molmo_assets.formats.grouping import EpisodeSchema, refuse_mixture
 from molmo_assets.formats.registry import format_version, load_format
-from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.formats.scratch import Blob, Scratch
+from molmo_assets.io.export_file import Files, encoded_files, read_description, write_export_file
 from molmo_assets.io.parquet import table_writer
-from molmo_assets.pipeline.exporting.owned_files import note_owned, place_of
+from molmo_assets.pipeline.exporting.owned_files import is_private, note_owned, place_of
 from molmo_assets.pipeline.exporting.results import results_of
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan
@@ -44,6 +49,7 @@ class _Contents:
 
     episodes: int = 0
     frames: int = 0
+    bytes: int = 0
     tasks: Counter[str] = field(default_factory=Counter)
     objects: Counter[str] = field(default_factory=Counter)
 
@@ -60,10 +66,10 @@ class _Contents:
 
 
 class Publication:
-    """One split of an export. It reads the shards' results one at a time."""
+    """One split of an export. It reads the shards' results one at a time; what grows with them waits on disk."""
 
-    def __init__(self, job: Job, export: Export, split: str, shards: list[ShardPlan]) -> None:
-        self.job, self.export, self.split = job, export, split
+    def __init__(self, job: Job, export: Export, split: str, shards: list[ShardPlan], scratch: Scratch) -> None:
+        self.job, self.export, self.split, self.scratch = job, export, split, scratch
         self.format, self.attribution = load_format(export), _attribution(job)
         self.folder = job.paths.export_folder(export, split)
         self.ready = [each for each in shards if export.shards_asset in each.done]
@@ -72,33 +78,49 @@ class Publication:
             bool(job.recipe.transforms or export.like) or job.recipe.source.format not in BUILT_IN["sources"]
         )
         self.title = job.recipe.name if export.name == export.format else export.name
-        self.packed: dict[str, Checksum] = {}
-        self.written: dict[str, Checksum | None] = {}
-        self.places: dict[str, tuple[str, int]] = {}
+        self.written: Files = {}
+        """The files of the fan-in, as against those of shards."""
+        self.finished: dict[str, Finished] = {}
+        self.listed: list[Blob] = []
+        """The shards' files, as pieces of export.json."""
+        self.private: dict[str, Blob] = {}
+        """By private folder, the checksums of its shard's private files."""
+        self.stored_packs: dict[str, list[tuple[int, Blob]]] = defaultdict(list)
+        """By group, each with its rank."""
         self.indexes = read_episode_list(listed).indexes if (listed := job.recipe.select.from_) else {}
         """The numbers that episodes have in the export that this one rebuilds, in their order."""
+        self.ranks = {episode_id: rank for rank, episode_id in enumerate(self.indexes)}
 
     def results(self) -> Iterator[dict[str, Any]]:
         return results_of(self.export, self.split, self.ready)
 
     def packs(self, group: str) -> Iterator[Packed]:
-        stored = (pack for result in self.results() for pack in result["groups"].get(group, {}).get("packs", ()))
-        packs = (Packed(pack["bucket"], pack["facts"], pack["samples"]) for pack in stored)
-        if not self.indexes:
-            return packs
-        ranks = {episode_id: rank for rank, episode_id in enumerate(self.indexes)}
-        return iter(sorted(packs, key=lambda pack: ranks.get(pack.samples[0]["episode_id"], len(ranks))))
+        ranked = sorted(self.stored_packs[group], key=lambda each: each[0])
+        return (Packed(**orjson.loads(blob.read())) for _, blob in ranked)
+
+    def put_by(self, result: dict[str, Any]) -> Files:
+        """Returns the shard's files that the export lists."""
+        for name, group in result["groups"].items():
+            for pack in group["packs"]:
+                rank = self.ranks.get(pack["samples"][0]["episode_id"], len(self.ranks))
+                self.stored_packs[name].append((rank, self.scratch.put(orjson.dumps(pack))))
+        files: Files = result["files"]
+        if private := {name: files.pop(name) for name in list(filter(is_private, files))}:
+            self.private |= dict.fromkeys(map(posixpath.dirname, private), self.scratch.put(orjson.dumps(private)))
+        self.listed.append(self.scratch.put(encoded_files(files)))
+        return files
 
     def path_of(self, name: str) -> Path:
         path = place_of(self.job, self.export, self.split, name)
         return self.folder / name if not path.exists() and (self.folder / name).exists() else path  # As 0.2 had it.
 
     def write(self) -> dict[str, Any]:
+        """Returns what export.json says, without `files`."""
         kinds: dict[str, dict[EpisodeSchema, None]] = defaultdict(dict)
         stats: dict[str, Summaries] = defaultdict(Summaries)
         counts: Counter[str] = Counter(episodes=0, succeeded=0, samples=0, steps=0)
         contents: dict[str, _Contents] = defaultdict(_Contents)
-        skipped, dropped_fields = [], set()
+        skipped, dropped_fields, sizes = [], set(), Counter[str]()
         for result in self.results():
             for name, group in result["groups"].items():
                 kinds[name].update(dict.fromkeys(map(EpisodeSchema.from_stored, group["kinds"])))
@@ -108,7 +130,7 @@ class Publication:
                     contents[name].add(result["episodes"][episode_id], self.export.frame_stride)
             for episode in result["episodes"].values():
                 counts.update(episodes=1, succeeded=bool(episode["success"]), steps=episode["steps"])
-            self.packed |= result["files"]
+            _add_sizes(self.put_by(result), sizes, {name: contents[name] for name in result["groups"]})
             skipped += result["skipped"]
             dropped_fields.update(result["losses"])
         chooses_none = all((choice := each.done.get("scouted")) and not choice.counts["chosen"] for each in self.ready)
@@ -116,11 +138,7 @@ class Publication:
         chooses_none |= not counts["episodes"] and any(
             each.done[self.export.shards_asset].counts["episodes"] for each in self.ready
         )
-        if (
-            not counts["episodes"]
-            and not chooses_none
-            and (read_document(self.folder / EXPORT_FILE) or {}).get("groups")
-        ):
+        if not counts["episodes"] and not chooses_none and (read_description(self.folder) or {}).get("groups"):
             raise MolmoAssetsError(
                 f"{self.folder} keeps its earlier content, because no episode is left to export now. "
                 "`molmo-assets status` says why they are invalid."
@@ -137,15 +155,13 @@ class Publication:
 
         warnings: list[str] = sorted(dropped_fields)
         groups = [self.finish_group(name, list(kinds[name]), stats[name], warnings) for name in sorted(kinds)]
-        self.write_episodes()
+        moved = self.write_episodes()
         for name, group in zip(sorted(kinds), groups, strict=True):
             group |= contents[name].report()
         self.write_cards(groups)
-        files = {name: checksum for name, checksum in self.packed.items() if PRIVATE_FOLDER not in name.split("/")}
-        files |= {name: checksum or checksum_of(self.folder / name) for name, checksum in self.written.items()}
+        _add_sizes(self.written, sizes, contents)
         for name, group in zip(sorted(kinds), groups, strict=True):
-            own = (file for path, file in files.items() if path.startswith(f"{name}/" if name else ""))
-            group["counts"]["bytes"] = sum(file["bytes"] for file in own)
+            group["counts"]["bytes"] = contents[name].bytes
         counts["frames"] = sum(each.frames for each in contents.values())
         if not counts["episodes"]:
             warnings.append(f"It is empty: no episode {'fits `select`' if chooses_none else 'could be exported'}.")
@@ -156,14 +172,14 @@ class Publication:
         if unreadable:
             warnings.append(f"{len(unreadable)} files of the source cannot be read; {EXPORT_FILE} names them.")
         counts["unreadable_files"] = len(unreadable)
-        if moved := sum(self.indexes.get(key, index) != index for key, (_, index) in self.places.items()):
+        if moved:
             warnings.append(
                 f"{moved:,} episodes have another index than in {self.job.recipe.select.from_}, since this split lacks "
                 "some of those, or has another `group_by`."
             )
         if self.missing:
             warnings.append(f"It is incomplete: {len(self.missing)} shards are not ready; {EXPORT_FILE} names them.")
-        counts.update(skipped=len(skipped), files=len(files), bytes=sum(file["bytes"] for file in files.values()))
+        counts.update(skipped=len(skipped), files=sizes["files"], bytes=sizes["bytes"])
         source = self.job.recipe.source
         transforms = [
             {"use": each.reference, "code": each.fingerprint, "with": each.options}
@@ -194,9 +210,8 @@ class Publication:
             "warnings": warnings,
             "skipped": skipped,
             "unreadable_files": unreadable,
-            "files": files,
         }
-        write_document(self.folder / EXPORT_FILE, document, indent=True)
+        write_export_file(self.folder, document, chain(map(Blob.read, self.listed), [encoded_files(self.written)]))
         return document
 
     def finish_group(
@@ -212,7 +227,12 @@ class Publication:
         }
 
         def within(path: str) -> str:
-            return str(PurePosixPath(name, path))
+            return _joined(name, path)
+
+        private_files = lru_cache(1)(lambda blob: orjson.loads(blob.read()))
+
+        def private_checksum(path: str) -> Checksum:
+            return dict(private_files(self.private[posixpath.dirname(path)])[path])
 
         def announce(paths: Iterable[str]) -> None:
             note_owned(self.job, self.export, self.split, map(within, paths))
@@ -226,41 +246,63 @@ class Publication:
                 attribution=self.attribution,
                 stats=stats,
                 packs=lambda: self.packs(name),
-                checksum_of=lambda path: self.packed[within(path)],
+                checksum_of=lambda path: private_checksum(within(path)),
                 path_of=lambda path: self.path_of(within(path)),
                 announce=announce,
                 is_ordered=bool(self.indexes),
             )
         )
         announce(finished.files)
-        self.written |= {within(path): checksum for path, checksum in finished.files.items()}
-        self.places |= finished.places
+        for path, checksum in finished.files.items():
+            self.note_written(within(path), checksum)
+        self.finished[name] = finished
         warnings += [f"{name}: {warning}" if name else warning for warning in finished.warnings]
         group = {"folder": name or ".", **kind, **finished.facts}
         return group | {"train_with": self.format.training_command(group), "stats": stats.report()}
+
+    def note_written(self, name: str, checksum: Checksum | None = None) -> None:
+        self.written[name] = checksum or checksum_of(self.folder / name)
 
     def write_cards(self, groups: list[dict[str, Any]]) -> None:
         """One for the split, and one for each group, which is a data set that may be passed on alone."""
         for name, own in ({each["folder"]: [each | {"folder": "."}] for each in groups} | {".": groups}).items():
             if write_card(self.folder / name, own, self.format, self.attribution):
-                self.written[path := str(PurePosixPath(name, CARD_FILE))] = None
+                self.note_written(path := _joined(name, CARD_FILE))
                 note_owned(self.job, self.export, self.split, [path])
 
-    def write_episodes(self) -> None:
-        schema = TRANSFORMED_EPISODES if self.states_lengths else EXPORTED_EPISODES
+    def write_episodes(self) -> int:
+        """Returns how many have another index than in `indexes`."""
+        schema, moved = TRANSFORMED_EPISODES if self.states_lengths else EXPORTED_EPISODES, 0
         with table_writer(self.folder / EPISODES_FILE, schema) as writer:
             for result in self.results():
                 places: dict[str, dict[str, Any]] = defaultdict(lambda: {"keys": [], "files": []})
                 for name, group in result["groups"].items():
-                    for sample in (sample for pack in group["packs"] for sample in pack["samples"]):
-                        place = places[sample["episode_id"]]
-                        place["group"] = name or "."
-                        place["keys"].append(sample["key"])
-                        file, place["episode_index"] = self.places.get(sample["key"], (sample["file"], None))
-                        place["files"].append(str(PurePosixPath(name, file)))
+                    place_of_sample = self.finished[name].place_of
+                    for pack in group["packs"]:
+                        for position, sample in enumerate(pack["samples"]):
+                            file, index = (
+                                place_of_sample(pack["facts"], position) if place_of_sample else (sample["file"], None)
+                            )
+                            place = places[sample["episode_id"]]
+                            place["group"], place["episode_index"] = name or ".", index
+                            place["keys"].append(sample["key"])
+                            place["files"].append(_joined(name, file))
+                            moved += index is not None and self.indexes.get(sample["key"], index) != index
                 rows = [episode | places[episode_id] for episode_id, episode in result["episodes"].items()]
                 writer.add(pa.Table.from_pylist(rows, schema))
-        self.written[EPISODES_FILE] = None
+        self.note_written(EPISODES_FILE)
+        return moved
+
+
+def _joined(group: str, path: str) -> str:
+    return posixpath.normpath(f"{group}/{path}" if group else path)
+
+
+def _add_sizes(files: Files, totals: Counter[str], groups: dict[str, _Contents]) -> None:
+    totals.update(files=len(files), bytes=sum(file["bytes"] for file in files.values()))
+    for name, group in groups.items():
+        folder = name and f"{name}/"
+        group.bytes += sum(file["bytes"] for path, file in files.items() if path.startswith(folder))
 
 
 def _attribution(job: Job) -> Terms:

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,13 +16,15 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_size_and_time
 from molmo_assets.formats.card import with_data
 from molmo_assets.formats.registry import load_format
+from molmo_assets.formats.scratch import Scratch
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting import owned_files
+from molmo_assets.pipeline.exporting.changes import verify_changes
 from molmo_assets.pipeline.exporting.destinations import is_mirrored, mirror
 from molmo_assets.pipeline.exporting.holding import Waiting, require_no_loss
 from molmo_assets.pipeline.exporting.publication import Publication
 from molmo_assets.pipeline.exporting.standing import standing_of
-from molmo_assets.pipeline.exporting.verify import Verification, verify_export
+from molmo_assets.pipeline.exporting.verify import Verification
 from molmo_assets.pipeline.planning import ShardPlan, plan, states_of
 from molmo_assets.recipe.settings import Export
 
@@ -38,7 +41,7 @@ def publish_export(job: Job, export: Export, executor: Executor, progress: Progr
                 del each.done[stage]
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
-        standing = standing_of(job, export, states_of(shards))
+        standing = standing_of(job, export, states_of(shards), are_intact=True)
         if standing.receipt and is_mirrored(job, export, standing.receipt.notes["splits"]):
             return standing.receipt
         step = standing.step
@@ -63,19 +66,6 @@ def publishing_lock(job: Job, export: Export) -> FileLock:
     return job.home.lock(f"recipes/{job.recipe.name}/{export.name}")
 
 
-def verify_splits(
-    job: Job, export: Export, splits: list[str], executor: Executor, progress: Progress, *, in_full: bool = False
-) -> Verification:
-    """Unless `in_full`, files that have passed and not changed since are not read again."""
-    report = Verification()
-    for split in splits:
-        memory = job.state / "verified" / export.name / f"{split}.json"
-        if in_full:
-            memory.unlink(missing_ok=True)
-        verify_export(job.paths.export_folder(export, split), report, executor, progress, memory)
-    return report
-
-
 def _publish(
     job: Job, export: Export, shards: list[ShardPlan], executor: Executor, progress: Progress, grace_s: float
 ) -> Outcome:
@@ -83,12 +73,12 @@ def _publish(
     require_no_loss(job, export, shards)
     owned_files.adopt_published_files(job, export)
     counts, outputs, remarks, complete = Counter[str](), list[Path](), list[tuple[str, str]](), dict[str, bool]()
-    commands: list[str] = []
+    commands, publications = list[str](), list[Publication]()
     for split in job.export_splits(*(each.shard for each in shards if export.shards_asset in each.done)):
-        publication = Publication(
-            job, export, split, [each for each in shards if split in job.export_splits(each.shard)]
-        )
-        document = publication.write()
+        own = [each for each in shards if split in job.export_splits(each.shard)]
+        with _scratch(job, export) as scratch:
+            publications.append(publication := Publication(job, export, split, own, scratch))
+            document = publication.write()
         counts.update(document["counts"])
         outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
         remarks += [(f"{export.name}/{split}", warning) for warning in document["warnings"]]
@@ -107,13 +97,27 @@ def _publish(
     if ready == len(shards) and counts["skipped"] and not counts["episodes"]:
         raise UsageError(f"{job.recipe.label}: transforms leave every episode out of '{export.name}'. Correct them.")
     stamps = by_size_and_time(*outputs)
-    if not job.out and (report := verify_splits(job, export, list(complete), executor, progress)).problems:
+    report = Verification()
+    for publication in () if job.out else publications:
+        verify_changes(publication, report, executor, progress)
+    if report.problems:
         raise DamageFound("\n".join([*report.sentences()[:19], "Run the recipe again, which rebuilds them."]))
     if export.to:
         warnings += mirror(job, export, complete, counts, progress)
     totals = {**counts, "shards": ready, "shards_missing": len(shards) - ready}
     notes = {"splits": list(complete), "scanned": load_format(export).scanned, "train_with": commands}
     return Outcome(totals, stamps, notes, warnings)
+
+
+@contextmanager
+def _scratch(job: Job, export: Export) -> Iterator[Scratch]:
+    """One name will do under the publishing lock, and what a kill leaves is overwritten."""
+    (path := job.state / f"{export.name}.listing").parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(Scratch(path, job.home.state / "cache")) as scratch:
+            yield scratch
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def _once_for_each_kind(remarks: list[tuple[str, str]]) -> list[str]:

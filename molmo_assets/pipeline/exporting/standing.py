@@ -4,14 +4,13 @@ It is if its files are exactly those that the recipe calls for now, and they pas
 verifies before it writes its receipt, and a later verification that fails marks the files that it doubts.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
 
-from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Receipt, Step
 from molmo_assets.io.documents import read_document
+from molmo_assets.pipeline.exporting.listed_files import strays_in
 from molmo_assets.pipeline.planning import States, plan, publish_step, states_of
 from molmo_assets.recipe.settings import Export
 
@@ -29,11 +28,14 @@ class Standing:
     """Whether publishing cannot help until a shard is converted."""
 
 
-def standing_of(job: Job, export: Export, shards: Sequence[States] | None = None) -> Standing:
+def standing_of(
+    job: Job, export: Export, shards: Sequence[States] | None = None, *, are_intact: bool = False
+) -> Standing:
+    """`are_intact` is for a caller that has just looked at the shards' files."""
     shards = states_of(plan(job, check_files=False)) if shards is None else shards
     step, stage = publish_step(job, export, shards), export.shards_asset
     ready = {shard.key: each[stage][0] for shard, each in zip(job.shards, shards, strict=True) if each[stage][1]}
-    for key, wanted in ready.items():
+    for key, wanted in () if are_intact else ready.items():
         if not Step(str(wanted), f"{job.state}/{stage}/{key}", job.home.root).is_intact():
             return Standing(step, f"files of {key} are missing or damaged.", is_damaged=True, is_waiting=True)
     incomplete = f"{len(shards) - len(ready):,} of its {len(shards):,} shards are not ready."
@@ -47,20 +49,3 @@ def standing_of(job: Job, export: Export, shards: Sequence[States] | None = None
         for name in strays_in(folder, receipt.notes["scanned"]):
             return Standing(step, f"a trainer would read {folder / name}, which is not of it.", is_damaged=True)
     return Standing(step, incomplete if len(ready) < len(shards) else None, receipt)
-
-
-def listed_files(folder: Path) -> set[str]:
-    files = (read_document(folder / EXPORT_FILE) or {}).get("files")
-    return {name for name in files if is_inside(name)} if isinstance(files, dict) else set()
-
-
-def is_inside(name: str) -> bool:
-    return not name.startswith("/") and ".." not in name.split("/")
-
-
-def strays_in(folder: Path, scanned: Iterable[str], wanted: Container[str] | None = None) -> list[str]:
-    """The files that a trainer would find by those patterns, other than those wanted: by default, the listed ones."""
-    found = [path.relative_to(folder).as_posix() for pattern in scanned for path in folder.rglob(pattern)]
-    wanted = listed_files(folder) if wanted is None and found else wanted or ()
-    unlisted = (name for name in found if name not in wanted)
-    return sorted(name for name in unlisted if not any(part[0] == "." for part in PurePosixPath(name).parts))

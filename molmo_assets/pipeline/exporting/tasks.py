@@ -124,7 +124,8 @@ def pack_samples(task: Packing) -> Staged:
     with explaining_os_errors(task.staging):
         shutil.rmtree(task.staging, ignore_errors=True)
         pack = load_format(task.export).pack(task.samples, task.staging, f"{task.stem}-{_UNNAMED}")
-        written = [(path, checksum_of(path)) for path in map(task.staging.joinpath, pack.files)]
+        paths = {name: task.staging / name for name in pack.files}
+        written = [(paths[name], pack.checksums.get(name) or checksum_of(paths[name])) for name in pack.files]
     tag = fingerprint([checksum for _, checksum in written])[:8]
     named = orjson.dumps([pack.files, pack.sample_files, pack.facts]).replace(_UNNAMED.encode(), tag.encode())
     pack = Pack(*orjson.loads(named))

@@ -1,26 +1,31 @@
 """`verify`: an export's files against their checksums, and then as its trainer reads them."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from molmo_assets.compute.executor import Executor, TaskFailure
-from molmo_assets.core.digests import Checksum, fingerprint, sha256_of
+import pyarrow.parquet as pq
+
+from molmo_assets.compute.executor import Executor, Result, Task, TaskFailure
+from molmo_assets.core.digests import Checksum, sha256_of
 from molmo_assets.core.errors import MolmoAssetsError, UsageError, is_software_fault, reader_error
 from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.core.names import NameSet
 from molmo_assets.core.plugins import BUILT_IN
 from molmo_assets.core.progress import Progress
 from molmo_assets.formats.base import Check, Mismatch, expect
-from molmo_assets.formats.description import EPISODES_FILE, read_exported_episodes
+from molmo_assets.formats.description import EPISODES_FILE, ListedEpisodes
 from molmo_assets.formats.registry import format_version, load_format
 from molmo_assets.io.checksums import mark_as_suspect
-from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.export_file import Files, read_description, read_files
 from molmo_assets.io.tars import Damage
-from molmo_assets.pipeline.exporting.standing import is_inside, strays_in
+from molmo_assets.pipeline.exporting.listed_files import is_inside, strays_in
 from molmo_assets.recipe.settings import Export
+
+_FILES_IN_A_TASK, _BYTES_IN_A_TASK = 256, 32 << 20
 
 
 @dataclass
@@ -38,6 +43,18 @@ class Verification:
 
     def sentences(self) -> list[str]:
         return [f"{each['problem']}: {each['file']}: {each['detail']}" for each in self.problems]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What has not passed before, in an export that was published just now."""
+
+    files: Iterable[Files]
+    """To compare with their checksums."""
+    bytes: int
+    episodes: NameSet
+    settled: Container[Path]
+    """The fan-in's files that have passed."""
 
 
 def verify_all(folder: Path, executor: Executor, progress: Progress) -> tuple[list[Path], Verification]:
@@ -67,21 +84,21 @@ def find_exports(folder: Path) -> list[Path]:
 
 
 def verify_export(
-    folder: Path, report: Verification, executor: Executor, progress: Progress, memory: Path | None = None
+    folder: Path, report: Verification, executor: Executor, progress: Progress, changes: Changes | None = None
 ) -> None:
-    """With a `memory` file, what passed before is read again only if its size or time has changed since."""
-    document = read_document(folder / EXPORT_FILE) or {}
+    """Without `changes`, it reads everything."""
+    document, files, size = read_description(folder) or {}, 0, 0
     try:
-        files: dict[str, Checksum] = document["files"]
-        files = {name: {"bytes": int(each["bytes"]), "sha256": each["sha256"]} for name, each in files.items()}
-        report.bytes += sum(checksum["bytes"] for checksum in files.values())
-        report.files, report.episodes = report.files + len(files), report.episodes + document["counts"]["episodes"]
+        for piece in () if changes else read_files(folder):
+            files, size = files + len(piece), size + sum(int(each["bytes"]) for each in piece.values())
+            if not all(is_inside(name) and "sha256" in each for name, each in piece.items()):
+                raise KeyError("files")
+        report.files, report.bytes = report.files + files, report.bytes + size
+        report.episodes += document["counts"]["episodes"]
         is_known = document["format"] in BUILT_IN["formats"]
         if document["layout_version"] > format_version(document["format"]) and is_known:
             raise UsageError(f"{folder} was written by a later release. Upgrade molmo-assets.")
-        if not all(map(is_inside, files)):
-            raise KeyError("files")
-    except (KeyError, TypeError, AttributeError, ValueError):
+    except (KeyError, TypeError, AttributeError, ValueError, FileNotFoundError):
         mark_as_suspect(folder / EXPORT_FILE)
         return report.note(folder / EXPORT_FILE, "altered", "it is damaged, so nothing else can be checked.")
     if not is_known:
@@ -89,80 +106,89 @@ def verify_export(
     if not document.get("complete"):
         report.warnings.append(f"{folder} is incomplete: {EXPORT_FILE} names the shards that are missing.")
 
-    passed = set((read_document(memory) or {}).get("passed", ())) if memory else set()
-    stamps = {folder / name: _stamp(folder / name, checksum) for name, checksum in files.items()}
-    due = {folder / name: checksum for name, checksum in files.items() if stamps[folder / name] not in passed}
     problems_before, bad = len(report.problems), set()
-    progress.begin("verify", sum(checksum["bytes"] for checksum in due.values()), "bytes")
-    for (path, checksum), problem in zip(due.items(), executor.map(_compare, due.items()), strict=True):
-        if problem:
-            bad.add(path)
-            report.note(path, *(("unreadable", problem.cause) if isinstance(problem, TaskFailure) else problem))
-        progress.advance(checksum["bytes"])
-    _read_as_a_trainer(folder, document, report, executor, skip=bad, settled=stamps.keys() - due.keys())
+    progress.begin("verify", changes.bytes if changes else size, "bytes")
+    for task, problems in _paired(
+        executor, _compare_all, _tasks(folder, changes.files if changes else read_files(folder))
+    ):
+        for name, checksum in task[1].items():
+            if problem := ("unreadable", problems.cause) if isinstance(problems, TaskFailure) else problems.get(name):
+                bad.add(folder / name)
+                report.note(folder / name, *problem)
+            progress.advance(int(checksum["bytes"]))
+    for check, fault in _paired(executor, _run, _due_checks(folder, document, report, bad, changes)):
+        if fault:
+            report.note(check.files[0], "mispaired", fault.cause if isinstance(fault, TaskFailure) else fault)
     if doubted := [Path(each["file"]) for each in report.problems[problems_before:]]:
         # A home then no longer takes the export for up to date, and a mirror reads what is as new as its listing.
         for path in (folder / EXPORT_FILE, *doubted):
             mark_as_suspect(path)
-    elif memory:
-        write_document(memory, {"passed": list(stamps.values())})
 
 
-def _read_as_a_trainer(
-    folder: Path,
-    document: dict[str, Any],
-    report: Verification,
-    executor: Executor,
-    skip: set[Path],
-    settled: set[Path],
-) -> None:
+def _paired(
+    executor: Executor, function: Callable[[Task], Result], tasks: Iterable[Task]
+) -> Iterator[tuple[Task, Result | TaskFailure]]:
+    """Only the tasks in flight are held."""
+    sent, kept = tee(tasks)
+    return ((next(kept), result) for result in executor.map(function, sent))
+
+
+def _tasks(folder: Path, pieces: Iterable[Files]) -> Iterator[tuple[Path, Files]]:
+    """Small files go together, since a task costs more than reading one."""
+    held: Files = {}
+    size = 0
+    for name, checksum in (each for piece in pieces for each in piece.items()):
+        held[name], size = checksum, size + int(checksum["bytes"])
+        if len(held) == _FILES_IN_A_TASK or size >= _BYTES_IN_A_TASK:
+            yield folder, held
+            held, size = {}, 0
+    if held:
+        yield folder, held
+
+
+def _due_checks(
+    folder: Path, document: dict[str, Any], report: Verification, bad: set[Path], changes: Changes | None
+) -> Iterator[Check]:
     try:
-        checks = [
-            c for c in _checks(folder, document, report) if skip.isdisjoint(c.files) and not settled.issuperset(c.files)
-        ]
+        for check in _checks(folder, document, report, changes):
+            if bad.isdisjoint(check.files) and not (changes and all(file in changes.settled for file in check.files)):
+                yield check
     except Exception as error:  # Damaged metadata can trip a reader in any way.
         if isinstance(error, ImportError | NameError):  # These no metadata can cause.
             raise MolmoAssetsError(str(reader_error(str(folder), error))) from None
-        if not skip:  # Otherwise the file at fault has been named already.
+        if not bad:  # Otherwise the file at fault has been named already.
             report.note(folder, "mispaired", _explain(error))
-        return
-    for check, problem in zip(checks, executor.map(_run, checks), strict=True):
-        if problem:
-            report.note(check.files[0], "mispaired", problem.cause if isinstance(problem, TaskFailure) else problem)
 
 
-def _checks(folder: Path, document: dict[str, Any], report: Verification) -> Iterator[Check]:
-    by_group = defaultdict(list)
-    for row in read_exported_episodes(folder / EPISODES_FILE):
-        by_group[row["group"]].append(row)
-    expect(f"the number of rows in {EPISODES_FILE}", sum(map(len, by_group.values())), document["counts"]["episodes"])
+def _checks(folder: Path, document: dict[str, Any], report: Verification, changes: Changes | None) -> Iterator[Check]:
+    rows = pq.read_metadata(folder / EPISODES_FILE).num_rows
+    expect(f"the number of rows in {EPISODES_FILE}", rows, document["counts"]["episodes"])
     if document["format"] not in BUILT_IN["formats"]:
         return  # Its checksums can be verified where the plug-in is not installed.
     # Only the keys that shape the layout: reading latents, for one, must not need torch.
     shaping = {key: document["settings"][key] for key in ("format", "frame_stride", "layout")}
     writer = load_format(Export.model_validate(shaping))
-    report.strays += [folder / name for name in strays_in(folder, writer.scanned, document["files"])]
+    if not changes:  # Publishing has just swept the folder.
+        report.strays += map(folder.joinpath, strays_in(folder, writer.scanned))
     for group in document["groups"]:
         root = folder / group["folder"]
         report.warnings += writer.warnings(root, group)
-        yield from writer.checks(root, group, by_group[group["folder"]])
+        episodes = ListedEpisodes(folder / EPISODES_FILE, group["folder"], changes.episodes if changes else None)
+        yield from writer.checks(root, group, episodes)
 
 
-def _stamp(path: Path, checksum: Checksum) -> str | None:
+def _compare_all(task: tuple[Path, Files]) -> dict[str, tuple[str, str]]:
+    folder, files = task
+    return {name: problem for name, checksum in files.items() if (problem := _compare(folder / name, checksum))}
+
+
+def _compare(path: Path, checksum: Checksum) -> tuple[str, str] | None:
+    expected = int(checksum["bytes"])
     try:
-        found = path.stat()
-    except OSError:
-        return None
-    return fingerprint(path.name, checksum, found.st_size, found.st_mtime_ns)
-
-
-def _compare(task: tuple[Path, Checksum]) -> tuple[str, str] | None:
-    path, expected = task
-    try:
-        if (size := path.stat().st_size) != expected["bytes"]:
-            kind = "cut" if size < expected["bytes"] else "altered"
-            return kind, f"it has {size:,} bytes, not {expected['bytes']:,}."
-        return None if sha256_of(path) == expected["sha256"] else ("altered", "its checksum has changed.")
+        if (size := path.stat().st_size) != expected:
+            kind = "cut" if size < expected else "altered"
+            return kind, f"it has {size:,} bytes, not {expected:,}."
+        return None if sha256_of(path) == checksum["sha256"] else ("altered", "its checksum has changed.")
     except (FileNotFoundError, NotADirectoryError):
         return "missing", f"{EXPORT_FILE} lists it."
     except OSError as error:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.episode import Episode
 from molmo_assets.core.errors import BadEpisode, require_utf8_folder
-from molmo_assets.core.keys import EXPORT_FILE, EpisodeRef, Recording
-from molmo_assets.io.documents import read_document
+from molmo_assets.core.keys import EpisodeRef, Recording
+from molmo_assets.io.export_file import read_description
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.sources.base import Entry, Source, Terms
 from molmo_assets.sources.lerobot import checks
@@ -120,7 +120,7 @@ def _size_of(root: Path, path: str) -> int:
 
 def _terms_of(root: Path) -> Terms:
     """From the export that it is, if it is one of ours; else from its card."""
-    if export := read_document(root / EXPORT_FILE) or read_document(root.parent / EXPORT_FILE):
+    if export := read_description(root) or read_description(root.parent):
         return {key: value if isinstance(value := export.get(key), str) else None for key in ("licence", "credit")}
     card = (root / "README.md").read_text("utf-8", "replace") if (root / "README.md").is_file() else ""
     licence = re.search(r"^license: *['\"]?([\w.+-]+)", card, re.MULTILINE)

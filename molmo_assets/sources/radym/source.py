@@ -6,7 +6,7 @@ from typing import Any
 from molmo_assets.core.episode import Camera, Episode
 from molmo_assets.core.keys import EXPORT_FILE, EpisodeRef, Recording
 from molmo_assets.core.robots import UNKNOWN_ROBOT
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.sources.base import Entry, Remains, Source, Terms
 from molmo_assets.sources.packages import Package
@@ -56,6 +56,7 @@ class RadymClips(Source):
 
     def terms(self, repo: str | None, names: Iterable[str]) -> Terms:
         """Those of the export that it is, if it is one of ours."""
-        around = (each / EXPORT_FILE for each in (self.folder, *self.folder.parents[:_FOLDERS_BELOW_A_SPLIT]))
-        stated = next(filter(None, map(read_document, (*around, *sorted(self.folder.glob(f"*/{EXPORT_FILE}"))))), {})
+        below = (file.parent for file in sorted(self.folder.glob(f"*/{EXPORT_FILE}")))
+        around = self.folder, *self.folder.parents[:_FOLDERS_BELOW_A_SPLIT], *below
+        stated = next(filter(None, map(read_description, around)), {})
         return {key: value if isinstance(value := stated.get(key), str) else None for key in ("licence", "credit")}
