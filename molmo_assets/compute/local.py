@@ -10,10 +10,12 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import count
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
@@ -22,10 +24,13 @@ from typing_extensions import Self
 from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Result, Task, TaskFailure
 from molmo_assets.compute.limits import usable_workers
 from molmo_assets.compute.worker import result_of
+from molmo_assets.core.stopping import raise_if_stopped
 
 _TRIES = 2  # A worker can also be killed through no fault of its task.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_POLL_S = 0.25
+_thread, _ranks = threading.local(), count()
 
 
 @dataclass(frozen=True)
@@ -63,16 +68,29 @@ def _lost_to(status: int) -> TaskFailure:
     return TaskFailure(False, cause, killed=-status in _FROM_OUTSIDE)
 
 
-class LocalExecutor:
-    """Starts workers as they are needed, and keeps them until `close`. Use it from one thread at a time.
+def _rank() -> int:
+    if not hasattr(_thread, "rank"):
+        _thread.rank = next(_ranks)
+    return int(_thread.rank)
 
-    Nested maps share the workers, so that no more than `workers` tasks ever run.
+
+class LocalExecutor:
+    """Starts workers as they are needed, and keeps them until `close`.
+
+    Nested maps and those of other threads share the workers, so that no more than `workers` tasks ever run. The thread
+    that came first is served first: its shard then ends early, and makes room for the next download.
     """
 
     def __init__(self, workers: int | None = None) -> None:
         self.workers = workers or usable_workers()
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, _Attempt] = {}
+        self._queueing: set[int] = set()
+        """The ranks of the threads that have a task to start."""
+        self._changed = threading.Condition()
+        self._is_watched = False
+        """Whether a thread is waiting on the workers. The others then wait on `_changed`."""
+        self._bell, self._bell_pull = Pipe(duplex=False)
 
     def __enter__(self) -> Self:
         return self
@@ -82,11 +100,13 @@ class LocalExecutor:
 
     def close(self) -> None:
         # Ctrl-C between two results leaves a map unfinished, and its workers busy.
-        while self._busy:
-            worker, attempt = self._busy.popitem()
-            attempt.outcomes[attempt.position] = _lost_to(worker.end())
-        while self._idle:
-            self._idle.pop().end()
+        with self._changed:
+            while self._busy:
+                worker, attempt = self._busy.popitem()
+                attempt.outcomes[attempt.position] = _lost_to(worker.end())
+            while self._idle:
+                self._idle.pop().end()
+            self._announce()
 
     def map(
         self, function: Callable[[Task], Result], tasks: Iterable[Task], *, timeout_s: float | None = None
@@ -103,24 +123,47 @@ class LocalExecutor:
         is_exhausted = False
         try:
             while not is_exhausted or following < started:
-                has_room = len(self._busy) < self.workers and len(outcomes) < RESULTS_HELD_PER_WORKER * self.workers
-                if has_room and not is_exhausted:
-                    if (order := next(waiting, None)) is None:
-                        is_exhausted = True
-                        continue
-                    while len(self._busy) >= self.workers:  # The task may have come from another map.
+                with self._changed:
+                    self._queue(not is_exhausted and len(outcomes) < RESULTS_HELD_PER_WORKER * self.workers)
+                    while not (has_room := self._has_room()) and following not in outcomes:
                         self._collect()
-                    self._start(_Attempt(order, timeout_s or math.inf, outcomes, started))
-                    started += 1
-                elif following in outcomes:
+                    self._queue(has_room)
+                if not has_room:
                     yield outcomes.pop(following)
                     following += 1
+                elif (order := next(waiting, None)) is None:
+                    is_exhausted = True
                 else:
-                    self._collect()
+                    with self._changed:
+                        self._queue(True)  # The task may have come from another map.
+                        while not self._has_room():
+                            self._collect()
+                        self._start(_Attempt(order, timeout_s or math.inf, outcomes, started))
+                        self._announce()
+                    started += 1
         finally:
-            for worker in [worker for worker, attempt in self._busy.items() if attempt.outcomes is outcomes]:
-                del self._busy[worker]
-                worker.end()
+            with self._changed:
+                for worker in [worker for worker, attempt in self._busy.items() if attempt.outcomes is outcomes]:
+                    del self._busy[worker]
+                    worker.end()
+                self._queueing.discard(_rank())
+                self._announce()
+
+    def _queue(self, has_task: bool) -> None:
+        if has_task:
+            self._queueing.add(_rank())
+        elif _rank() in self._queueing:
+            self._queueing.remove(_rank())
+            self._announce()
+
+    def _has_room(self) -> bool:
+        raise_if_stopped()
+        return len(self._busy) < self.workers and _rank() == min(self._queueing, default=None)
+
+    def _announce(self) -> None:
+        self._changed.notify_all()
+        if self._is_watched and not self._bell.poll():
+            self._bell_pull.send_bytes(b"")
 
     def _start(self, attempt: _Attempt) -> None:
         worker = self._idle.pop() if self._idle and attempt.number == 1 else _Worker()
@@ -131,9 +174,22 @@ class LocalExecutor:
             return  # It died while idle, which the next wait reports.
 
     def _collect(self) -> None:
-        """Waits until a task of any map ends, or is overdue."""
-        patience_s = min(attempt.deadline for attempt in self._busy.values()) - time.monotonic()
-        ready = wait([worker.connection for worker in self._busy], min(max(patience_s, 0), 60))
+        """Waits until a task of any map ends or is overdue, or another thread has changed something."""
+        if self._is_watched:
+            self._changed.wait(_POLL_S)
+            return
+        descriptors = [worker.connection.fileno() for worker in self._busy]  # Another thread may close one meanwhile.
+        try:
+            self._is_watched = True
+            self._changed.release()
+            wait([self._bell, *descriptors], _POLL_S)
+        finally:
+            self._changed.acquire()
+            self._is_watched = False
+            self._changed.notify_all()
+        while self._bell.poll():
+            self._bell.recv_bytes()
+        ready = wait([worker.connection for worker in self._busy], 0)
         now = time.monotonic()
         for worker, attempt in list(self._busy.items()):
             if worker.connection in ready:

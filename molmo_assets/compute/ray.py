@@ -15,6 +15,7 @@ from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Result, Task,
 from molmo_assets.compute.node import Needs, remote_entry
 from molmo_assets.compute.worker import result_of
 from molmo_assets.core.errors import FatalError
+from molmo_assets.core.stopping import raise_if_stopped
 from molmo_assets.io.home import Home
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.video.choice import choose_decoder
@@ -40,6 +41,7 @@ class RayExecutor:
         waiting, following = enumerate(tasks), 0
         with self.cluster.needs() as needs, closing(_Flight(self, needs, timeout_s)) as flight:
             while True:
+                raise_if_stopped()
                 while flight.has_room() and (numbered := next(waiting, None)):
                     flight.send(_Sent(numbered[0], pickle.dumps((function, numbered[1]))))
                 if following in flight.outcomes:

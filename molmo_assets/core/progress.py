@@ -1,5 +1,6 @@
 """How long-running work reports on itself, without knowing who is watching."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 Unit = Literal["bytes", "episodes", "files", "packages"]
@@ -14,8 +15,12 @@ class Progress:
     def advance(self, amount: int = 1) -> None:
         pass
 
-    def begin_shards(self, total: int) -> None:
-        pass
+    def of_shard(self, key: str) -> "Progress":
+        """For the work on one of several shards in flight."""
+        return self
+
+    def begin_shards(self, weights: Mapping[str, int]) -> None:
+        """By key, each shard's share of the time."""
 
     def end_shard(self, key: str, *, succeeded: bool) -> None:
         pass

@@ -1,10 +1,11 @@
 """An asset for each stage of a recipe. It calls the stage and reports its result."""
 
+import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
 
@@ -25,6 +26,7 @@ from molmo_assets.defs.naming import (
     register_partitions,
 )
 from molmo_assets.defs.resources import DecodeExecutor
+from molmo_assets.defs.turns import outside_dagster
 from molmo_assets.defs.versions import Versions
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.pins import Pins
@@ -69,7 +71,9 @@ class RecipeAssets:
     ) -> None:
         self.home, self.recipe, self.progress, self.keys = home, recipe, progress, keys
         self.pins, self.catch_up, self.versions = pins, catch_up, Versions(home, recipe)
-        self._run_and_decode = "", SharedDecode()
+        self.known_errors: dict[tuple[str, str], Exception] = {}
+        """By stage and shard, of work in a shared run. The shard's own run shows them, and does not try again."""
+        self._thread = threading.local()
 
     def build(self) -> list[dg.AssetsDefinition]:
         verifying = (
@@ -110,6 +114,8 @@ class RecipeAssets:
     def _materialize(self, stage: Stage, run: dg.AssetExecutionContext) -> "dg.MaterializeResult[Any]":
         if stage.scope == "shard" and run.partition_key == ALL_SHARDS:
             return self._every_shard(stage, run)
+        if stage.scope == "shard" and (error := self.known_errors.pop((stage.name, run.partition_key), None)):
+            raise error
         hub, executor = (getattr(run.resources, name) for name in self.keys)
         with hub.connect(self.recipe.source.repo if stage.fetches else None) as connection:
             if stage.name == SNAPSHOT.name:
@@ -132,18 +138,21 @@ class RecipeAssets:
     def _perform(self, stage: Stage, run: dg.AssetExecutionContext, context: Context) -> "dg.MaterializeResult[Any]":
         job, key = context.job, run.partition_key if stage.scope == "shard" else None
         grace_s = 0 if COMMAND_TAG in run.run.tags else GRACE_S
+        shared_decode = self._shared_decode(run)
         try:
-            receipt = work.perform(stage, context, key, self._shared_decode(run), grace_s)
+            with outside_dagster():
+                receipt = work.perform(stage, context, key, shared_decode, grace_s)
         finally:
             if stage.name == SELECTION.name:
                 register_partitions(run.instance, self.recipe, Job.load(self.home, self.recipe))
         shard = job.shard(key) if key else None
         # The catalog is the home's, but this asset stands for the recipe's share of it.
         wanted = receipt.notes["shares"][self.recipe.name] if stage.name == CATALOG.name else receipt.fingerprint
-        shown, results = (
-            browser_links(self.home, self.recipe, stage, key) | displays.of_stage(stage, context, shard, receipt),
-            checks.results_of(stage, job, shard, receipt),
-        )
+        with outside_dagster():
+            shown = browser_links(self.home, self.recipe, stage, key) | displays.of_stage(
+                stage, context, shard, receipt
+            )
+            results = checks.results_of(stage, job, shard, receipt)
         return report(run, receipt, self.versions.data(stage.name, wanted), shown, results)
 
     def _mend_and_publish(
@@ -173,12 +182,12 @@ class RecipeAssets:
 
     def _shared_decode(self, run: dg.AssetExecutionContext) -> SharedDecode:
         """The exports of this run. They can share a decode only if they also share this process."""
-        if self._run_and_decode[0] != run.run.run_id:
+        if getattr(self._thread, "run_id", None) != run.run.run_id:
             chosen = _selected(run)
             exports = [each for each in self.recipe.exports if asset_key(self.recipe, each.shards_asset) in chosen]
             in_process = "in_process" in run.job_def.executor_def.name
-            self._run_and_decode = run.run.run_id, SharedDecode(exports if in_process else ())
-        return self._run_and_decode[1]
+            self._thread.run_id, self._thread.decode = run.run.run_id, SharedDecode(exports if in_process else ())
+        return cast(SharedDecode, self._thread.decode)
 
 
 def _selected(run: dg.AssetExecutionContext) -> Collection[dg.AssetKey]:

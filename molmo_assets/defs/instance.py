@@ -6,13 +6,14 @@ import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dagster as dg
 from sqlalchemy.exc import DatabaseError
 
 from molmo_assets.core.errors import FatalError, explaining_os_errors
+from molmo_assets.defs.connections import lasting_connections
 from molmo_assets.defs.naming import COMMAND_TAG
 from molmo_assets.io.files import write_bytes
 from molmo_assets.io.home import Home
@@ -26,7 +27,6 @@ concurrency: {runs: {max_concurrent_runs: 2}}
 # Capturing stdout costs two processes a step, and garbles progress bars.
 compute_logs: {module: dagster._core.storage.noop_compute_log_manager, class: NoOpComputeLogManager}
 """
-_BUSY_S = 30
 _MISREAD = re.compile(r"[?%*\[]")
 _THIS_PROCESS = Path("/proc/self")
 _UNFINISHED = [dg.DagsterRunStatus.NOT_STARTED, dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED]
@@ -40,7 +40,7 @@ def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
                 _create(home)
             elif not (home.dagster / "dagster.yaml").exists():
                 write_bytes(home.dagster / "dagster.yaml", _CONFIG)
-        with _instance_in(home.dagster) as instance, _kept_open(home):
+        with _instance_in(home.dagster) as instance, lasting_connections(instance):
             yield instance
     except (DatabaseError, sqlite3.DatabaseError) as error:
         require_record_locks(home.root)
@@ -73,15 +73,6 @@ def plain_path(folder: Path) -> Iterator[str]:
 def _instance_in(folder: Path) -> Iterator[dg.DagsterInstance]:
     with plain_path(folder) as path, dg.DagsterInstance.from_config(path) as instance:
         yield instance
-
-
-@contextmanager
-def _kept_open(home: Home) -> Iterator[None]:
-    """Dagster connects for each event, and SQLite rewrites a database whenever its last connection closes."""
-    with ExitStack() as stack:
-        for path in filter(Path.exists, (home.dagster / "history/runs.db", home.dagster / "history/runs/index.db")):
-            stack.enter_context(closing(sqlite3.connect(path, _BUSY_S))).execute("PRAGMA schema_version").fetchall()
-        yield
 
 
 def _create(home: Home) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import dagster as dg
 
 from molmo_assets.core.errors import DamageFound, FatalError, MolmoAssetsError, UsageError, explaining_os_errors
+from molmo_assets.core.stopping import Stopped
 from molmo_assets.engine.receipts import Receipt
 from molmo_assets.viewer.markdown import table
 
@@ -32,6 +33,8 @@ def explaining(context: dg.AssetExecutionContext) -> Iterator[None]:
     except MolmoAssetsError as error:
         kind = next(name for name, each in ERROR_KINDS.items() if isinstance(error, each))
         raise dg.Failure(str(error), metadata={"kind": kind}, allow_retries=False) from None
+    except Stopped:
+        raise dg.DagsterExecutionInterruptedError from None
     finally:
         del _began[_step_of(context)]
 

@@ -16,6 +16,7 @@ WORK_TAG = "molmo_assets/work"
 PARTITION_TAG = "dagster/partition"
 ALL_SHARDS = "all"
 """The one partition of a recipe whose shards are not known yet, so that Materialize all has something to launch."""
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 _Status = dg.DagsterRunStatus
 UNFINISHED = [_Status.QUEUED, _Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
 

@@ -1,10 +1,11 @@
-"""Brings a recipe up to date through Dagster, in this process: one run for each shard with work left."""
+"""Brings a recipe up to date through Dagster, in this process: a run for each whole shard with work left."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
+from dagster._core.storage.noop_compute_log_manager import NoOpComputeLogManager
 from filelock import Timeout
 
 from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
@@ -13,9 +14,11 @@ from molmo_assets.defs.assets import CatchUp, RecipeAssets
 from molmo_assets.defs.checks import UP_TO_DATE, has_failed
 from molmo_assets.defs.instance import close_abandoned_runs, open_instance
 from molmo_assets.defs.metadata import ERROR_KINDS
-from molmo_assets.defs.naming import COMMAND_TAG, asset_key
+from molmo_assets.defs.naming import COMMAND_TAG, QUIET, USUAL_KEYS, asset_key
 from molmo_assets.defs.recipes import require_usable
 from molmo_assets.defs.resources import HubResource, resources
+from molmo_assets.defs.shared_run import SharedRun
+from molmo_assets.defs.turns import inside_dagster
 from molmo_assets.engine.job import Job
 from molmo_assets.io.home import Home
 from molmo_assets.pipeline.agenda import Merge
@@ -24,8 +27,6 @@ from molmo_assets.pipeline.planning import ShardPlan
 from molmo_assets.pipeline.runner import Failure, Runner, RunReport
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
-
-_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
 def run_recipe(home: Home, recipe: Recipe, hub: HubResource, progress: Progress) -> RunReport:
@@ -76,7 +77,12 @@ class _Run(Runner):
         super().__init__(home, recipe, progress)
         builder = RecipeAssets(home, recipe, progress, self.pins)
         self.instance, self.resources = instance, resources
-        self.assets, self.versions = builder.build(), builder.versions
+        self.assets, self.versions, self.known_errors = builder.build(), builder.versions, builder.known_errors
+        hub, executor = (cast(Any, resources[name]) for name in USUAL_KEYS)
+        self.shared_run = SharedRun(instance, self.versions, hub, executor, progress, self.report)
+        # Any other manager redirects the whole process's output for each run.
+        if not (recipe.select.has_picks or isinstance(instance.compute_log_manager, NoOpComputeLogManager)):
+            self.shards_at_once = 1
 
     def unrecorded(self, planned: Sequence[ShardPlan]) -> Mapping[str, Collection[str]]:
         return self.versions.unrecorded_shards(self.instance, planned)
@@ -85,17 +91,30 @@ class _Run(Runner):
         key = dg.AssetCheckKey(self.key(name), UP_TO_DATE)
         return self.versions.is_recorded(self.instance, name, merge.fingerprint) and not has_failed(self.instance, key)
 
+    def around_shards(self, work: Callable[[], None]) -> None:
+        self.shared_run.during(work) if self.recipe.select.has_picks else work()
+
     def key(self, stage: str) -> dg.AssetKey:
         return asset_key(self.recipe, stage)
 
     def perform(self, stages: Sequence[str], shard: str | None = None) -> list[Failure]:
+        if shard and self.shared_run.run:
+            if (setback := self.shared_run.perform(self.job(), stages, shard)) is None:
+                return []
+            stages = setback.stages
+            if setback.error:
+                self.known_errors[stages[0], shard] = setback.error
+        with inside_dagster():
+            return self._in_a_run(stages, shard)
+
+    def _in_a_run(self, stages: Sequence[str], shard: str | None) -> list[Failure]:
         result = dg.materialize(
             self.assets,
             selection=[self.key(stage) for stage in stages],
             partition_key=shard,
             instance=self.instance,
             resources=self.resources,
-            run_config=_QUIET,
+            run_config=QUIET,
             tags={COMMAND_TAG: self.recipe.name},
             raise_on_error=False,
         )

@@ -1,6 +1,6 @@
 """Dagster marks an asset stale by its code version and its parents' data versions. Both follow our fingerprints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import dagster as dg
 
@@ -16,6 +16,7 @@ from molmo_assets.pipeline.table import CATALOG, SELECTION, SNAPSHOT, VALIDATION
 from molmo_assets.recipe.settings import Recipe
 
 DATA_VERSION, CODE_VERSION = "dagster/data_version", "dagster/code_version"
+_IS_OURS = "dagster/data_version_is_user_provided"
 
 
 class Versions:
@@ -30,6 +31,16 @@ class Versions:
     def data(self, stage: str, wanted: str) -> str:
         """With the code version, since Dagster can look up only this one for all partitions at once."""
         return fingerprint(wanted, self.code[stage])
+
+    def tags(self, stage: str, wanted: str, parents: Iterable[dg.EventLogRecord | None]) -> dict[str, str]:
+        """Those that a run gives a materialization. Dagster tells from them whether it is stale."""
+        tags = {DATA_VERSION: self.data(stage, wanted), CODE_VERSION: self.code[stage], _IS_OURS: "true"}
+        for record in parents:
+            if record and (parent := record.asset_materialization):
+                name = parent.asset_key.to_user_string()
+                tags[f"dagster/input_data_version/{name}"] = (parent.tags or {}).get(DATA_VERSION, "INITIAL")
+                tags[f"dagster/input_event_pointer/{name}"] = str(record.storage_id)
+        return tags
 
     def unrecorded_shards(self, instance: dg.DagsterInstance, planned: Sequence[ShardPlan]) -> dict[str, set[str]]:
         found = {}
@@ -55,8 +66,11 @@ class Versions:
         return all(parent.storage_id < own.storage_id for parent in parents if parent)
 
 
-def latest_record(instance: dg.DagsterInstance, key: dg.AssetKey) -> dg.EventLogRecord | None:
-    return next(iter(instance.fetch_materializations(key, limit=1).records), None)
+def latest_record(
+    instance: dg.DagsterInstance, key: dg.AssetKey, partition: str | None = None
+) -> dg.EventLogRecord | None:
+    wanted = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)
+    return next(iter(instance.fetch_materializations(wanted, limit=1).records), None)
 
 
 def _settings_by_stage(home: Home, recipe: Recipe) -> dict[str, object]:

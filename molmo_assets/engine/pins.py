@@ -1,12 +1,13 @@
 """Keeps other runs from evicting the raw files that this one is working on."""
 
+import threading
 from contextlib import suppress
 
 from filelock import FileLock, Timeout
 
 
-class Pins:
-    """A shard is pinned from its download until its last export."""
+class Pins(threading.local):
+    """A shard is pinned from its download until its last export. Each thread has its own, as it has its own shard."""
 
     def __init__(self) -> None:
         self._locks: list[FileLock] = []

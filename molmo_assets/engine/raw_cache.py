@@ -1,6 +1,5 @@
 """Which recipe holds which raw files. Only files that none holds are removed, and never from a user's folder."""
 
-import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from molmo_assets.core.errors import FatalError, MolmoAssetsError
+from molmo_assets.core.stopping import sleep
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.raw_store import RawStore, stores_of
 from molmo_assets.engine.shards import Shard, Wanted
@@ -22,7 +22,7 @@ from molmo_assets.sources.packages import Package
 _Hold = dict[str, int]
 """Bytes by package name."""
 
-_POLL_S = 0.5
+_POLL_S = 0.2
 
 
 def claim_on(job: Job, shard: Shard, packages: Iterable[Package]) -> _Hold:
@@ -58,7 +58,7 @@ def hold(job: Job, wanted: Wanted) -> int | None:
                     if job.recipe.disk_budget:
                         job.pins.add(_work_lock(job, key))
                 return spare
-        time.sleep(_POLL_S)
+        sleep(_POLL_S)
 
 
 def release(job: Job, key: str) -> None:

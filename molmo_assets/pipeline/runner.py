@@ -1,9 +1,11 @@
 """Brings a recipe up to date: which stages run on which shards, in what order, and when to stop."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from molmo_assets.compute.executor import Executor
@@ -12,6 +14,7 @@ from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.pins import Pins
 from molmo_assets.engine.raw_cache import held_shards
+from molmo_assets.engine.shards import Shard
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub
 from molmo_assets.pipeline import work
@@ -20,6 +23,7 @@ from molmo_assets.pipeline.exporting.export import SharedDecode
 from molmo_assets.pipeline.exporting.holding import Waiting
 from molmo_assets.pipeline.exporting.publish import remove_replaced_files
 from molmo_assets.pipeline.fetching.fetch import Context
+from molmo_assets.pipeline.flight import Flight, downloads_at_once, shards_at_once
 from molmo_assets.pipeline.planning import ShardPlan, plan, plan_shard
 from molmo_assets.pipeline.rejections import rejections_of, rejections_so_far, why_nothing_is_kept
 from molmo_assets.pipeline.running import end_pause
@@ -38,6 +42,7 @@ from molmo_assets.pipeline.upgrading.exports import unchecked_warnings
 from molmo_assets.recipe.settings import Recipe
 
 _MISFITS_BEFORE_STOPPING = 3
+_reporting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -60,21 +65,59 @@ class RunReport:
         return max((failure.error.exit_status for failure in self.failures), default=0)
 
     def add(self, stage: str, counts: Mapping[str, Any], warnings: Sequence[str], *, reused: bool) -> None:
-        if not reused and stage != SNAPSHOT.name:
-            self.work[stage] += 1
-            self.bytes_fetched += counts.get("bytes_fetched", 0)
-        if not reused or stage == SELECTION.name:  # A shortfall is said every time.
-            self.warnings += warnings
+        with _reporting:
+            if not reused and stage != SNAPSHOT.name:
+                self.work[stage] += 1
+                self.bytes_fetched += counts.get("bytes_fetched", 0)
+            if not reused or stage == SELECTION.name:  # A shortfall is said every time.
+                self.warnings += warnings
+
+
+class _Omens:
+    """What the shards so far say about the recipe, and so about fetching more."""
+
+    def __init__(self, job: Job, planned: Sequence[ShardPlan], *, has_succeeded: bool) -> None:
+        self.job, self.has_succeeded, self.is_fatal = job, has_succeeded, False
+        self.rejected = rejections_so_far(job, planned)
+        self.counted = {each.shard.key for each in planned if rejections_of(job, each).counts}
+        self.misfits: list[Shard] = []
+        """Left for later: the recipe may fit other shards."""
+
+    @property
+    def call_for_a_stop(self) -> bool:
+        return self.is_fatal or self.rejected.calls_for_a_stop(self.job)
+
+    def shards_at_once(self, most: int) -> int:
+        """A recipe that is mistaken should cost at most one download more than it takes to see that."""
+        if self.has_succeeded and self.rejected.kept:
+            return most
+        is_in_doubt = (self.misfits and not self.has_succeeded) or (self.rejected.surprises and not self.rejected.kept)
+        return 1 if is_in_doubt else min(most, 2)
+
+    def foretell_a_misfit(self, shard: Shard) -> bool:
+        has_many = not self.has_succeeded and len(self.misfits) >= _MISFITS_BEFORE_STOPPING
+        return has_many and any(each.config == shard.config for each in self.misfits)
+
+    def add(self, now: ShardPlan, errors: Sequence[MolmoAssetsError], *, began_after_a_success: bool) -> None:
+        if not self.rejected.kept and now.shard.key not in self.counted:
+            self.rejected.merge(rejections_of(self.job, now))
+        self.has_succeeded |= not errors
+        self.is_fatal |= any(isinstance(error, FatalError) for error in errors)
+        if not began_after_a_success and any(isinstance(error, UsageError) for error in errors):
+            self.misfits.append(now.shard)
 
 
 class Runner(ABC):
     def __init__(self, home: Home, recipe: Recipe, progress: Progress) -> None:
         self.home, self.recipe, self.progress, self.report = home, recipe, progress, RunReport()
-        self.pins = Pins()
+        self.pins, self.shards_at_once = Pins(), shards_at_once(recipe)
 
     @abstractmethod
     def perform(self, stages: Sequence[str], shard: str | None = None) -> list[Failure]:
-        """Adds their work and failures to the report. A stage is passed over if one before it fails."""
+        """Adds their work and failures to the report. A stage is passed over if one before it fails.
+
+        Several threads call it at once, each for a shard of its own.
+        """
 
     def unrecorded(self, planned: Sequence[ShardPlan]) -> Mapping[str, Collection[str]]:
         """By stage, the shards whose present result an orchestrator has no record of, though their work is done."""
@@ -82,6 +125,10 @@ class Runner(ABC):
 
     def is_recorded(self, name: str, merge: Merge) -> bool:
         return True
+
+    def around_shards(self, work: Callable[[], None]) -> None:
+        """`work` performs all the shards that are due."""
+        work()
 
     def job(self) -> Job:
         return Job.load(self.home, self.recipe, self.pins)
@@ -120,33 +167,46 @@ class Runner(ABC):
         planned = in_working_order(job, plan(job))
         shards = {each.shard.key: each.shard for each in planned}
         due = self._chains(job, [each for each in planned if only is None or each.shard.key in only], stages)
-        self.progress.begin_shards(len(due))
-        has_succeeded, misfits, misfit_configs = len(due) < len(planned), dict[str, list[str]](), set[str]()
-        rejected = rejections_so_far(job, planned)
-        known = {each.shard.key for each in planned if rejections_of(job, each).counts}
-        for key, chain in due.items():
-            if rejected.calls_for_a_stop(job):
-                return
-            if not has_succeeded and shards[key].config in misfit_configs and len(misfits) >= _MISFITS_BEFORE_STOPPING:
-                misfits[key] = chain  # Left for later: the recipe may fit another config.
-                continue
-            errors = [failure.error for failure in self.perform(chain, key)]
-            now = plan_shard(self.job(), shards[key], check_files=False)
+        self.progress.begin_shards({key: _weight_of(job, shards[key]) for key in due})
+        omens = _Omens(job, planned, has_succeeded=len(due) < len(planned))
+        if due:
+            self.around_shards(partial(self._fly, due, shards, stages, omens))
+
+    def _fly(
+        self, due: Mapping[str, list[str]], shards: Mapping[str, Shard], stages: Collection[str], omens: _Omens
+    ) -> None:
+        waiting, after_a_success = deque(due), dict[str, bool]()
+        flight: Flight[tuple[ShardPlan, list[MolmoAssetsError]]]
+        with Flight(downloads_at_once(self.recipe), is_threaded=min(self.shards_at_once, len(due)) > 1) as flight:
+            while (goes_on := waiting and not omens.call_for_a_stop) or flight:
+                if not (goes_on and flight.has_room(omens.shards_at_once(self.shards_at_once))):
+                    for key, (now, errors) in flight.wait():
+                        omens.add(now, errors, began_after_a_success=after_a_success[key])
+                        self.progress.end_shard(key, succeeded=not errors)
+                elif omens.foretell_a_misfit(shard := shards[key := waiting.popleft()]):
+                    omens.misfits.append(shard)
+                else:
+                    after_a_success[key] = omens.has_succeeded
+                    work = partial(self._carry, shard, due[key], stages)
+                    flight.start(key, work, downloads=DOWNLOAD.name in due[key])
+        if omens.has_succeeded and not (omens.is_fatal or waiting):
+            # Now that the recipe is known to fit other shards, these may simply lack a camera.
+            for shard in omens.misfits:
+                self.report.failures = [failure for failure in self.report.failures if failure.shard != shard.key]
+                self.perform(due[shard.key], shard.key)
+        self.report.failures.sort(key=lambda failure: failure.shard or "")
+
+    def _carry(
+        self, shard: Shard, chain: list[str], stages: Collection[str]
+    ) -> tuple[ShardPlan, list[MolmoAssetsError]]:
+        try:
+            errors = [failure.error for failure in self.perform(chain, shard.key)]
+            now = plan_shard(self.job(), shard, check_files=False)
             if not errors and (more := [stage for stage in now.pending if stage in stages and stage not in chain]):
-                errors = [failure.error for failure in self.perform(more, key)]  # Its verdicts were corrected.
-            if not rejected.kept and key not in known:
-                rejected.merge(rejections_of(job, now))
-            self.progress.end_shard(key, succeeded=not errors)
-            has_succeeded |= not errors
-            if not has_succeeded and any(isinstance(error, UsageError) for error in errors):
-                misfits[key] = chain
-                misfit_configs.add(shards[key].config)
-            if any(isinstance(error, FatalError) for error in errors):
-                return
-        # Now that the recipe is known to fit other shards, these may simply lack a camera.
-        for key, chain in misfits.items() if has_succeeded else ():
-            self.report.failures = [failure for failure in self.report.failures if failure.shard != key]
-            self.perform(chain, key)
+                errors = [failure.error for failure in self.perform(more, shard.key)]  # Its verdicts were corrected.
+            return now, errors
+        finally:
+            self.pins.release()
 
     def _chains(self, job: Job, planned: Sequence[ShardPlan], stages: Collection[str]) -> dict[str, list[str]]:
         """By shard with work left. Dagster orders steps only through those that it is given, so none has a gap."""
@@ -183,6 +243,11 @@ class Runner(ABC):
         if due:
             self.perform(due)
         remove_replaced_files(job, grace_s=0)
+
+
+def _weight_of(job: Job, shard: Shard) -> int:
+    """Its share of the time."""
+    return max(1, len(job.picks[shard.key].get("episodes", ())) if job.picks else shard.size)
 
 
 def _unclaimed(job: Job, planned: Sequence[ShardPlan]) -> set[str]:

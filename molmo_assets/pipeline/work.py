@@ -1,7 +1,9 @@
 """The function that does each stage's work. It stands apart from the table, which `status` must import quickly."""
 
+from dataclasses import replace
 from functools import partial
 
+from molmo_assets.core.stopping import raise_if_stopped
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Receipt
 from molmo_assets.engine.stage import Stage
@@ -14,6 +16,7 @@ from molmo_assets.pipeline.exporting.publish import publish_export
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.fetching.listing import list_packages
 from molmo_assets.pipeline.fetching.snapshot import take_snapshot
+from molmo_assets.pipeline.flight import end_download_turn
 from molmo_assets.pipeline.indexing.catalog import build_catalog
 from molmo_assets.pipeline.indexing.index import index_shard
 from molmo_assets.pipeline.selecting.scouted import compute_columns, download_chosen, scout_shard
@@ -45,10 +48,12 @@ def perform(
             register(job.recipe, job.home)  # A run in the UI may follow an edit without a new snapshot.
         release_what_is_done(job)
         return build_catalog(job)
-    shard = job.shard(key)
+    raise_if_stopped()
+    shard, progress = job.shard(key), progress.of_shard(key)
+    context = replace(context, progress=progress)
     if stage.export:
         return export_shard(job, shard, export_of(job.recipe, stage), executor, progress, shared_decode)
-    return {
+    receipt = {
         MANIFEST.name: partial(list_packages, job, shard),
         SCOUTING.name: partial(scout_shard, context, shard),
         DOWNLOAD.name: partial(download_chosen, context, shard),
@@ -56,3 +61,6 @@ def perform(
         INDEX.name: partial(index_shard, job, shard, executor, progress),
         COLUMNS.name: partial(compute_columns, context, shard),
     }[stage.name]()
+    if stage.name == DOWNLOAD.name:
+        end_download_turn()
+    return receipt

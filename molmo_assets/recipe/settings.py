@@ -173,6 +173,7 @@ class Compute(Settings):
     cpus: Annotated[float, Field(strict=True, ge=0.01, allow_inf_nan=False)] = 1.0
     gpus: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
     downloads: Annotated[Count, Field(le=1000)] = 2
+    shards: Annotated[Count, Field(le=64)] | None = None
 
 
 class Latents(Settings):

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,21 @@ def test_nested_maps_share_the_workers(executor):
         spans += [span, *executor.map(tasks.span_of_nap, [0.05, 0.05])]
     assert (len(spans), workers.most_at_once(spans) <= executor.workers) == (12, True)
     assert list(executor.map(act, executor.map(act, range(200)))) == list(range(200))
+
+
+def test_threads_share_the_workers_and_one_that_leaves_a_map_open_holds_none(executor):
+    left_open = executor.map(tasks.span_of_nap, [0, 0.1, 0.1, 0.1])
+    next(left_open)
+
+    def work(start):
+        spans = list(executor.map(tasks.span_of_nap, [0.03] * 3))
+        return spans, list(executor.map(act, range(start, start + 50)))
+
+    with ThreadPoolExecutor(5) as threads:
+        spans, numbers = zip(*threads.map(work, range(0, 250, 50)), strict=True)
+    assert [number for own in numbers for number in own] == list(range(250))
+    assert workers.most_at_once([span for own in spans for span in own]) <= executor.workers
+    assert len(list(left_open)) == 3
 
 
 def test_time_spent_waiting_for_a_worker_is_not_a_hang():

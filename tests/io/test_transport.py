@@ -47,6 +47,7 @@ def naps(monkeypatch):
         monotonic = time = staticmethod(lambda: sum(taken))
 
     monkeypatch.setattr(retries, "time", Clock)
+    monkeypatch.setattr(retries, "sleep", Clock.sleep)
     return taken
 
 

@@ -11,32 +11,21 @@ from pathlib import Path
 from typing import TypeVar
 
 from molmo_assets.core.errors import FatalError, MolmoAssetsError
+from molmo_assets.core.stopping import sleep
+from molmo_assets.core.stopping import stop_waiting_on as stop_waiting_on
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.locks import FileLock
 
 _T = TypeVar("_T")
 _log = logging.getLogger("molmo_assets")
-_thread = threading.local()
 _LONGEST_SILENT_WAIT_S = 5
 _LONGEST_BACK_OFF_S = 60
-
-
-class Stopped(Exception):
-    """Ends a thread whose work is no longer wanted."""
-
-
-def stop_waiting_on(event: threading.Event) -> None:
-    """Lets `event` cut this thread's waits short, since Ctrl-C reaches only the main thread."""
-    _thread.stop = event
 
 
 def _wait(seconds: float, why: str) -> None:
     if seconds > _LONGEST_SILENT_WAIT_S:
         _log.warning("Waiting %.0f s: %s.", seconds, why)
-    if not hasattr(_thread, "stop"):
-        time.sleep(seconds)
-    elif _thread.stop.wait(seconds):
-        raise Stopped
+    sleep(seconds)
 
 
 class GaveUp(MolmoAssetsError):

@@ -14,6 +14,7 @@ from molmo_assets.compute.executor import Executor
 from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.core.keys import Recording
 from molmo_assets.core.progress import Progress
+from molmo_assets.core.stopping import raise_if_stopped
 from molmo_assets.engine import raw_cache
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
@@ -197,6 +198,7 @@ def download_slot(job: Job) -> Iterator[None]:
     """Caps how many runs of a home download at once, however they were started."""
     slots = [job.home.lock(f"downloads/{number}") for number in range(job.recipe.compute.downloads)]
     for slot in cycle(slots):
+        raise_if_stopped()
         with suppress(Timeout):
             slot.acquire(timeout=0.2 if slot is slots[-1] else 0)
             break

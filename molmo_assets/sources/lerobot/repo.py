@@ -1,7 +1,6 @@
 """LeRobot data sets on the hub."""
 
 import shutil
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,9 +9,9 @@ from molmo_assets.compute.executor import Executor
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, explaining_os_errors
 from molmo_assets.core.keys import Recording
 from molmo_assets.core.progress import Progress
+from molmo_assets.core.stopping import Stop, Stopped, stop_waiting_on
 from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.hub.client import Hub
-from molmo_assets.io.hub.retries import Stopped, stop_waiting_on
 from molmo_assets.sources.lerobot.download_log import ROWS_FILE, video_file
 from molmo_assets.sources.lerobot.episodes import Roles
 from molmo_assets.sources.lerobot.listing import Listing, listed_shard
@@ -41,7 +40,7 @@ class LeRobotRepo(Repo[RemoteShard]):
 
     def download(self, shards: Sequence[Download[RemoteShard]], progress: Progress, cluster: Executor | None) -> None:
         """On this machine, also beside a cluster: each file's link takes the token."""
-        stop = threading.Event()
+        stop = Stop()
 
         def on_chunk(chunk: bytes) -> None:
             if stop.is_set():

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, explaining_os_errors
 from molmo_assets.core.progress import Progress
+from molmo_assets.core.stopping import Stop, Stopped, stop_waiting_on
 from molmo_assets.io.checksums import has_broken_trailer, origin_of
 from molmo_assets.io.hub.ranges import CHUNK_BYTES, RemoteFile
-from molmo_assets.io.hub.retries import Stopped, stop_waiting_on
 from molmo_assets.sources.download_log import Contents
 from molmo_assets.sources.molmobot.download_log import is_wanted
 from molmo_assets.sources.molmobot.layout import INDEX_FILE, STATS_FILE, is_batch_file, is_episode_data
@@ -50,7 +50,7 @@ def require_free_disk(root: Path, packages: Iterable[Package], cameras: Collecti
 
 def download(shards: Iterable[ShardDownload], progress: Progress, connections: int = CONNECTIONS) -> None:
     """Fills in each shard's `fetched` and `errors`. Only a FatalError is raised."""
-    stop = threading.Event()
+    stop = Stop()
     running: set[Future[None]] = set()
 
     def wait_until_at_most(count: int) -> None:
