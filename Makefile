@@ -5,13 +5,13 @@ FETCH_T5 := import huggingface_hub as h; print(h.snapshot_download("google-t5/t5
 FETCH_SEARCH := import huggingface_hub as h, molmo_assets.browser.search as s; print(h.snapshot_download(s.MODEL, allow_patterns=list(s.MODEL_FILES)))
 BIN := $(VENV)/bin
 # These start servers and whole programs, so each takes long.
-JOURNEYS := tests/pipeline/selecting/test_holdout.py tests/pipeline/selecting/test_following_a_list.py tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py tests/browser/test_page.py tests/browser/test_serving.py tests/browser/test_several_recipes.py tests/transforms/test_chains.py
+JOURNEYS := tests/pipeline/test_hf_download.py tests/pipeline/selecting/test_holdout.py tests/pipeline/selecting/test_following_a_list.py tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py tests/browser/test_page.py tests/browser/test_serving.py tests/browser/test_several_recipes.py tests/transforms/test_chains.py
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Workers and commands start hundreds of times, and would compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-journeys lint test-installs test-install-newest test-install-oldest test-slim test-torch test-latents test-search conformance bench stress
+.PHONY: demo test test-journeys lint test-installs test-install-newest test-install-oldest test-slim test-torch test-latents test-search test-postgres conformance bench stress
 
 demo: $(VENV)/.installed
 	$(BIN)/molmo-assets demo $(ARGS)
@@ -47,6 +47,9 @@ test-latents: .venv-latents/.installed
 	TEST_TEXT_ENCODER="$$(HF_HUB_DISABLE_TELEMETRY=1 .venv-latents/bin/python -c '$(FETCH_T5)')" \
 		.venv-latents/bin/pytest tests/latents tests/torch $(ARGS)
 
+test-postgres: .venv-postgres/.installed
+	.venv-postgres/bin/pytest tests/postgres $(ARGS)
+
 test-search: $(VENV)/.installed-dev
 	$(INSTALL) --editable '.[search]'
 	TEST_SEARCH_MODEL="$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c '$(FETCH_SEARCH)')" $(BIN)/pytest tests/browser/test_meaning.py $(ARGS)
@@ -65,6 +68,12 @@ bench: $(VENV)/.installed-dev
 # Beside the environment and not in it, so that the other tests show that nothing needs torch.
 .venv-torch/.installed: | $(BIN)/python
 	$(INSTALL) --no-compile --upgrade --target .venv-torch torch==2.13.0
+	touch $@
+
+# The extra needs an older SQLAlchemy than constraints.txt has.
+.venv-postgres/.installed: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv .venv-postgres
+	.venv-postgres/bin/python -m pip install --quiet --no-compile --editable '.[postgres]' hypothesis pillow pytest
 	touch $@
 
 .venv-latents/.installed: pyproject.toml | $(BIN)/python

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DatabaseError
 from molmo_assets.core.errors import FatalError, explaining_os_errors
 from molmo_assets.defs.connections import lasting_connections
 from molmo_assets.defs.naming import COMMAND_TAG
+from molmo_assets.defs.postgres import instance_on_postgres, uses_postgres
 from molmo_assets.io.files import write_bytes
 from molmo_assets.io.home import Home
 from molmo_assets.io.locks import require_record_locks
@@ -40,8 +41,12 @@ def open_instance(home: Home) -> Iterator[dg.DagsterInstance]:
                 _create(home)
             elif not (home.dagster / "dagster.yaml").exists():
                 write_bytes(home.dagster / "dagster.yaml", _CONFIG)
-        with _instance_in(home.dagster) as instance, lasting_connections(instance):
-            yield instance
+        if uses_postgres(config := home.dagster / "dagster.yaml"):
+            with plain_path(home.dagster) as path, instance_on_postgres(config, path) as instance:
+                yield instance
+        else:
+            with _instance_in(home.dagster) as instance, lasting_connections(instance):
+                yield instance
     except (DatabaseError, sqlite3.DatabaseError) as error:
         require_record_locks(home.root)
         raise FatalError(

@@ -23,6 +23,7 @@ from molmo_assets.pipeline.exporting.export import SharedDecode
 from molmo_assets.pipeline.exporting.holding import Waiting
 from molmo_assets.pipeline.exporting.publish import remove_replaced_files
 from molmo_assets.pipeline.fetching.fetch import Context
+from molmo_assets.pipeline.fetching.offline import shards_not_on_disk
 from molmo_assets.pipeline.flight import Flight, downloads_at_once, shards_at_once
 from molmo_assets.pipeline.planning import ShardPlan, plan, plan_shard
 from molmo_assets.pipeline.rejections import rejections_of, rejections_so_far, why_nothing_is_kept
@@ -59,6 +60,7 @@ class RunReport:
     bytes_fetched: int = 0
     warnings: list[str] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    is_offline: bool = False
 
     @property
     def exit_status(self) -> int:
@@ -69,7 +71,8 @@ class RunReport:
             if not reused and stage != SNAPSHOT.name:
                 self.work[stage] += 1
                 self.bytes_fetched += counts.get("bytes_fetched", 0)
-            if not reused or stage == SELECTION.name:  # A shortfall is said every time.
+            self.is_offline |= "offline" in counts
+            if not reused or stage in (SNAPSHOT.name, SELECTION.name):  # A lost hub or a shortfall is said every time.
                 self.warnings += warnings
 
 
@@ -164,7 +167,7 @@ class Runner(ABC):
             self.pins.release()
 
     def _work_through(self, job: Job, only: Collection[str] | None, stages: Collection[str]) -> None:
-        planned = in_working_order(job, plan(job))
+        planned = self._within_reach(job, in_working_order(job, plan(job)))
         shards = {each.shard.key: each.shard for each in planned}
         due = self._chains(job, [each for each in planned if only is None or each.shard.key in only], stages)
         self.progress.begin_shards({key: _weight_of(job, shards[key]) for key in due})
@@ -207,6 +210,13 @@ class Runner(ABC):
             return now, errors
         finally:
             self.pins.release()
+
+    def _within_reach(self, job: Job, planned: list[ShardPlan]) -> list[ShardPlan]:
+        if not self.report.is_offline:
+            return planned
+        absent, error = shards_not_on_disk(job, planned)
+        self.report.failures += [Failure(DOWNLOAD.name, None, error)] if error else []
+        return [each for each in planned if each.shard.key not in absent]
 
     def _chains(self, job: Job, planned: Sequence[ShardPlan], stages: Collection[str]) -> dict[str, list[str]]:
         """By shard with work left. Dagster orders steps only through those that it is given, so none has a gap."""

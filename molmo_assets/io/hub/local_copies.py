@@ -109,7 +109,7 @@ class LocalCopies:
         return next(filter(None, (place.commit(revision) for place in self._places)), None)
 
     def tree(self, commit: str) -> list[HubFile] | None:
-        """All the repo's files. Only a recent `hf download` keeps that list, and not if it was given file names."""
+        """All the repo's files. Only a recent `hf download` keeps that list, and not if it was given one file."""
         for place in self._places:
             with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
                 stored = orjson.loads((place.records / "trees" / f"{commit}.json").read_bytes())

@@ -20,7 +20,7 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.checksums import crc_of
-from molmo_assets.io.hub.client import Hub
+from molmo_assets.io.hub.client import Hub, OutOfReach
 from molmo_assets.pipeline.fetching.listing import chosen_packages
 from molmo_assets.pipeline.planning import plan_shard, shard_steps
 from molmo_assets.pipeline.running import run_stage
@@ -46,12 +46,13 @@ class Context:
     def remote(self, shard: Shard) -> Remote:
         job = self.job
         if shard not in self._remotes:
-            assert self.hub and job.commit
-            self.hub.look_in(job.recipe.source.local_dir, job.home.state / "checksums")
-            place = shard.config, shard.split, shard.id, shard.size, shard.content, job.paths.manifest_file(shard)
-            cache_bytes = min(_CACHE_BYTES, (job.recipe.disk_budget or 10 * _CACHE_BYTES) // 10)
-            address = ShardAddress(self.hub, job.commit, *place, job.state / "cache", cache_bytes)
-            self._remotes.setdefault(shard, job.source.repo.open(address))
+            assert self.hub
+            if job.is_provisional and not shard.content:
+                raise OutOfReach(
+                    f"{shard.key} was not on this machine when the snapshot was taken. Fetch it with `hf download`, or "
+                    f"wait for the hub. Then materialize {job.recipe.name}/hub_snapshot, or use `molmo-assets run`."
+                )
+            self._remotes.setdefault(shard, job.source.repo.open(address_of(job, self.hub, shard)))
         return self._remotes[shard]
 
     def failure(self, errors: Sequence[str]) -> MolmoAssetsError:
@@ -68,6 +69,14 @@ class Context:
     @property
     def bytes_read(self) -> int:
         return sum(remote.bytes_read for remote in self._remotes.values())
+
+
+def address_of(job: Job, hub: Hub, shard: Shard) -> ShardAddress:
+    assert job.commit
+    hub.look_in(job.recipe.source.local_dir, job.home.state / "checksums")
+    place = shard.config, shard.split, shard.id, shard.size, shard.content, job.paths.manifest_file(shard)
+    cache_bytes = min(_CACHE_BYTES, (job.recipe.disk_budget or 10 * _CACHE_BYTES) // 10)
+    return ShardAddress(hub, job.commit, *place, job.state / "cache", cache_bytes)
 
 
 def download_shard(context: Context, shard: Shard) -> Receipt:

@@ -1,7 +1,7 @@
 """LeRobot data sets on the hub."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,6 +31,11 @@ class LeRobotRepo(Repo[RemoteShard]):
 
     def open(self, shard: ShardAddress) -> RemoteShard:
         return RemoteShard(shard)
+
+    def absent_files(
+        self, shard: ShardAddress, packages: Sequence[Package], cameras: Collection[str] | None
+    ) -> list[str]:
+        return self.open(shard).absent_files(packages, cameras)
 
     def read_prefix(
         self, remote: RemoteShard, package: Package, folder: Path, *, to_the_end: bool, keep_bytes: int
