@@ -73,7 +73,7 @@ bench: $(VENV)/.installed-dev
 # The extra needs an older SQLAlchemy than constraints.txt has.
 .venv-postgres/.installed: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv .venv-postgres
-	.venv-postgres/bin/python -m pip install --quiet --no-compile --editable '.[postgres]' hypothesis pillow pytest
+	.venv-postgres/bin/python -m pip install --quiet --no-compile --editable '.[postgres]' hypothesis pillow pytest webdataset
 	touch $@
 
 .venv-latents/.installed: pyproject.toml | $(BIN)/python
