@@ -24,6 +24,8 @@ SUITES = (
     "radym_loader",
     "selection",
     "lists",
+    "scouting",
+    "forecast",
     "browser",
     "growth",
     "publishing",

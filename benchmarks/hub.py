@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import data
 from benchmarks.measure import Figures, call, command
@@ -28,8 +29,10 @@ class SlowHandler(Handler):
 
 @contextmanager
 def serving(repo: Path, handler: type[Handler] = Handler) -> Iterator[LoopbackHub]:
-    with LoopbackHub(RELEASE, repo, handler) as hub:
-        os.environ["HF_ENDPOINT"] = hub.endpoint
+    with (
+        LoopbackHub(RELEASE, repo, handler) as hub,
+        mock.patch.dict(os.environ, HF_ENDPOINT=hub.endpoint, HF_HUB_OFFLINE="0"),
+    ):
         yield hub
 
 

@@ -33,7 +33,7 @@ class PackageTable:
     """One parquet file, with the notes in its metadata, so that the two always agree."""
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self.path, self._schema = path, schema
+        self.path, self.schema = path, schema
         self.table = schema.empty_table()
         self.notes: dict[str, dict[str, Any]] = {}
         try:
@@ -63,7 +63,21 @@ class PackageTable:
         rows = [row for row in self.table.to_pylist() if package_of(row) not in found]
         rows += [row for finding in found.values() for row in finding.rows]
         notes = {name: finding.note | REVISION for name, finding in found.items()}
-        self.notes = dict(sorted((self.notes | notes).items()))
-        schema = self._schema.with_metadata(self._schema.metadata | {_NOTES: document_bytes({"notes": self.notes})})
-        self.table = pa.Table.from_pylist(sorted(rows, key=package_of), schema)
-        write_tables(self.path, [self.table], schema)
+        self._write(pa.Table.from_pylist(sorted(rows, key=package_of), self.schema), self.notes | notes)
+
+    def fill_from(self, other: "PackageTable") -> bool:
+        """Like `add`, for the packages that only `other` has. Returns whether there are any."""
+        if other.notes.keys() <= self.notes.keys():
+            return False
+        table = other.table
+        if self.notes:
+            rows = self.table.to_pylist() + [row for row in table.to_pylist() if package_of(row) not in self.notes]
+            table = pa.Table.from_pylist(sorted(rows, key=package_of), self.schema)
+        self._write(table, other.notes | self.notes)
+        return True
+
+    def _write(self, table: pa.Table, notes: Mapping[str, dict[str, Any]]) -> None:
+        self.notes = dict(sorted(notes.items()))
+        metadata = self.schema.metadata | {_NOTES: document_bytes({"notes": self.notes})}
+        self.table = table.replace_schema_metadata(metadata)
+        write_tables(self.path, [self.table], self.schema.with_metadata(metadata))

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from molmo_assets.cli import browser, catalog, doctor, episodes, exports, folders, hub, recipes
+from molmo_assets.cli import browser, catalog, doctor, episodes, exports, folders, hub, plan, recipes
 from molmo_assets.cli.options import repeat_flags
 from molmo_assets.cli.output import fail
 from molmo_assets.core.errors import MolmoAssetsError, explain_os_error
@@ -20,7 +20,7 @@ app = typer.Typer(
 for command in (
     recipes.demo,
     recipes.run,
-    catalog.plan,
+    plan.plan,
     recipes.status,
     recipes.ui,
     browser.browse,
@@ -30,6 +30,7 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(catalog.saved, name="catalog")
 app.command("list")(hub.list_hub)
 app.command()(hub.download)
 app.command()(folders.validate)

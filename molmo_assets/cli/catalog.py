@@ -1,47 +1,66 @@
-"""The commands that only ask: plan and query."""
+"""The commands on the catalog: query, catalog scout and catalog save."""
 
 import csv
 import json
 import sys
-import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import chain, islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
 
 from molmo_assets.cli.options import HomeOption, JsonOption, RecipeArgument
-from molmo_assets.cli.output import counted, note, show, show_json, show_table, warn
+from molmo_assets.cli.output import counted, note, show, show_json, show_table
 from molmo_assets.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from molmo_assets.recipe.settings import Select
 
 _ROWS_SHOWN = 1000
 
+saved = typer.Typer(help="Scout once, for a whole team.", no_args_is_help=True, rich_markup_mode=None)
 
-def plan(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Show what a run would fetch, convert and skip, and why. No shard is read."""
+
+@saved.command()
+def scout(recipe: RecipeArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Scout all of a recipe's source, and fetch no video."""
+    from molmo_assets.cli.bars import Bars
+    from molmo_assets.compute.local import LocalExecutor
     from molmo_assets.demo.source import connect
     from molmo_assets.engine.job import Job
     from molmo_assets.io.home import Home
+    from molmo_assets.pipeline.fetching.fetch import Context
     from molmo_assets.pipeline.fetching.snapshot import look_at_source
-    from molmo_assets.pipeline.inspecting.dry_run import dry_run
+    from molmo_assets.pipeline.selecting.fair_sample import scout_everything
     from molmo_assets.pipeline.support import require_support
     from molmo_assets.recipe.reading import read_recipe
 
     require_support(settings := read_recipe(recipe))
-    with tempfile.TemporaryDirectory() as scratch:
-        located = Home.locate(home)
-        located = located if located.state.exists() else Home(Path(scratch))
-        with connect(located, settings.source.repo) as hub:
-            outlook = dry_run(look_at_source(located, settings, hub, Job.find(located, settings), keep=False))
-    warn(outlook["warnings"])
-    show_json(outlook) if as_json else _show_plan(outlook, select=settings.select)
+    located, workers = Home.locate(home), settings.compute.workers if settings.compute.executor == "local" else None
+    with connect(located, settings.source.repo) as hub, Bars() as bars, LocalExecutor(workers) as executor:
+        job = look_at_source(located, settings, hub, Job.find(located, settings), keep=True)
+        counts = scout_everything(Context(job, hub, executor, bars))
+    if as_json:
+        return show_json(counts)
+    known = f"{counted(counts['packages'], 'package')} of {counted(counts['shards'], 'shard')}"
+    show(f"Scouted {known}; {decimal(counts['bytes_fetched'])} fetched. `molmo-assets catalog save FILE` shares that.")
+
+
+@saved.command()
+def save(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A path, or a URL such as s3://team/molmobot.catalog.")],
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write all that the home has scouted into one file, for a recipe's source.catalog."""
+    from molmo_assets.io.home import Home
+    from molmo_assets.io.storage import Location
+    from molmo_assets.pipeline.selecting.saved import save_catalog
+
+    counts = save_catalog(Home.locate(home), target := Location.of(file))
+    if as_json:
+        return show_json({"file": target.url, **counts})
+    held = ", ".join(counted(counts[f"{noun}s"], noun) for noun in ("episode", "package", "shard"))
+    show(f"Saved {held} in {target} ({decimal(counts['bytes'])}).")
 
 
 def query(
@@ -99,35 +118,3 @@ def _print_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
     show_table(names, ([text(cell) for cell in row] for row in islice(rows, _ROWS_SHOWN)))
     if next(rows, None):
         note(f"These are the first {_ROWS_SHOWN:,} rows. --csv and --json give all.")
-
-
-def _show_plan(outlook: dict[str, Any], *, select: "Select") -> None:
-    has_quota = bool(select.episodes) and not select.balance
-    commit = f" at {outlook['commit'][:10]}" if outlook["commit"] else ""
-    show(f"{outlook['recipe']} ({outlook['source']}{commit})")
-    if outlook["packages_to_scout"]:
-        least, most = map(decimal, outlook["bytes_to_scout"])
-        packages = counted(outlook["packages_to_scout"], "package")
-        show(
-            f"  scout     {'at least ' * has_quota}{'at most ' * bool(select.from_)}{packages}: {least} to {most}",
-            f"            those that match are then fetched: {'about' if has_quota else 'at most'} "
-            f"{decimal(outlook['bytes_unscouted'])} in all",
-        )
-    show(f"  fetch     {counted(outlook['packages_to_fetch'], 'package')}, {decimal(outlook['bytes_to_fetch'])}")
-    causes = Counter((each["why"], ", ".join(each["stages"])) for each in outlook["shards"] if each["stages"])
-    show(*(f"  work      {counted(count, 'shard')}, as {why}: {stages}" for (why, stages), count in causes.items()))
-    show(
-        f"  skip      {counted(outlook['shards_skipped'], 'shard')}: up to date{' or not drawn on' * select.has_picks}"
-    )
-    show(*(f"  export    {each['name']}: {each['why_not'] or 'up to date'}" for each in outlook["exports"]))
-    if outlook["episodes_known"]:
-        failed = "" if (share := outlook["failed_share"]) is None else f", {share:.0%} of which failed their task"
-        show(f"  episodes  {outlook['episodes_known']:,} known to be chosen{failed}")
-        if select.holdout:
-            show(f"  held out  {outlook['held_out']:,} of those, as far as they are scouted")
-    if outlook["left_out"]:
-        show(f"  left out  {', '.join(f'{count:,} by {why}' for why, count in outlook['left_out'].items())}")
-    show(
-        f"  disk      up to {decimal(outlook['peak_disk_bytes'])} of raw files at once, and the exports",
-        f"  hub       about {counted(outlook['hub_requests'], 'request')} against its rate limit",
-    )

@@ -45,6 +45,10 @@ class Paths:
         """Exists once a package of the shard is known to have recordings behind its videos."""
         return self.scouted_file(shard).with_suffix(".disordered")
 
+    def disproved_mark(self, shard: Shard) -> Path:
+        """Exists once a download has shown findings on the shard to be wrong. They may be a saved catalog's."""
+        return self.scouted_file(shard).with_suffix(".disproved")
+
     def prefixes(self) -> Path:
         """Where the scouted bytes of packages wait for their download."""
         return self.home.recipe_state(self.recipe.name) / "heads"

@@ -14,6 +14,7 @@ from molmo_assets.pipeline.planning import ShardPlan, selection_step
 
 _EXPECTED = ("select.where", "select.commercial_only", Reason.SHIPPED_MASK)
 """These leave episodes out of any run, and so are no sign that something is wrong."""
+_AS_REASONS_SAY = "Correct the recipe or the data, as these reasons say:"
 _EPISODES_BEFORE_STOPPING, _SHARDS_BEFORE_STOPPING = 20, 3
 
 
@@ -70,7 +71,12 @@ class Rejections:
         if not self.counts:
             return f"{job.recipe.label} keeps no episode: its source holds none. Check `source`."
         if is_finished:
-            return f"{job.recipe.label} keeps no episode. Correct the recipe or the data, as these reasons say:\n{self}"
+            reasons = str(self)
+            if self.counts.keys() == {"select.where"}:
+                from molmo_assets.pipeline.selecting.hints import values_that_exist  # `status` must start quickly.
+
+                reasons += values_that_exist(job)
+            return f"{job.recipe.label} keeps no episode. {_AS_REASONS_SAY}\n{reasons}"
         remedy = "Correct the recipe or the data. If later episodes are sound, `validate: {max_invalid: 1}` goes on."
         return f"{job.recipe.label} stopped early: all episodes so far are rejected for one reason.\n{self}\n{remedy}"
 

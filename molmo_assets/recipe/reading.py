@@ -77,7 +77,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
 def read_recipe(path: Path) -> Recipe:
-    """A relative `folder`, `local_dir`, `select.from`, `like` or `to` is taken from the recipe file's own folder."""
+    """Relative paths are taken from the recipe file's own folder."""
     require_utf8_folder(path)
     given = _parse(path, content := _read_content(path, "recipe"))
     if not isinstance(given, dict):
@@ -107,6 +107,8 @@ def _anchored(recipe: Recipe, base: Path) -> Recipe:
         changes["source"] = source.model_copy(update={"folder": place(source.folder)})
     if source.local_dir:
         changes["source"] = source.model_copy(update={"local_dir": place(source.local_dir)})
+    if source.catalog and "://" not in source.catalog:
+        changes["source"] = changes.get("source", source).model_copy(update={"catalog": str(place(source.catalog))})
     if recipe.select.from_:
         changes["select"] = recipe.select.model_copy(update={"from_": (listed := place(recipe.select.from_))})
         changes["source"] = _as_exported(changes.get("source", source), origin_of_list(listed))

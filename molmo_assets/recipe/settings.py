@@ -80,6 +80,7 @@ class SourceSettings(Settings):
     repo: RepoId | None = None
     folder: Path | None = None
     local_dir: Path | None = None
+    catalog: Annotated[StrictStr, Field(min_length=1)] | None = None
     format: Choice[Annotated[StrictStr, plugin_named("sources")]] = "molmobot"
     options: dict[str, JsonValue] = {}
     revision: Annotated[StrictStr, Field(min_length=1)] = "main"
@@ -100,6 +101,10 @@ class SourceSettings(Settings):
     def parts_of(self, config: str) -> tuple[int, ...] | None:
         return self.parts.get(config) if isinstance(self.parts, dict) else self.parts
 
+    def changed(self, *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
+        """A saved catalog spares work, and changes no result."""
+        return super().changed(leave_out=(*leave_out, "catalog"))
+
     def identity(self) -> dict[str, Any]:
         """The keys that say which data it is."""
         return self.changed(leave_out=("local_dir", "poll_seconds", "settle_seconds", "robot", "licence", "credit"))
@@ -108,6 +113,8 @@ class SourceSettings(Settings):
     def _has_one_origin(self) -> Self:
         if (self.repo is None) == (self.folder is None):
             raise ValueError("give exactly one of 'repo' and 'folder'.")
+        if self.catalog and self.folder:
+            raise ValueError("catalog: a saved catalog describes a `repo`. A `folder` is scouted in place.")
         if self.local_dir and self.folder:
             raise ValueError("local_dir: it holds files of a `repo`. Give that in place of `folder`.")
         for config in self.parts if isinstance(self.parts, dict) and self.configs else ():
@@ -130,6 +137,7 @@ class Select(Settings):
     from_: Path | None = Field(default=None, alias="from")
     balance: Choice[StrictStr] | None = None
     holdout: Holdout | None = None
+    rare: StrictBool = False
 
     @property
     def is_used(self) -> bool:
@@ -147,7 +155,8 @@ class Select(Settings):
         return {key: column for key, column in named.items() if column is not None}
 
     def changed(self, *, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
-        return {key.rstrip("_"): value for key, value in super().changed(leave_out=leave_out).items()}
+        changed = super().changed(leave_out=(*leave_out, "rare"))  # It says how long to look, not what to choose.
+        return {key.rstrip("_"): value for key, value in changed.items()}
 
     @model_validator(mode="after")
     def _keys_go_together(self) -> Self:

@@ -82,6 +82,7 @@ class Prefix:
     """False if a recording was found behind a video."""
     is_doubtful: bool = False
     """Whether the package looks as if more recordings might follow."""
+    bytes_read: int | None = None
 
     RECORDINGS: ClassVar[str] = "recordings"
     HEAD: ClassVar[str] = "head"
@@ -134,6 +135,8 @@ class Repo(ABC, Generic[_Remote]):
 
     least_recording_share: ClassVar[float] = 0
     """Of a package's bytes."""
+    has_exact_sizes: ClassVar[bool] = False
+    """Whether fetching a package reads its `size`, in one range, whichever cameras are kept."""
 
     @abstractmethod
     def listing(self, hub: Hub, commit: str) -> RepoListing:

@@ -44,15 +44,19 @@ class EpisodeFilter:
         clearance = self._clearance(shard)
         return [package for package in packages if clearance is None or clearance.allows_any(package.name)]
 
-    def candidates(self, shard: Shard, scouted: PackageTable, packages: Iterable[Package] | None = None) -> Candidates:
-        found, clearance = Candidates(), self._clearance(shard)
-        table = with_robot_named(scouted.table, self.job.recipe.source.robot)
-        columns = ShardColumns(self.job, shard)
-        table = with_columns(table, columns.fields, values := columns.values())
+    def matches(self, shard: Shard, scouted: PackageTable) -> set[str] | None:
+        """The ids that meet `select.where`, valid or not. None if there is no filter, or nothing to filter."""
+        if not (self._filter and len(scouted.table)):
+            return None
+        table, columns = with_robot_named(scouted.table, self.job.recipe.source.robot), ShardColumns(self.job, shard)
         try:
-            matches = self._filter.matches(table) if self._filter and len(table) else None
+            return self._filter.matches(with_columns(table, columns.fields, columns.values()))
         except UsageError as error:
             raise UsageError(f"{self.job.recipe.label}: {error}") from None
+
+    def candidates(self, shard: Shard, scouted: PackageTable, packages: Iterable[Package] | None = None) -> Candidates:
+        found, clearance = Candidates(), self._clearance(shard)
+        matches, values = self.matches(shard, scouted), ShardColumns(self.job, shard).values()
         for row in scouted.table.to_pylist() if packages is None else scouted.rows(packages):
             if self._only is not None and row["episode_id"] not in self._only:
                 continue

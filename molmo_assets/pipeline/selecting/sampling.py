@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -22,7 +22,7 @@ from molmo_assets.pipeline.upgrading.verdicts import settled_packages
 from molmo_assets.sources.packages import Package
 
 PackageRef = tuple[Shard, Package]
-_MOST_SCOUTED_AHEAD = 256
+MOST_SCOUTED_AHEAD = 256
 _MISFITS_BEFORE_STOPPING = 200
 
 
@@ -37,6 +37,12 @@ class Pick:
     is_judged: bool = False
     value: object = None
     """In the column that `select.balance` names."""
+
+
+def in_fair_order(job: Job, package_refs: Iterable[PackageRef]) -> list[PackageRef]:
+    """By hash, so it is the same on every machine, whatever the home already holds."""
+    seed = job.recipe.select.seed
+    return sorted(package_refs, key=lambda ref: fingerprint(seed, ref[0].config, ref[0].split, ref[1].name))
 
 
 class QuotaSampler:
@@ -55,14 +61,8 @@ class QuotaSampler:
         """The values to balance that a package seemed to have, before it was judged."""
 
     def order(self, split: str) -> list[PackageRef]:
-        """By hash, so it is the same on every machine, whatever the home already holds."""
-        package_refs = [
-            (shard, each) for shard, packages in self.packages.items() if shard.split == split for each in packages
-        ]
-        return sorted(
-            package_refs,
-            key=lambda package_ref: fingerprint(self.select.seed, package_ref[0].config, split, package_ref[1].name),
-        )
+        shards = (shard for shard in self.packages if shard.split == split)
+        return in_fair_order(self.job, ((shard, each) for shard in shards for each in self.packages[shard]))
 
     def forget(self, shard: Shard) -> None:
         self._known.pop(shard, None)
@@ -80,7 +80,7 @@ class QuotaSampler:
             if package not in self._of(shard):
                 # Half of what the rate so far calls for, so that the last step overshoots by little.
                 likely = quota.missing * place / (count - quota.missing + 1) / 2
-                ahead = min(max(math.ceil(quota.missing / per_house), int(likely)), _MOST_SCOUTED_AHEAD)
+                ahead = min(max(math.ceil(quota.missing / per_house), int(likely)), MOST_SCOUTED_AHEAD)
                 scout(
                     [
                         package_ref

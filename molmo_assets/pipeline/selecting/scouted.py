@@ -6,16 +6,17 @@ from pathlib import Path
 
 from molmo_assets.catalog.package_table import PackageTable
 from molmo_assets.catalog.tables import SCOUTED
-from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.core.errors import FatalError, MolmoAssetsError
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.fetching.fetch import Context, download_shard
 from molmo_assets.pipeline.fetching.listing import chosen_packages, listed_packages
-from molmo_assets.pipeline.planning import choice_fingerprints
+from molmo_assets.pipeline.planning import choice_fingerprints, shard_steps
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.running import fits_some_shard, run_stage
+from molmo_assets.pipeline.selecting.fair_sample import why_nothing_matches
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
 from molmo_assets.pipeline.selecting.holdout import held_out_of_chosen
 from molmo_assets.pipeline.selecting.scouting import disproves_scouting, scout_packages
@@ -23,10 +24,17 @@ from molmo_assets.pipeline.upgrading.shards import upgrade_shard
 
 
 def scout_shard(context: Context, shard: Shard) -> Receipt:
-    job, was_disordered = context.job, context.job.paths.full_scan_mark(shard).exists()
-    receipt = run_stage(
-        job, shard, "scouted", lambda step: (_as_picked if job.picks else _by_filter)(context, shard, step)
-    )
+    job, before = context.job, context.bytes_read
+    is_new = not job.picks and shard_steps(job, shard)["scouted"].receipt() is None
+    why = why_nothing_matches(context) if is_new else None
+    was_disordered = job.paths.full_scan_mark(shard).exists()
+
+    def work(step: Step) -> Outcome:
+        if why:
+            raise FatalError(why)
+        return _as_picked(context, shard, step) if job.picks else _by_filter(context, shard, step, before)
+
+    receipt = run_stage(job, shard, "scouted", work)
     if job.paths.full_scan_mark(shard).exists() != was_disordered and (job.scouts_picks or not job.picks):
         # The mark is part of the fingerprint, so that other recipes choose again too.
         return replace(scout_shard(context, shard), counts=receipt.counts, reused=False)
@@ -67,8 +75,8 @@ def compute_columns(context: Context, shard: Shard) -> Receipt:
     return run_stage(job, shard, "columns", work, needs=("manifest",))
 
 
-def _by_filter(context: Context, shard: Shard, step: Step) -> Outcome:
-    job, episode_filter, before = context.job, EpisodeFilter(context.job), context.bytes_read
+def _by_filter(context: Context, shard: Shard, step: Step, before: int) -> Outcome:
+    job, episode_filter = context.job, EpisodeFilter(context.job)
     packages = episode_filter.worth_scouting(shard, listed_packages(job, shard))
     if errors := scout_packages(context, {shard: packages}, episode_filter):
         raise context.failure(errors[shard])

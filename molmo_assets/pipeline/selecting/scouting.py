@@ -1,7 +1,6 @@
 """Learns a package's episodes from its recordings alone, and keeps that for every recipe."""
 
 import shutil
-import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -17,20 +16,23 @@ from molmo_assets.compute.executor import TaskFailure
 from molmo_assets.core.digests import sha256_of
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, Reason, explaining_os_errors
 from molmo_assets.core.keys import EpisodeRef, Recording
+from molmo_assets.core.stopping import Stop, raise_if_stopped, stop_waiting_on
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.documents import write_document
-from molmo_assets.io.hub.retries import stop_waiting_on
 from molmo_assets.pipeline.fetching.fetch import Context, download_slot, keep_prefix, recordings_of
 from molmo_assets.pipeline.selecting.columns import ShardColumns
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
+from molmo_assets.pipeline.selecting.saved import SavedCatalog
 from molmo_assets.sources.packages import Package, PackageFault
 from molmo_assets.sources.repos import Prefix
 from molmo_assets.sources.verdicts import lost_file, scout_files
 from molmo_assets.validation.verdicts import ScoutedFile
 
 PACKAGES_AT_ONCE = 32
+PACKAGES_LOCKED = 128
+"""The line is idle between two calls of `scout_packages`, so they are large. Each shard's lock is an open file."""
 _CONNECTIONS = 16
 """Each waits for a link and two answers for a few MB, so it takes more of them than a download's to fill the line."""
 _SCRATCH_BYTES = 4 << 30
@@ -49,6 +51,7 @@ def disproves_scouting(job: Job, shard: Shard, packages: Iterable[Package]) -> b
             continue
         held = {name: crc for name, crc in download_log.crcs(package).items() if download_log.is_recording(name)}
         if any(held.get(name, crc) != crc for name, crc in note.get("crcs", {}).items()):
+            write_document(job.paths.disproved_mark(shard), {})
             for file in (*job.paths.column_files(shard), job.paths.scouted_file(shard)):
                 file.unlink(missing_ok=True)
             return True
@@ -58,9 +61,17 @@ def disproves_scouting(job: Job, shard: Shard, packages: Iterable[Package]) -> b
     return False
 
 
-def scout_packages(context: Context, wanted: Wanted, episode_filter: EpisodeFilter) -> dict[Shard, list[str]]:
+def scout_packages(
+    context: Context, wanted: Wanted, episode_filter: EpisodeFilter, *, keeps_heads: bool = True
+) -> dict[Shard, list[str]]:
     """Scouts those that have not been. The caller has the shards' locks. Returns the errors, by shard."""
     job, scout = context.job, _Scout(context, episode_filter, wanted)
+    if not keeps_heads:
+        scout.room_for_prefixes = 0
+    saved = SavedCatalog(job)
+    for shard, packages in wanted.items() if job.recipe.source.catalog else ():
+        if scout.due(shard, packages) and saved.adopt(shard):
+            scout.known[shard] = PackageTable(job.paths.scouted_file(shard), SCOUTED)
     scratch_bytes = min(_SCRATCH_BYTES, (job.recipe.disk_budget or 2 * _SCRATCH_BYTES) // 4)
     while due := [(shard, package) for shard, packages in wanted.items() for package in scout.due(shard, packages)]:
         context.progress.begin("scout", len(due), "packages")
@@ -102,11 +113,12 @@ class _Scout:
             size = package.inflated_size + sum(each.inflated_size for _, each in begun.values())
             return not begun or (len(begun) < _CONNECTIONS + PACKAGES_AT_ONCE and size <= scratch_bytes)
 
-        stop = threading.Event()
+        stop = Stop()
         pool = ThreadPoolExecutor(_CONNECTIONS, "scout", stop_waiting_on, (stop,))
         try:
             with download_slot(self.job):
                 while waiting or begun:
+                    raise_if_stopped()
                     while waiting and has_room_for(waiting[0][1]):
                         package_ref = waiting.popleft()
                         begun[pool.submit(self._read, *package_ref)] = package_ref
@@ -222,6 +234,8 @@ class _Scout:
             "followed": self._is_doubted(visit.shard, package),
             "unreadable": [each.verdicts.error for each in files if each.verdicts.error],
         }
+        if prefix.bytes_read:
+            note["read"] = prefix.bytes_read
         if self._is_unchecked(visit):
             note["crcs"] = {name: crc_of(file.path) for name, file in zip(prefix.files, visit.files, strict=True)}
         return PackageRows(rows, note)
@@ -230,6 +244,8 @@ class _Scout:
         if not all(visit.prefix.is_in_order for visit in visits):
             write_document(self.job.paths.full_scan_mark(shard), {})
         self.known[shard].add(found)
+        if self.room_for_prefixes == 0:
+            return
         needed = self.episode_filter.candidates(shard, self.known[shard], (each.package for each in visits)).by_package
         for package in (visit.package for visit in visits if visit.package.name in needed):
             prefix = self._folder(shard, package) / Prefix.HEAD

@@ -19,10 +19,16 @@ from molmo_assets.pipeline.fetching.fetch import Context, failure_of, fetch_pack
 from molmo_assets.pipeline.fetching.listing import in_batches
 from molmo_assets.pipeline.planning import selection_step, verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
+from molmo_assets.pipeline.selecting.fair_sample import why_nothing_matches
 from molmo_assets.pipeline.selecting.listed import select_listed
 from molmo_assets.pipeline.selecting.picks import store_picks
 from molmo_assets.pipeline.selecting.sampling import PackageRef, Pick, QuotaSampler
-from molmo_assets.pipeline.selecting.scouting import PACKAGES_AT_ONCE, disproves_scouting, scout_packages
+from molmo_assets.pipeline.selecting.scouting import (
+    PACKAGES_AT_ONCE,
+    PACKAGES_LOCKED,
+    disproves_scouting,
+    scout_packages,
+)
 from molmo_assets.pipeline.validating import judge_packages
 
 _SHARES_NOTED = 100
@@ -52,6 +58,8 @@ class _Selection:
         self.has_kept = False
 
     def fill(self) -> Outcome:
+        if why := why_nothing_matches(self.context):
+            raise MolmoAssetsError(why)
         job, self.sampler = self.job, QuotaSampler(self.job)
         picks, reached, warnings = [], [], []
         for split in sorted({shard.split for shard in job.listed}):
@@ -114,7 +122,10 @@ class _Selection:
     ) -> None:
         usable = (package_ref for package_ref in package_refs if package_ref[0] not in self.errors)
         # Small beside the budget, since a batch is claimed at the size of all its cameras.
-        for batch in in_batches(usable, PACKAGES_AT_ONCE, (self.job.recipe.disk_budget or 1 << 62) // 4):
+        limits = PACKAGES_AT_ONCE, (self.job.recipe.disk_budget or 1 << 62) // 4
+        # Once the recipe is known to fit, scouting need not pause so often to ask whether it should stop.
+        is_streaming = work == self._scout and self.sampler.has_fitted
+        for batch in in_batches(usable, *((PACKAGES_LOCKED, 1 << 62) if is_streaming else limits)):
             with ExitStack() as locks:
                 for key in sorted(shard.key for shard in batch):  # In one order, so that no two runs block each other.
                     locks.enter_context(self.job.lock(key))

@@ -4,6 +4,7 @@ import re
 import shutil
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -58,8 +59,8 @@ def _read_prefix(remote: RemoteFile, package: Package, folder: Path, to_the_end:
                     pieces.is_greedy |= _batch_of(member.path) not in map(_batch_of, sizes)
                     if not (pieces.is_greedy or pieces.has_asked_for_all):
                         pieces.finish_request(chunks)
-                        return _cut_short(package, sizes)
-    return Prefix(list(map(str, sizes)), True, is_in_order)
+                        return replace(_cut_short(package, sizes), bytes_read=pieces.received)
+    return Prefix(list(map(str, sizes)), True, is_in_order, bytes_read=pieces.received)
 
 
 def bytes_to_scout(package: Package) -> tuple[int, int]:
@@ -101,7 +102,7 @@ class _Pieces:
     def __init__(self, remote: RemoteFile, package: Package, is_greedy: bool, kept: IO[bytes], keep_bytes: int) -> None:
         self.is_greedy, self.known_h5_bytes = is_greedy, 0
         self._remote, self._package, self._kept, self._keep_bytes = remote, package, kept, keep_bytes
-        self._received = self._inflated = 0
+        self.received = self._inflated = 0
         self._needed = 0
         """As far as the requests were sized to be read."""
 
@@ -113,7 +114,7 @@ class _Pieces:
         self._inflated += count
 
     def finish_request(self, chunks: Iterator[bytes]) -> None:
-        while self._received < self._needed:
+        while self.received < self._needed:
             next(chunks)
 
     def chunks(self) -> Generator[bytes, None, None]:
@@ -121,15 +122,15 @@ class _Pieces:
         for request in range(1, MOST_REQUESTS + 1):
             end = package.size
             if request < MOST_REQUESTS and not self.is_greedy:
-                end = self._needed = min(end, self._likely_end()) if self._received else _first_request(package)
-            with closing(self._remote.chunks(package.offset + self._received, package.offset + end)) as chunks:
+                end = self._needed = min(end, self._likely_end()) if self.received else _first_request(package)
+            with closing(self._remote.chunks(package.offset + self.received, package.offset + end)) as chunks:
                 for chunk in chunks:
                     self._kept.write(chunk[: max(0, self._keep_bytes - self._kept.tell())])
-                    self._received += len(chunk)
+                    self.received += len(chunk)
                     yield chunk
 
     def _likely_end(self) -> int:
-        received, package = self._received, self._package
+        received, package = self.received, self._package
         of_known_files = received * self.known_h5_bytes / max(self._inflated, received)
         of_all_files = received * _saving(package) / max(self._inflated - received, 1)
         # `inflated_size` is only an estimate, so alone it cannot call for more than any package of the release takes.

@@ -36,6 +36,7 @@ class _Listing(RepoListing):
 
 class MolmoBotRepo(Repo[RemoteFile]):
     least_recording_share = LEAST_H5_SHARE
+    has_exact_sizes = True
 
     def listing(self, hub: Hub, commit: str) -> RepoListing:
         return _Listing(Release(hub, commit))
