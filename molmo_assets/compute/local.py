@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from multiprocessing import Pipe
@@ -23,13 +23,14 @@ from typing_extensions import Self
 
 from molmo_assets.compute.executor import RESULTS_HELD_PER_WORKER, Result, Task, TaskFailure
 from molmo_assets.compute.limits import usable_workers
-from molmo_assets.compute.worker import result_of
+from molmo_assets.compute.worker import CALL_OFF, result_of
 from molmo_assets.core.stopping import raise_if_stopped
 
 _TRIES = 2  # A worker can also be killed through no fault of its task.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLL_S = 0.25
+_TIDYING_S = 2
 _thread, _ranks = threading.local(), count()
 
 
@@ -61,6 +62,16 @@ class _Worker:
         self._process.kill()
         self.connection.close()
         return self._process.wait()
+
+    def call_off(self) -> int:
+        """Ends it in mid-task, with a moment to remove what it has half written."""
+        self._process.send_signal(CALL_OFF)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_TIDYING_S)
+        finally:
+            self.end()
+        return -signal.SIGKILL
 
 
 def _lost_to(status: int) -> TaskFailure:
@@ -103,7 +114,7 @@ class LocalExecutor:
         with self._changed:
             while self._busy:
                 worker, attempt = self._busy.popitem()
-                attempt.outcomes[attempt.position] = _lost_to(worker.end())
+                attempt.outcomes[attempt.position] = _lost_to(worker.call_off())
             while self._idle:
                 self._idle.pop().end()
             self._announce()
@@ -145,7 +156,7 @@ class LocalExecutor:
             with self._changed:
                 for worker in [worker for worker, attempt in self._busy.items() if attempt.outcomes is outcomes]:
                     del self._busy[worker]
-                    worker.end()
+                    worker.call_off()
                 self._queueing.discard(_rank())
                 self._announce()
 

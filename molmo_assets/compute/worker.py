@@ -3,11 +3,14 @@
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
+
+CALL_OFF = signal.SIGUSR1
 
 
 def perform(order: bytes) -> bytes:
@@ -43,9 +46,13 @@ def serve(connection: Connection) -> None:
         finally:
             os._exit(0)  # The parent is gone, even if by kill -9, so stop writing at once.
 
+    signal.signal(CALL_OFF, signal.default_int_handler)
     threading.Thread(target=listen, daemon=True).start()
-    while True:
-        connection.send_bytes(perform(inbox.get()))
+    try:
+        while True:
+            connection.send_bytes(perform(inbox.get()))
+    except KeyboardInterrupt:
+        os._exit(0)  # The task has unwound, and nothing else needs to.
 
 
 if __name__ == "__main__":

@@ -32,6 +32,12 @@ def test_a_crash_or_a_hang_costs_one_task():
     assert hung == TaskFailure(True, "no result in 2 s")
 
 
+def test_an_error_leaves_nothing_of_what_other_workers_were_writing(tmp_path):
+    with LocalExecutor(2) as executor, pytest.raises(BadEpisode):
+        list(executor.map(tasks.write_slowly, [tmp_path, tmp_path / "file"]))
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_worker_killed_once_costs_nothing(executor, tmp_path):
     assert list(executor.map(act, [tmp_path / "killed"])) == ["survived"]
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from molmo_assets.core.errors import BadEpisode, Reason
+from molmo_assets.io.files import replacing
 
 
 def act(order):
@@ -31,6 +32,17 @@ def judge_but_crash_or_hang(source, task, **_):
     """Stands for a decoder that crashes on every traj_0 and hangs on every traj_1."""
     verdict = task[1]
     return act({0: "crash", 1: "hang"}.get(verdict.key.traj, verdict))
+
+
+def write_slowly(target):
+    """Given a folder, it fails once another worker is writing."""
+    if target.is_dir():
+        while not any(target.iterdir()):
+            time.sleep(0.01)
+        act("raise")
+    with replacing(target) as partial:
+        partial.write_text("half")
+        act("hang")
 
 
 def be_killed(*_, **__):
