@@ -14,7 +14,6 @@ from molmo_assets.demo.packing import pack_repo
 from molmo_assets.demo.sample import FRANKA
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub
-from molmo_assets.pipeline.exporting.verify import verify_all
 from molmo_assets.pipeline.runner import DirectRunner
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.sources.molmobot.layout import RELEASE
@@ -31,7 +30,7 @@ def exports(house: Path, work: Path, _: Path) -> Figures:
         return command("convert", folder, work / "out", "--format", *flags, "--num-workers", 1).cpu_s / (houses * EACH)
 
     windows_s = call("benchmarks.baselines:windows_with_pil", house, CAMERAS, work / "usual.tar").cpu_s / EACH
-    yield "webdataset 40s20: against decord and PIL", ">= 4", windows_s / ours_s(3, "webdataset", "--buffer", "40s20")
+    yield "webdataset 40s20: against decord and PIL", "", windows_s / ours_s(3, "webdataset", "--buffer", "40s20")
     least_s = call("benchmarks.least:decode_to_jpeg", house).cpu_s / EACH
     yield "decoding and one JPEG a frame alone, against decord and PIL", "", windows_s / least_s
     clips_s = call("benchmarks.baselines:decode_and_encode", house, CAMERAS, work / "usual.mp4").cpu_s / EACH
@@ -62,4 +61,3 @@ def without_dagster(recipe: Path, home: Path) -> None:
     with LocalExecutor() as executor:
         report = DirectRunner(Home(home), read_recipe(recipe), Hub(RELEASE, token=None), executor, Progress()).all()
         assert not report.failures, report.failures
-        verify_all(home / "exports", executor, Progress())  # `run` does it too, as an asset check.

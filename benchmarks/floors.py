@@ -13,6 +13,7 @@ from benchmarks import data, least
 from benchmarks.exports import THREE_FORMATS
 from benchmarks.hub import serving
 from benchmarks.measure import Figures, call
+from molmo_assets import stream_steps
 from molmo_assets.core.progress import Progress
 from molmo_assets.demo.packing import pack_repo
 from molmo_assets.io.home import Home
@@ -40,7 +41,11 @@ def floors(house: Path, work: Path, _: Path) -> Figures:
     seconds = json.loads((work / "seconds.json").read_text())
     for name, spent in seconds.items():
         yield f"{name}: CPU-seconds an episode", "", spent / (_HOUSES * data.EPISODES_PER_HOUSE)
-    pairs = [("validation", "bare decode"), ("webdataset", "bare decode and JPEG")]
+    pairs = [
+        ("validation", "bare decode"),
+        ("webdataset", "bare decode and JPEG"),
+        ("stream_steps", "bare decode to RGB"),
+    ]
     for stage, floor in pairs + [(name, "bare copy") for name in ("download", "cosmos", "radym", "lerobot")]:
         yield f"{stage}: against {floor}", "<= 1.3", seconds[stage] / seconds[floor]
 
@@ -52,9 +57,10 @@ def measure(work: Path) -> None:
         job, _ = snapshot.take_snapshot(Home(work / home), recipe, hub)
         (shard,), videos = job.shards, sorted((work / "houses").rglob("*.mp4"))
         listing.list_packages(job, shard)
+        context = fetch.Context(job, hub, inline, quiet)
         steps = {
-            "download": partial(fetch.download_shard, fetch.Context(job, hub, inline, quiet), shard),
-            "validation": partial(validate.validate_shard, job, shard, inline, quiet),
+            "download": partial(fetch.download_shard, context, shard),
+            "validation": partial(validate.validate_shard, context, shard),
             "index": partial(index.index_shard, job, shard, inline, quiet),
         }
         for each in recipe.exports if home == "home" else recipe.exports[1:]:
@@ -64,6 +70,8 @@ def measure(work: Path) -> None:
             steps["bare SHA-256"] = lambda videos=videos: [hashlib.sha256(each.read_bytes()) for each in videos]
             steps["bare decode"] = partial(least.decode, work / "houses", loop_filter=False)
             steps["bare decode and JPEG"] = partial(least.decode_to_jpeg, work / "houses")
+            steps["bare decode to RGB"] = partial(least.decode_to_rgb, work / "houses")
+            steps["stream_steps"] = lambda: sum(1 for _ in stream_steps(alignment="raw"))
             steps["reading the h5 file"] = partial(_read_episodes, work / "houses")
         for name, step in steps.items():
             began = time.process_time()

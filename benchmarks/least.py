@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import av
+from av.video.reformatter import VideoReformatter
 
 from molmo_assets.video.jpeg import jpeg_bytes, planes_of
 
@@ -20,6 +21,12 @@ def frames(folder: Path, *, with_depth: bool = True, **options: str) -> Iterator
 def decode(folder: Path, *, loop_filter: bool = True) -> None:
     for _ in frames(folder) if loop_filter else frames(folder, skip_loop_filter="all"):
         pass
+
+
+def decode_to_rgb(folder: Path) -> None:
+    reformatter = VideoReformatter()
+    for frame in frames(folder):
+        (frame if frame.format.name == "gbrp" else reformatter.reformat(frame, format="rgb24", threads=1)).to_ndarray()
 
 
 def reference_frames(folder: Path) -> Iterator[av.VideoFrame]:

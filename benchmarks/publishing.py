@@ -23,7 +23,7 @@ from molmo_assets.core.digests import checksum_of, fingerprint
 from molmo_assets.core.progress import Progress
 from molmo_assets.demo.packing import house_package, write_split
 from molmo_assets.engine.job import Job
-from molmo_assets.engine.receipts import Outcome, Stamp
+from molmo_assets.engine.receipts import Outcome, Stamp, by_size_and_time
 from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.base import Check
 from molmo_assets.io.documents import document_bytes, read_document
@@ -121,22 +121,23 @@ class _Model:
             step.file("outputs.json").write_bytes(document_bytes({"files": {}}))
         ids = [fingerprint(shard.key, turn, number)[: len(self.id)] for number in range(_EPISODES_IN_A_SHARD)]
         ((name, group),), files, packs = self.result["groups"].items(), dict[str, Any](), []
-        (pack,) = group["packs"]
+        (pack,), stamps = group["packs"], dict[Any, Stamp]()
         (stand_in := self.work / f"{shard.id}-{turn}").touch()
         in_a_pack = self.export.samples_per_file // len(pack["samples"])
         for start in range(0, len(ids), in_a_pack):
             own, stem = ids[start : start + in_a_pack], f"{file_stem(shard)}-{turn}{start}"
             model, listed = (_renamed(each, self.stem, [stem])[0] for each in (pack, self.result["files"]))
             packs.append(model | {"samples": [s for each in _renamed(model["samples"], self.id, own) for s in each]})
-            files |= self._write_files(listed, own, stand_in)
+            files |= self._write_files(listed, own, stand_in, stamps)
         episodes = {each: self.row | {"episode_id": each, "instruction": _task(each)} for each in ids}
         result = self.result | {"groups": {name: group | {"packs": packs}}, "episodes": episodes, "files": files}
         (step := steps[self.export.shards_asset]).file("result.json").write_bytes(document_bytes(result))
         note_owned(self.job, self.export, "train", files, shard)
-        stamps = {path: Stamp((found := path.stat()).st_size, found.st_mtime_ns) for path in map(self._place, files)}
         step.record(Outcome({"episodes": len(ids), "files": len(files)}, stamps), 0)
 
-    def _write_files(self, listed: dict[str, Any], ids: list[str], stand_in: Path) -> dict[str, Any]:
+    def _write_files(
+        self, listed: dict[str, Any], ids: list[str], stand_in: Path, stamps: dict[Any, Stamp]
+    ) -> dict[str, Any]:
         files = {}
         for (name, checksum), original in zip(listed.items(), map(self._place, self.result["files"]), strict=True):
             (path := self._place(name)).parent.mkdir(parents=True, exist_ok=True)
@@ -148,12 +149,15 @@ class _Model:
                 path.write_bytes(document_bytes({"episodes": episodes}))
             if path.name in ("rows.parquet", "episodes.json"):
                 files[name] = checksum_of(path)
+                stamps |= by_size_and_time(path)
                 continue
             names = [name.replace(self.id, each) for each in ids] if self.id in name else [name]
             if self.export.version == "2.1":
                 names = [name.replace("-0000.mp4", f"-{number:04d}.mp4") for number in range(len(ids))]
-            for each in names:
-                os.link(stand_in, f"{path.parent}/{each.rpartition('/')[2]}")
+            folder, stamp = str(path.parent), by_size_and_time(stand_in)[stand_in]
+            for place in (f"{folder}/{each.rpartition('/')[2]}" for each in names):  # A Path costs more than a link.
+                os.link(stand_in, place)
+                stamps[place] = stamp
             files |= dict.fromkeys(names, checksum)
         return files
 

@@ -18,7 +18,7 @@ from molmo_assets.pipeline.planning import shard_steps, verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.running import run_stage
 from molmo_assets.sources.packages import Package, natural_order
-from molmo_assets.sources.verdicts import describe_files, judge_described
+from molmo_assets.sources.verdicts import JudgeEach, describe_files, judge_described, judge_each
 from molmo_assets.validation.checks import Rules
 from molmo_assets.validation.tally import Tally
 from molmo_assets.validation.verdicts import FileVerdicts
@@ -40,11 +40,11 @@ def rules_of(job: Job) -> Rules:
     )
 
 
-def validate_shard(context: Context, shard: Shard) -> Receipt:
+def validate_shard(context: Context, shard: Shard, judge: JudgeEach = judge_each) -> Receipt:
     job = context.job
 
     def work(step: Step) -> Outcome:
-        before, known = context.bytes_read, judge_packages(context, {shard: chosen_packages(job, shard)})[shard]
+        before, known = context.bytes_read, judge_packages(context, {shard: chosen_packages(job, shard)}, judge)[shard]
         outcome = write_verdicts(job, shard, step, known)
         outcome.counts["bytes_fetched"] = context.bytes_read - before
         return outcome
@@ -83,17 +83,17 @@ def write_verdicts(job: Job, shard: Shard, step: Step, known: PackageTable) -> O
     return Outcome(counts, by_content(step.file("parquet")), found, [*warnings, misfit] if misfit else warnings)
 
 
-def judge_packages(context: Context, wanted: Wanted) -> dict[Shard, PackageTable]:
+def judge_packages(context: Context, wanted: Wanted, judge: JudgeEach = judge_each) -> dict[Shard, PackageTable]:
     """Judges those without verdicts of this release. They are on disk, and the caller has their shards' locks."""
     known = {shard: PackageTable(verdicts_file(context.job, shard), EPISODES) for shard in wanted}
     lacking = {shard: known[shard].lacking(packages) for shard, packages in wanted.items()}
     outdated = {shard: known[shard].outdated(packages) for shard, packages in wanted.items()}
     decoded = {row["episode_id"] for shard in wanted for row in known[shard].rows(outdated[shard]) if row["valid"]}
-    found = _judge(context, {shard: [*lacking[shard], *outdated[shard]] for shard in wanted}, decoded)
+    found = _judge(context, {shard: [*lacking[shard], *outdated[shard]] for shard in wanted}, decoded, judge)
     for shard, findings in found.items():
         doubted = [package for package in lacking[shard] if _looks_damaged(findings[package.name])]
         if changed := fetch_once_more(context, shard, doubted):
-            findings |= _judge(context, {shard: changed}, set())[shard]
+            findings |= _judge(context, {shard: changed}, set(), judge)[shard]
         for package in outdated[shard]:
             now, before = findings[package.name], known[shard].rows([package])
             was_amended = known[shard].notes[package.name].get("amended")
@@ -102,7 +102,9 @@ def judge_packages(context: Context, wanted: Wanted) -> dict[Shard, PackageTable
     return known
 
 
-def _judge(context: Context, wanted: Wanted, decoded: set[str]) -> dict[Shard, dict[str, PackageRows]]:
+def _judge(
+    context: Context, wanted: Wanted, decoded: set[str], judge: JudgeEach
+) -> dict[Shard, dict[str, PackageRows]]:
     job, executor, progress, rules = context.job, context.executor, context.progress, rules_of(context.job)
     due = [
         (shard, package, sorted(recordings_of(job, shard, package), key=lambda file: natural_order(str(file.path))))
@@ -113,7 +115,9 @@ def _judge(context: Context, wanted: Wanted, decoded: set[str]) -> dict[Shard, d
     for denied in (each for each in described if each.is_machine_fault):
         raise MolmoAssetsError(f"{denied.file.path.parent.parent}: {denied.error}")
     progress.begin("validate", sum(len(each.episodes) for each in described), "episodes")
-    judged = judge_described(job.source, described, rules, executor, progress, measured=True, decoded=decoded)
+    judged = judge_described(
+        job.source, described, rules, executor, progress, measured=True, decoded=decoded, judge=judge
+    )
     found: dict[Shard, dict[str, PackageRows]] = defaultdict(dict)
     for shard, package, files in due:
         found[shard][package.name] = _finding(job, shard, package, [next(judged) for _ in files])

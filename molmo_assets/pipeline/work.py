@@ -11,6 +11,7 @@ from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub
 from molmo_assets.pipeline.agenda import release_what_is_done
 from molmo_assets.pipeline.exporting.destinations import require_destinations
+from molmo_assets.pipeline.exporting.early import validate_and_convert
 from molmo_assets.pipeline.exporting.export import SharedDecode, export_shard
 from molmo_assets.pipeline.exporting.publish import publish_export
 from molmo_assets.pipeline.fetching.fetch import Context
@@ -22,7 +23,6 @@ from molmo_assets.pipeline.indexing.index import index_shard
 from molmo_assets.pipeline.selecting.scouted import compute_columns, download_chosen, scout_shard
 from molmo_assets.pipeline.selecting.selection import select_episodes
 from molmo_assets.pipeline.table import COLUMNS, DOWNLOAD, INDEX, MANIFEST, SCOUTING, SELECTION, VALIDATION, export_of
-from molmo_assets.pipeline.validating import validate_shard
 from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
 
@@ -57,7 +57,7 @@ def perform(
         MANIFEST.name: partial(list_packages, job, shard),
         SCOUTING.name: partial(scout_shard, context, shard),
         DOWNLOAD.name: partial(download_chosen, context, shard),
-        VALIDATION.name: partial(validate_shard, context, shard),
+        VALIDATION.name: partial(validate_and_convert, context, shard, shared_decode),
         INDEX.name: partial(index_shard, job, shard, executor, progress),
         COLUMNS.name: partial(compute_columns, context, shard),
     }[stage.name]()

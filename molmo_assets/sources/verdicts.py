@@ -1,6 +1,6 @@
 """Judges recordings on an executor, an episode to a task, so that a stuck decoder costs one episode."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,9 @@ from molmo_assets.validation.verdicts import FileVerdicts, ScoutedFile, Verdict
 
 EPISODE_TIMEOUT_S = 120.0
 """About a hundred times what the longest released episode takes."""
+Judging = tuple[Recording, Verdict, Rules]
+JudgeEach = Callable[..., Iterator[Verdict | TaskFailure]]
+"""Like `judge_each`."""
 
 
 def describe_files(source: Source, files: Iterable[Recording], rules: Rules, executor: Executor) -> list[FileVerdicts]:
@@ -28,6 +31,12 @@ def describe_files(source: Source, files: Iterable[Recording], rules: Rules, exe
     ]
 
 
+def judge_each(
+    source: Source, tasks: Sequence[Judging], executor: Executor, *, measured: bool
+) -> Iterator[Verdict | TaskFailure]:
+    return executor.map(partial(judge_one, source, measured=measured), tasks, timeout_s=EPISODE_TIMEOUT_S)
+
+
 def judge_described(
     source: Source,
     described: list[FileVerdicts],
@@ -37,6 +46,7 @@ def judge_described(
     *,
     measured: bool = False,
     decoded: Container[str] = (),
+    judge: JudgeEach = judge_each,
 ) -> Iterator[FileVerdicts]:
     """Advances `progress` by one for each episode. `decoded` are the ids of those whose pictures have passed before."""
     lighter = replace(rules, video="structure")
@@ -46,7 +56,7 @@ def judge_described(
         for verdict in each.episodes
         if verdict.valid
     ]
-    results = executor.map(partial(_judge, source, measured=measured), tasks, timeout_s=EPISODE_TIMEOUT_S)
+    results = judge(source, tasks, executor, measured=measured)
     for each in described:
         judged = []
         for verdict in each.episodes:
@@ -104,7 +114,7 @@ def _describe(source: Source, file: Recording, rules: Rules) -> FileVerdicts:
     return source.describe(file, rules)
 
 
-def _judge(source: Source, task: tuple[Recording, Verdict, Rules], measured: bool) -> Verdict:
+def judge_one(source: Source, task: Judging, measured: bool) -> Verdict:
     file, verdict, rules = task
     _test_readers(source, rules.decoder)
     return source.judge(file, verdict, rules, measured=measured)

@@ -23,7 +23,7 @@ from molmo_assets.video.decoders import load_decoder
 from molmo_assets.video.depth import check_depth_video, decode_depth
 from molmo_assets.video.encode import RANDOM_READS, Codec, h264, write_video
 from molmo_assets.video.framing import Framer, Framing
-from molmo_assets.video.pyav import PyAVDecoder, as_picture
+from molmo_assets.video.pyav import PyAVDecoder, as_picture, decoded_frames
 from molmo_assets.video.types import Clip, Picture
 
 SHARED_FRAME_BYTES = 320 << 20
@@ -32,8 +32,11 @@ SHARED_FRAME_BYTES = 320 << 20
 class FrameCache:
     """Decodes one episode's videos. For several exports it keeps as many as fit, so that they share a decode."""
 
-    def __init__(self, *, is_shared: bool = False, decoder: str = "auto") -> None:
-        self.decoder = decoder
+    def __init__(self, *, is_shared: bool = False, decoder: str = "auto", is_strict: bool = False) -> None:
+        """A strict one decodes with PyAV, and stops at any damage that validation would find."""
+        self.decoder, self._is_strict = decoder, is_strict
+        self.decoded: set[Clip] = set()
+        """The videos that have given all their frames."""
         self._room = SHARED_FRAME_BYTES if is_shared else 0
         self._kept: dict[Clip, list[av.VideoFrame]] = {}
 
@@ -49,7 +52,8 @@ class FrameCache:
             yield from self._kept[video]
             return
         held, size, count = [], 0, 0
-        for count, frame in enumerate(self.reader.stored_frames(video), 1):
+        every = decoded_frames(video, strict=True) if self._is_strict else self.reader.stored_frames(video)
+        for count, frame in enumerate(every, 1):
             size = size or steps * sum(plane.buffer_size for plane in frame.planes)
             if count > steps:
                 break
@@ -58,6 +62,7 @@ class FrameCache:
             yield frame
         if count != steps:
             raise BadEpisode(Reason.FRAME_COUNT, f"{video.label} does not decode to {steps} frames.")
+        self.decoded.add(video)
         if held:
             self._kept[video], self._room = held, self._room - size
 

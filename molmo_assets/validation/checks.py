@@ -4,7 +4,7 @@ What makes an episode unreadable (missing groups, unequal lengths, cut JSON) is 
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -37,6 +37,8 @@ class Rules:
     trusted_masks: TrustedMasks = "shipped"
     requires_depth: bool = True
     """If not, a fault of an episode's depth is noted, and only what reads depth leaves the episode out."""
+    decode_first: Callable[[], Container[Clip]] | None = None
+    """Work that has to decode anyway, called once the cheap checks have passed. It gives the videos that were sound."""
 
     @property
     def decoded_cameras(self) -> str:
@@ -113,10 +115,12 @@ def _check_clips(videos: Sequence[Clip], episode: Episode, rules: Rules) -> None
         return
     decoder = load_decoder(rules.decoder)
     spaced = np.linspace(0, episode.video_length - 1, rules.frames_to_check).round().astype(int).tolist()
+    sound = rules.decode_first() if rules.decode_first else ()
 
     def check(video: Clip) -> None:
         check_bitstream(video)
-        decoder.scan(video, every_frame=rules.video == "full", also=spaced)
+        if video not in sound:
+            decoder.scan(video, every_frame=rules.video == "full", also=spaced)
 
     with ThreadPoolExecutor(decoder.clips_at_once) as threads:
         # In order, so that the reason is the first video's whichever thread ends first.

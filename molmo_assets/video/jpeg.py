@@ -26,12 +26,13 @@ class JpegEncoder:
         is_usual = frame.format.name == "yuv420p" and frame.colorspace in BT601_MATRICES
         is_framed = self._framing.changes_nothing and (frame.width, frame.height) == self._framing.size
         if is_usual and is_framed and frame.color_range != ColorRange.JPEG:
-            return jpeg_bytes(self._at_full_range(planes_of(frame)), self._quality)
+            return jpeg_bytes(_unpadded(self._at_full_range(_padded_planes(frame)), frame), self._quality)
         return jpeg_bytes(planes_of(self._framer(frame)), self._quality)
 
     def _at_full_range(self, planes: Sequence[Plane]) -> list[Plane]:
         """The very levels that FFmpeg's scaler gives, in half its time. The next call overwrites them."""
-        self._work = self._work or [(np.empty(p.shape, np.uint8), np.empty(p.shape, np.uint16)) for p in planes]
+        if [levels.shape for levels, _ in self._work] != [plane.shape for plane in planes]:
+            self._work = [(np.empty(p.shape, np.uint8), np.empty(p.shape, np.uint16)) for p in planes]
         for plane, (levels, wide), span in zip(planes, self._work, _SPANS, strict=True):
             wide[:] = plane.clip(np.uint8(_BLACK), np.uint8(_BLACK + span), out=levels)
             wide *= 255
@@ -42,8 +43,17 @@ class JpegEncoder:
 
 
 def planes_of(frame: av.VideoFrame) -> list[Plane]:
-    padded: Any = frame.planes
-    return [np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width] for plane in padded]
+    return _unpadded(_padded_planes(frame), frame)
+
+
+def _padded_planes(frame: av.VideoFrame) -> list[Plane]:
+    """With their padding they are contiguous, which numpy works through a quarter faster."""
+    stored: Any = frame.planes
+    return [np.frombuffer(plane, np.uint8).reshape(plane.height, -1) for plane in stored]
+
+
+def _unpadded(padded: Sequence[Plane], frame: av.VideoFrame) -> list[Plane]:
+    return [levels[:, : plane.width] for levels, plane in zip(padded, frame.planes, strict=True)]
 
 
 def jpeg_bytes(planes: Sequence[Plane], quality: int) -> bytes:

@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
@@ -12,7 +12,7 @@ from typing import Any
 from molmo_assets.compute.executor import Executor, TaskFailure
 from molmo_assets.core.digests import Checksum, fingerprint
 from molmo_assets.core.errors import BadEpisode, MolmoAssetsError, Reason, UsageError
-from molmo_assets.core.keys import EXPORT_FILE
+from molmo_assets.core.keys import EXPORT_FILE, EpisodeRef
 from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Stamp, Step, by_content
@@ -38,12 +38,27 @@ _WARNINGS_SHOWN = 5
 
 
 @dataclass
+class EarlyResults:
+    """A shard's episodes, as far as they were converted during its validation."""
+
+    folder: Path
+    """In the scratch folder, under a name of its own: it is gone if another process has worked there since."""
+    by_episode: dict[str, Converted | BadEpisode] = field(default_factory=dict)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            self.folder.parent.rmdir()
+
+
+@dataclass
 class SharedDecode:
     """Other exports that will be asked for the same shard next. Those that decode share this one's pass."""
 
     exports: Sequence[Export] = ()
     converted: dict[Step, "_ShardExport"] = field(default_factory=dict)
     """Keep it between the calls: it holds their episodes, converted but not yet packed."""
+    early: dict[Step, EarlyResults] = field(default_factory=dict)
 
 
 def export_shard(
@@ -62,7 +77,7 @@ def export_shard(
         try:
             if own is not ahead:
                 others = _sharing_a_decode(job, shard, export, shared_decode)
-                _convert([own, *others], executor, progress)
+                _convert([own, *others], shared_decode, executor, progress)
                 shared_decode.converted |= {other.step: other for other in others}
             own.pack(executor, progress)
             until_recorded.enter_context(files_lock(job, export))
@@ -86,22 +101,29 @@ def _sharing_a_decode(job: Job, shard: Shard, export: Export, shared_decode: Sha
 
 
 def conversion_of(job: Job, row: dict[str, Any], targets: Sequence[tuple[Export, Path]]) -> Conversion:
+    return conversion_for(job, ref_of(job, row), targets)
+
+
+def conversion_for(job: Job, ref: EpisodeRef, targets: Sequence[tuple[Export, Path]]) -> Conversion:
     shared = job.recipe.cameras, job.home.state / "cache", job.recipe.compute.decoder, job.recipe.source.robot
-    return Conversion(job.source, ref_of(job, row), targets, *shared, job.fingerprints.transform_code)
+    return Conversion(job.source, ref, targets, *shared, job.fingerprints.transform_code)
 
 
-def _convert(exports: Sequence["_ShardExport"], executor: Executor, progress: Progress) -> None:
+def _convert(
+    exports: Sequence["_ShardExport"], shared_decode: SharedDecode, executor: Executor, progress: Progress
+) -> None:
     """An error of the first export ends the pass. The others keep theirs, for their own turn."""
     first = exports[0]
     job, targets = first.job, [(each.export, each.scratch) for each in exports]
-    for each in exports:
-        each.clean_up()
-        each.scratch.mkdir(parents=True)
+    early = [each.begin(shared_decode.early.pop(each.step, None)) for each in exports]
     rows = [row for row in judged_episodes(job, first.shard) if row["used"]]
     rows.sort(key=lambda row: first.places.get(row["episode_id"], 0))
-    tasks = [conversion_of(job, row, targets) for row in rows]
-    progress.begin(f"convert {', '.join(each.export.name for each in exports)}", len(tasks), "episodes")
-    for row, results in zip(rows, executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S), strict=True):
+    known = {key: [own[key] for own in early] for key in set.intersection(*map(set, early))}
+    tasks = [conversion_of(job, row, targets) for row in rows if row["episode_id"] not in known]
+    progress.begin(f"convert {', '.join(each.export.name for each in exports)}", len(rows), "episodes")
+    converted = executor.map(convert_episode, tasks, timeout_s=CONVERSION_TIMEOUT_S)
+    for row in rows:
+        results = known.get(row["episode_id"]) or next(converted)
         if isinstance(results, TaskFailure):
             require_a_sound_worker(job.source, executor)
         for index, each in enumerate(exports):
@@ -133,6 +155,14 @@ class _ShardExport:
     def unfit(self) -> list[dict[str, str]]:
         """Those that were skipped against the user's wish."""
         return [each for each in self.skipped if each["reason"] != Reason.TRANSFORM]
+
+    def begin(self, early: EarlyResults | None) -> dict[str, Converted | BadEpisode]:
+        """Returns the results that it can take over."""
+        if early and early.folder.exists():
+            return early.by_episode
+        self.clean_up()
+        self.scratch.mkdir(parents=True)
+        return {}
 
     def clean_up(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

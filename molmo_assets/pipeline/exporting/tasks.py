@@ -64,7 +64,7 @@ class Converted:
     """The columns of its row that a transform may have changed."""
 
 
-def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
+def convert_episode(task: Conversion, frame_cache: FrameCache | None = None) -> list[Converted | MolmoAssetsError]:
     """A result for each export. One export's error is not another's."""
     task.source.self_test()
     try:
@@ -72,7 +72,7 @@ def convert_episode(task: Conversion) -> list[Converted | MolmoAssetsError]:
             prepare = task.read()
     except MolmoAssetsError as error:
         return [error] * len(task.exports)
-    frame_cache = FrameCache(is_shared=len(task.exports) > 1, decoder=task.decoder)
+    frame_cache = frame_cache or FrameCache(is_shared=len(task.exports) > 1, decoder=task.decoder)
 
     def convert(export: Export, folder: Path) -> Converted | MolmoAssetsError:
         try:
