@@ -146,11 +146,11 @@ class Repo(ABC, Generic[_Remote]):
     def open(self, shard: ShardAddress) -> _Remote:
         """It asks the hub nothing yet."""
 
+    @abstractmethod
     def absent_files(
         self, shard: ShardAddress, packages: Sequence[Package], cameras: Collection[str] | None
     ) -> list[str]:
-        """The repo's files that fetching these would read, and that only the hub has, as far as that is known."""
-        return []
+        """The repo's files that fetching these would read, and that only the hub has."""
 
     @abstractmethod
     def read_prefix(

@@ -212,3 +212,10 @@ def test_a_long_wait_is_announced_and_ctrl_c_ends_it(hub, dest):
             assert run.wait(timeout=100) == 130
         finally:
             run.kill()
+
+
+def test_a_shard_that_the_repo_lacks_is_named(hub, sample_repo, dest, tmp_path):
+    (shutil.copytree(sample_repo, tmp_path / "repo") / FRANKA / "val_shards/00000.tar").unlink()
+    hub.publish(tmp_path / "repo")
+    (failure,) = cli("download", dest, "--config", FRANKA, "--split", "val", "-y", "--json", status=1).json["failures"]
+    assert "val_shards/00000.tar is in a manifest, but not in the repo" in failure

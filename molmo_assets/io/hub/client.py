@@ -184,8 +184,8 @@ class Hub:
         lacks = f"{len(paths):,} files of {self.repo} are" if len(paths) > 1 else f"{self.repo}/{paths[0]} is"
         which = f"the first {len(shown)}" if more else "them" if len(paths) > 1 else "it"
         return (
-            f"{lacks} not on this machine. {why_offline or self.why_offline} Or ask for less, or fetch {which} "
-            f"where the hub is in reach:\n{self.local.command(commit, shown)}"
+            f"{lacks} not on this machine. {why_offline or self.why_offline} Or ask for less, or have another "
+            f"machine fetch {which}:\n{self.local.command(commit, shown)}"
         )
 
     def is_hub(self, url: str) -> bool:

@@ -147,7 +147,7 @@ class LocalCopies:
         if given.parent.name == "snapshots" and _COMMIT.fullmatch(given.name):  # The path that `hf download` prints.
             return [_Cache(given.parents[1], given.name), *usual]
         own = [_Cache(given)] if (given / "snapshots").is_dir() else self._caches_in(given)
-        return [*(own or [_LocalDir(given)]), *usual]
+        return [*own, *usual] if own else [_LocalDir(given), *usual]
 
     def _caches_in(self, root: Path) -> list[_Cache]:
         """A folder is named as the repo was typed, and the hub ignores letter case."""

@@ -166,6 +166,7 @@ class _Scout:
             if (digests := [sha256_of(file.path) for file in visit.files]) in seen:
                 break
             seen.append(digests)
+            self.context.remote(visit.shard).doubt()
             if len(seen) == _MOST_DAMAGED_READS:
                 cause = "arrives damaged in another way each time; check any proxy"
                 fault = PackageFault(self.job.source.repo.label(visit.package), cause, is_damage=True)

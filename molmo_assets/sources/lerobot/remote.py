@@ -47,7 +47,11 @@ class RemoteShard:
         self._is_doubted = True
 
     def absent_files(self, packages: Sequence[Package], cameras: Collection[str] | None) -> list[str]:
-        episodes, rows, videos = (self.episodes[package.path] for package in packages), {self._data_set.tasks}, set()
+        episodes, rows, videos = (
+            (self.episodes[package.path] for package in packages),
+            {self._data_set.tasks},
+            set[HubFile](),
+        )
         for episode in episodes:
             paths = [each.path for name, each in episode.placement.videos.items() if cameras is None or name in cameras]
             rows.update(filter(None, [episode.files.get(episode.placement.rows)]))

@@ -96,7 +96,7 @@ class BulkDownload:
             raise UsageError(f"{folder} holds a download of {origin}, and two repos must not mix. Give another folder.")
         for place, packages in self._by_shard():
             if shard_path(*place) not in release.files:
-                self.absent.append(str(shard_is_absent(shard_path(*place))))
+                self.absent.append(str(shard_is_absent(release.hub, release.commit, shard_path(*place))))
                 self.missing += packages
             elif missing := self._download_log(place).missing(packages, cameras):
                 self.shards.append(ShardDownload(release.shard(*place), self._download_log(place), missing, cameras))
