@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,12 @@ def by_content(*paths: Path) -> dict[Path, Stamp]:
 def by_size_and_time(*paths: Path) -> dict[Path, Stamp]:
     """For files that are cheap to make again, and that can be swapped without changing size."""
     return {path: Stamp(found.st_size, found.st_mtime_ns) for path in paths if (found := path.stat())}
+
+
+@lru_cache(256)
+def _is_unaltered(path: Path, _modified_ns: int, digest: Digest) -> bool:
+    """Remembered, since every shard that shares a file asks."""
+    return has_digest(path, digest)
 
 
 @dataclass
@@ -92,7 +99,7 @@ class Step:
         passed = self.touched_files()
         try:
             if not all(
-                passed.get(name) == seen or has_digest(self.home / name, seen[1]) for name, seen in touched.items()
+                passed.get(name) == seen or _is_unaltered(self.home / name, *seen) for name, seen in touched.items()
             ):
                 return False
         except FileNotFoundError:

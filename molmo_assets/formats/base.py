@@ -54,6 +54,16 @@ class Pack:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some samples in a row of a pack, as `repack` meets them again."""
+
+    files: Mapping[str, Path]
+    """The pack's, and where they lie."""
+    facts: Mapping[str, Any]
+    samples: range
+
+
+@dataclass(frozen=True)
 class Packed:
     """A pack as `finish` meets it again."""
 
@@ -218,6 +228,15 @@ class Format:
             files += members
             sample_files.append(next(iter(members)))
         return Pack(files, sample_files)
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether a file holds several episodes. The format then has `repack`."""
+        return False
+
+    def repack(self, parts: Sequence[Part], folder: Path, stem: str) -> Pack:
+        """Runs in a worker. It gives what `pack` would for those samples."""
+        raise NotImplementedError
 
     def finish(self, group: Group) -> Finished:
         """Writes what lists the whole folder. It never opens a video."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import av
@@ -33,21 +34,47 @@ def coding_of(clip: Clip) -> Coding:
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} is trimmed, so it needs `video: transcode`.")
         codec = stream.codec_context
         setup = fingerprint(codec.name, (codec.extradata or b"").hex())
-        delay = max(index - place for index, place in enumerate(places_of(packets)))
-        return Coding(setup, codec.codec.canonical_name, codec.pix_fmt or "", len(packets), delay)
+        return Coding(setup, codec.codec.canonical_name, codec.pix_fmt or "", len(packets), _delay(packets))
 
 
-def join(target: Path, clips: Sequence[Clip], fps: int, delay: int, ticks_per_frame: int = _TICKS_PER_FRAME) -> None:
-    """Frame n of the result shows at exactly n / fps: counted in whole frames, time cannot drift."""
+def delay_of(clip: Clip, frames: range) -> int:
+    with open_video(clip, to_decode=False) as (container, stream):
+        return _delay(_packets(container, stream, frames))
+
+
+def _delay(packets: "Sequence[av.Packet[av.VideoStream]]") -> int:
+    return max(index - place for index, place in enumerate(places_of(packets)))
+
+
+def _packets(
+    container: "av.container.InputContainer", stream: av.VideoStream, frames: range | None
+) -> "list[av.Packet[av.VideoStream]]":
+    packets = (packet for packet in container.demux(stream) if packet.size)
+    return list(islice(packets, frames.start, frames.stop) if frames else packets)
+
+
+def join(
+    target: Path,
+    clips: Sequence[Clip],
+    fps: int,
+    delay: int,
+    ticks_per_frame: int = _TICKS_PER_FRAME,
+    *,
+    frames: Sequence[range] = (),
+) -> None:
+    """Frame n of the result shows at exactly n / fps: counted in whole frames, time cannot drift.
+
+    `frames` takes only a part of each clip, which must be whole clips of an earlier join.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     tick, before = Fraction(1, fps * ticks_per_frame), 0
     timescale = str(tick.denominator)
     options = {"video_track_timescale": timescale, "movie_timescale": timescale}
     with av.open(str(target), "w", format="mp4", options=options) as output:
-        for clip in clips:
+        for clip, own in zip_longest(clips, frames):
             # Only the first clip describes the stream, which takes decoding a picture.
             with open_video(clip, to_decode=not output.streams) as (container, stream):
-                packets = [packet for packet in container.demux(stream) if packet.size]
+                packets = _packets(container, stream, own)
                 joined = (
                     output.streams.video[0] if output.streams else output.add_stream_from_template(stream, opaque=True)
                 )

@@ -15,10 +15,11 @@ from molmo_assets.core.episode import Episode
 from molmo_assets.core.errors import UsageError
 from molmo_assets.core.geometry import quaternions_xyzw, without_sign_jumps
 from molmo_assets.formats import archives, droid
-from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
+from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Part, Sample
 from molmo_assets.formats.cosmos import annotations, checking
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
 from molmo_assets.formats.description import ListedEpisodes
+from molmo_assets.formats.repacking import repack_tars
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.io.documents import write_document
 from molmo_assets.recipe.settings import Export
@@ -119,6 +120,13 @@ class Cosmos(Format):
                 folder / file, ((f"{key}.{EXTENSIONS[name]}", held[name]) for key, held in members.items())
             )
         return Pack(files := list(checksums), [files[0]] * len(samples), {"tar": f"{stem}.tar"}, checksums)
+
+    @property
+    def shares_files(self) -> bool:
+        return self.settings.layout == "shards"
+
+    def repack(self, parts: Sequence[Part], folder: Path, stem: str) -> Pack:
+        return repack_tars(parts, folder, stem)
 
     def finish(self, group: Group) -> Finished:
         tars: dict[str, dict[str, int]] = defaultdict(dict)

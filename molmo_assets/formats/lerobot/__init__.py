@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from molmo_assets.core.episode import Camera, Episode, require_cameras
 from molmo_assets.core.errors import BadEpisode, Reason, UsageError
 from molmo_assets.formats import droid
-from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
+from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Part, Sample
 from molmo_assets.formats.description import ListedEpisodes
 from molmo_assets.formats.lerobot import checking, features, groot, numbering, openpi, schema, shards
 from molmo_assets.formats.scratch import Scratch
@@ -105,6 +105,13 @@ class LeRobot(Format):
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
         return shards.pack(samples, folder, stem, joined=self.version == "3.0")
+
+    @property
+    def shares_files(self) -> bool:
+        return self.version == "3.0"
+
+    def repack(self, parts: Sequence[Part], folder: Path, stem: str) -> Pack:
+        return shards.repack(parts, folder, stem)
 
     def finish(self, group: Group) -> Finished:
         finished, settings = numbering.finish(group, self.version, self.settings), self.settings

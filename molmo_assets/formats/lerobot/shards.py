@@ -15,13 +15,14 @@ from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.stats import Summary
 from molmo_assets.core.vectors import Vectors
 from molmo_assets.formats.archives import npz_bytes
-from molmo_assets.formats.base import PRIVATE_FOLDER, Pack, Sample
+from molmo_assets.formats.base import PRIVATE_FOLDER, Pack, Part, Sample
 from molmo_assets.formats.lerobot import schema
 from molmo_assets.formats.lerobot.features import Column
 from molmo_assets.formats.lerobot.like.template import Template
 from molmo_assets.formats.scratch import Blob, Scratch
-from molmo_assets.io.documents import write_document
-from molmo_assets.io.parquet import versioned, write_tables
+from molmo_assets.io.checksums import damage_in
+from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.parquet import read_table, versioned, write_tables
 from molmo_assets.recipe.settings import Export
 from molmo_assets.transforms.views import CameraView, ExportedEpisode
 from molmo_assets.video import remux
@@ -126,6 +127,34 @@ def pack(samples: Sequence[Sample], folder: Path, stem: str, *, joined: bool, te
                 remux.join(folder / files[-1], clips, feature["info"]["video.fps"], max(videos[i][key][1] for i in run))
     facts = {"home": home, "videos": features, "columns": orjson.loads(members[0]["columns"].read())}
     return Pack(files, [files[0]] * len(samples), facts)
+
+
+def repack(parts: Sequence[Part], folder: Path, stem: str, template: Template | None = None) -> Pack:
+    def file_of(part: Part, name: str) -> Path:
+        return part.files[f"{part.facts['home']}/{name}"]
+
+    home, episodes, frames = f"{PRIVATE_FOLDER}/{stem}", [], []
+    files = [f"{home}/rows.parquet", f"{home}/episodes.json"]
+    for part in parts:
+        if (stored := read_document(file_of(part, "episodes.json"))) is None:
+            raise damage_in(file_of(part, "episodes.json"))
+        lengths = [episode["length"] for episode in stored["episodes"]]
+        frames.append(range(sum(lengths[: part.samples.start]), sum(lengths[: part.samples.stop])))
+        episodes += stored["episodes"][part.samples.start : part.samples.stop]
+    tables = [
+        read_table(file_of(part, "rows.parquet")).slice(own.start, len(own))
+        for part, own in zip(parts, frames, strict=True)
+    ]
+    write_tables(folder / files[0], tables, versioned(tables[0].schema))
+    write_document(folder / files[1], {"episodes": episodes})
+    for key, feature in parts[0].facts["videos"].items():
+        files.append(f"{home}/{video_name(key, 0)}")
+        clips, fps = [Clip(file_of(part, video_name(key, 0))) for part in parts], feature["info"]["video.fps"]
+        if stream := template and template.streams[key]:
+            remux.join(folder / files[-1], clips, fps, stream.delay, stream.ticks_per_frame, frames=frames)
+        else:
+            remux.join(folder / files[-1], clips, fps, max(map(remux.delay_of, clips, frames)), frames=frames)
+    return Pack(files, [files[0]] * len(episodes), {**parts[0].facts, "home": home})
 
 
 def video_name(key: str, first_episode: int) -> str:

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 from molmo_assets.core.episode import Episode
 from molmo_assets.core.errors import BadEpisode, Reason
 from molmo_assets.formats import archives, latents
-from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Sample
+from molmo_assets.formats.base import Check, Finished, Format, Group, Pack, Part, Sample
 from molmo_assets.formats.description import ListedEpisodes
+from molmo_assets.formats.repacking import repack_tars
 from molmo_assets.formats.scratch import Scratch
 from molmo_assets.formats.webdataset.buffers import Buffer
 from molmo_assets.formats.webdataset.checking import check_tar
@@ -63,6 +64,13 @@ class WebDataset(Format):
         members = ((f"{s.key}.{name}", blob) for s in samples for name, blob in s.members.members().items())
         checksum = archives.write_tar(folder / (tar := f"{stem}.tar"), members)
         return Pack([tar], [tar] * len(samples), {"tar": tar}, {tar: checksum})
+
+    @property
+    def shares_files(self) -> bool:
+        return True
+
+    def repack(self, parts: Sequence[Part], folder: Path, stem: str) -> Pack:
+        return repack_tars(parts, folder, stem)
 
     def finish(self, group: Group) -> Finished:
         tars = {pack.facts["tar"]: len(pack.samples) for pack in group.packs()}

@@ -12,8 +12,8 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from molmo_assets.core.digests import Checksum, checksum_of
-from molmo_assets.core.errors import MolmoAssetsError, Reason
+from molmo_assets.core.digests import Checksum, checksum_of, fingerprint
+from molmo_assets.core.errors import DamageFound, MolmoAssetsError, Reason
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.plugins import BUILT_IN
 from molmo_assets.core.stats import Summaries
@@ -87,6 +87,8 @@ class Publication:
         """By private folder, the checksums of its shard's private files."""
         self.stored_packs: dict[str, list[tuple[int, Blob]]] = defaultdict(list)
         """By group, each with its rank."""
+        self.begun: dict[str, list[dict[str, Any]]] = {}
+        """The samples so far of packs that shards share."""
         self.indexes = read_episode_list(listed).indexes if (listed := job.recipe.select.from_) else {}
         """The numbers that episodes have in the export that this one rebuilds, in their order."""
         self.ranks = {episode_id: rank for rank, episode_id in enumerate(self.indexes)}
@@ -98,10 +100,22 @@ class Publication:
         ranked = sorted(self.stored_packs[group], key=lambda each: each[0])
         return (Packed(**orjson.loads(blob.read())) for _, blob in ranked)
 
+    def whole(self, pack: dict[str, Any]) -> dict[str, Any] | None:
+        """A pack that shards share is whole with the last one's piece."""
+        piece, pack = pack.get("piece"), {key: pack[key] for key in ("bucket", "facts", "samples")}
+        if piece is None:
+            return pack
+        name = fingerprint(piece["files"])
+        samples = self.begun.pop(name, []) + pack["samples"]
+        if len(samples) == piece["of"]:
+            return pack | {"samples": samples}
+        self.begun[name] = samples
+        return None
+
     def put_by(self, result: dict[str, Any]) -> Files:
         """Returns the shard's files that the export lists."""
         for name, group in result["groups"].items():
-            for pack in group["packs"]:
+            for pack in filter(None, map(self.whole, group["packs"])):
                 rank = self.ranks.get(pack["samples"][0]["episode_id"], len(self.ranks))
                 self.stored_packs[name].append((rank, self.scratch.put(orjson.dumps(pack))))
         files: Files = result["files"]
@@ -133,6 +147,8 @@ class Publication:
             _add_sizes(self.put_by(result), sizes, {name: contents[name] for name in result["groups"]})
             skipped += result["skipped"]
             dropped_fields.update(result["losses"])
+        if self.begun:
+            raise DamageFound(f"{self.folder}: a shard changed while it was being published. Run the recipe again.")
         chooses_none = all((choice := each.done.get("scouted")) and not choice.counts["chosen"] for each in self.ready)
         # With a holdout, the shards' episodes may all be in their other split.
         chooses_none |= not counts["episodes"] and any(
@@ -279,7 +295,7 @@ class Publication:
                 for name, group in result["groups"].items():
                     place_of_sample = self.finished[name].place_of
                     for pack in group["packs"]:
-                        for position, sample in enumerate(pack["samples"]):
+                        for position, sample in enumerate(pack["samples"], pack.get("piece", {}).get("first", 0)):
                             file, index = (
                                 place_of_sample(pack["facts"], position) if place_of_sample else (sample["file"], None)
                             )

@@ -21,11 +21,12 @@ from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting import owned_files
 from molmo_assets.pipeline.exporting.changes import verify_changes
 from molmo_assets.pipeline.exporting.destinations import is_mirrored, mirror
+from molmo_assets.pipeline.exporting.gathering import gather_files
 from molmo_assets.pipeline.exporting.holding import Waiting, require_no_loss
 from molmo_assets.pipeline.exporting.publication import Publication
 from molmo_assets.pipeline.exporting.standing import standing_of
 from molmo_assets.pipeline.exporting.verify import Verification
-from molmo_assets.pipeline.planning import ShardPlan, plan, states_of
+from molmo_assets.pipeline.planning import ShardPlan, plan, publish_step, states_of
 from molmo_assets.recipe.settings import Export
 
 GRACE_S = 24 * 3600
@@ -35,16 +36,16 @@ GRACE_S = 24 * 3600
 def publish_export(job: Job, export: Export, executor: Executor, progress: Progress, grace_s: float = 0) -> Receipt:
     """Lists whichever shards are ready, and says which are not. Raises Waiting if that would be a loss."""
     with explaining_os_errors(job.home.root), publishing_lock(job, export):
-        stage, shards = export.shards_asset, plan(job, check_files=False)
-        for each in shards:
-            if stage in each.done and not each.steps[stage].is_intact():
-                del each.done[stage]
+        stage, shards = export.shards_asset, _planned(job, export)
         if not any(stage in each.done for each in shards):
             raise MolmoAssetsError(f"No shard of export '{export.name}' is ready. Materialize {stage} first.")
         standing = standing_of(job, export, states_of(shards), are_intact=True)
         if standing.receipt and is_mirrored(job, export, standing.receipt.notes["splits"]):
             return standing.receipt
         step = standing.step
+        if gather_files(job, export, shards, executor, progress):
+            shards = _planned(job, export)
+            step = publish_step(job, export, states_of(shards))
         step.forget()
         step.file("failure.json").unlink(missing_ok=True)
         try:
@@ -52,6 +53,15 @@ def publish_export(job: Job, export: Export, executor: Executor, progress: Progr
         except MolmoAssetsError as error:
             _note_failure(step, error)
             raise
+
+
+def _planned(job: Job, export: Export) -> list[ShardPlan]:
+    """It looks for this export's files alone."""
+    stage, shards = export.shards_asset, plan(job, check_files=False)
+    for each in shards:
+        if stage in each.done and not each.steps[stage].is_intact():
+            del each.done[stage]
+    return shards
 
 
 def remove_replaced_files(job: Job, grace_s: float) -> None:

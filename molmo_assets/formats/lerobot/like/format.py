@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from molmo_assets.core.episode import Episode
 from molmo_assets.core.errors import BadEpisode, Reason, UsageError
 from molmo_assets.core.vectors import Vectors, fits_float32
-from molmo_assets.formats.base import Finished, Format, Group, Pack, Sample
+from molmo_assets.formats.base import Finished, Format, Group, Pack, Part, Sample
 from molmo_assets.formats.lerobot import LeRobot, numbering, shards
 from molmo_assets.formats.lerobot.like.mapping import MAIN_FEATURES, Constant, FeatureMap, NumberSource
 from molmo_assets.formats.lerobot.like.proposal import differ_in_shape, proposed_map
@@ -102,6 +102,9 @@ class LeRobotLike(LeRobot):
 
     def pack(self, samples: Sequence[Sample], folder: Path, stem: str) -> Pack:
         return shards.pack(samples, folder, stem, joined=self.version == "3.0", template=self.template)
+
+    def repack(self, parts: Sequence[Part], folder: Path, stem: str) -> Pack:
+        return shards.repack(parts, folder, stem, self.template)
 
     def finish(self, group: Group) -> Finished:
         theirs = self.template
