@@ -9,11 +9,13 @@ import dagster as dg
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
+from molmo_assets.defs.assets import CatchUp
 from molmo_assets.defs.checks import record_standing
 from molmo_assets.defs.metadata import metadata_of
 from molmo_assets.defs.naming import USUAL_KEYS, ResourceKeys, asset_key, name_of, register_partitions
 from molmo_assets.defs.recipes import require_usable
-from molmo_assets.defs.ticks import TRIES, Tick, is_being_run
+from molmo_assets.defs.runner import catch_up
+from molmo_assets.defs.ticks import ALL_CHOSEN, TRIES, Tick, is_being_run
 from molmo_assets.defs.versions import CODE_VERSION, DATA_VERSION, Versions, latest_record
 from molmo_assets.engine.job import Job
 from molmo_assets.io.documents import read_document, write_document
@@ -29,7 +31,7 @@ from molmo_assets.sources.packages import Unsettled
 REFRESH_INTERVAL_S = 10
 _REST_AFTER_LOOKING = 20
 """Lost files leave no event, so the refresh sensor looks for them. It then rests this many times as long."""
-_BY_HAND = "`molmo-assets run` is working on this recipe."
+_BY_HAND = "`molmo-assets run`, or a run for all shards, is working on this recipe."
 
 
 class RecipeAutomation:
@@ -40,6 +42,8 @@ class RecipeAutomation:
         stages = {"shard": names_of(recipe, "shard"), "publish": names_of(recipe, "merge")}
         stages |= {name: (name,) for name in names_of(recipe, "recipe") if name != SNAPSHOT.name}
         self.jobs = {kind: self._job(kind, names) for kind, names in stages.items()}
+        if recipe.select.has_picks:
+            self.jobs[ALL_CHOSEN] = self._job_for_all_chosen(keys)
 
     def build(self) -> dg.Definitions:
         schedules = [self._schedule(self.recipe.schedule)] if self.recipe.schedule else []
@@ -50,6 +54,23 @@ class RecipeAutomation:
         # A process for each step would cost far more than most steps do.
         keys = [asset_key(self.recipe, stage) for stage in stages]
         return dg.define_asset_job(name_of(self.recipe, kind), keys, executor_def=dg.in_process_executor)
+
+    def _job_for_all_chosen(self, keys: ResourceKeys) -> dg.JobDefinition:
+        @dg.op(name=name_of(self.recipe, "catch_up"), required_resource_keys=set(keys), out={})
+        def step(context: dg.OpExecutionContext) -> None:
+            resources = {usual: getattr(context.resources, name) for usual, name in zip(USUAL_KEYS, keys, strict=True)}
+            try:
+                catch_up(
+                    CatchUp(self.home, self.recipe, context.instance, resources, names_of(self.recipe, "shard"), None)
+                )
+            except MolmoAssetsError as error:
+                raise dg.Failure(str(error), allow_retries=False) from None
+
+        @dg.job(name=name_of(self.recipe, ALL_CHOSEN), executor_def=dg.in_process_executor)
+        def job() -> None:
+            step()
+
+        return job
 
     def _source_sensor(self) -> dg.SensorDefinition:
         @dg.sensor(

@@ -30,6 +30,8 @@ from molmo_assets.pipeline.running import recent_fatal_error
 from molmo_assets.pipeline.table import SELECTION, names_of, stages_of
 from molmo_assets.recipe.settings import Recipe
 
+ALL_CHOSEN = "all_chosen"
+"""The job that takes all the shards of a quota or a list."""
 MOST_RUNS_WAITING = 16
 TRIES = 3
 PUBLISH_AGAIN_S = 3600
@@ -67,8 +69,9 @@ class Tick:
         """Also returns the shard at which the next tick should go on looking for lost files."""
         job, recipe = self.job, self.job.recipe
         busy = self._unfinished("shard", names_of(recipe, "shard"))
-        self.is_busy = bool(busy)
-        if self.paused_by:
+        has_one_for_all = recipe.select.has_picks and bool(self._unfinished(ALL_CHOSEN, ()))
+        self.is_busy = bool(busy) or has_one_for_all
+        if self.paused_by or has_one_for_all:
             return [], first_to_check
         if recipe.select.has_picks and not (selection := selection_step(job)).is_done():
             self.is_busy |= bool(self._unfinished("selection", [SELECTION.name]))
@@ -82,6 +85,8 @@ class Tick:
             self.stopped_by = rejected.explain(job, is_finished=False)
             return [], first_to_check
         checked = _look_for_files(job, planned, first_to_check, look_for_s)
+        if recipe.select.has_picks and not busy and (request := self._request_for_all(planned)):
+            return [request], checked
         taken = {run.tags.get(PARTITION_TAG) for run in busy}
         due = (each for each in agenda.in_working_order(job, planned) if each.pending and each.shard.key not in taken)
         return list(islice(self._requests_for(due), max(0, MOST_RUNS_WAITING - len(busy)))), checked
@@ -137,6 +142,13 @@ class Tick:
             for name, stage in stages
             if stage not in each.done and each.steps[stage].file("outputs.json").exists()
         }
+
+    def _request_for_all(self, planned: list[ShardPlan]) -> dg.RunRequest | None:
+        """One run for a quota's shards. If that keeps failing, those that are left get runs of their own."""
+        work, failures = fingerprint([_work_of(each) for each in planned]), self._failures(self.since)
+        is_worth_it = sum(bool(each.pending) and not each.blocked for each in planned) > 1
+        may_try = failures[self._tag(ALL_CHOSEN, work)] < TRIES
+        return self._request(ALL_CHOSEN, work, failures) if is_worth_it and may_try else None
 
     def _requests_for(self, due: Iterator[ShardPlan]) -> Iterator[dg.RunRequest]:
         failures = self._failures(self.since)

@@ -79,6 +79,7 @@ def join(
                     output.streams.video[0] if output.streams else output.add_stream_from_template(stream, opaque=True)
                 )
             joined.time_base = tick
+            joined.codec_context.bit_rate = 0  # Else the header tells which file the first clip came from.
             for index, (packet, place) in enumerate(zip(packets, places_of(packets), strict=True)):
                 packet.pts = (before + place) * ticks_per_frame
                 packet.dts = (before + index - delay) * ticks_per_frame

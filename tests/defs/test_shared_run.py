@@ -13,12 +13,13 @@ QUOTA = QUICK | {"select": {"episodes": 3, "per_house": 1}}
 SHARDS = {f"{FRANKA}/train/0000{number}" for number in range(3)}
 
 
-def test_every_partition_is_recorded_and_checked_and_goes_stale_with_an_edit(village, project):
+def test_a_sensor_asks_for_one_run_which_records_and_checks_every_partition(village, project):
     village(train=[[0], [1], [2]])
-    project.stores_runs = True
-    assert project.run(**QUOTA)["work"]["cosmos_shards"] == len(exported(project)) == 3
     with open_instance(Home(project.home)) as instance:
-        assert [run.tags.get("dagster/partition") for run in instance.get_runs()] == [None] * 4
+        daemon = Daemon(project.recipe(**QUOTA), project.home, instance)
+        turns = [daemon.turn(name) for name in ("mugs_hub_sensor",) * 3 + ("mugs_refresh",)]
+        assert (turns, len(exported(project))) == ([["mugs_selection"], ["mugs_all_chosen"], [], ["mugs_publish"]], 3)
+        assert not any("dagster/partition" in run.tags for run in instance.get_runs())
         for stage in ("manifest", "scouted", "downloaded", "validation_mask", "trajectory_index", "cosmos_shards"):
             assert instance.get_materialized_partitions(dg.AssetKey(["mugs", stage])) == SHARDS
         key = dg.AssetCheckKey(dg.AssetKey(["mugs", "validation_mask"]), "invalid_share")
@@ -31,7 +32,8 @@ def test_every_partition_is_recorded_and_checked_and_goes_stale_with_an_edit(vil
 
 def test_a_shard_that_fails_gets_a_run_that_says_why_and_is_not_tried_twice(town, village, project):
     village(train=[[0], [1], [2]])
-    project.run(keep_raw=False, **QUOTA)
+    assert project.run(keep_raw=False, **QUOTA)["work"]["cosmos_shards"] == 3
+    assert not any("dagster/partition" in run.tags for run in project.instance.get_runs())
     town.fail((418, {}), where="train_shards/00001.tar")
     keys = QUOTA | {"keep_raw": False, "exports": [{"format": "cosmos", "frame_stride": 2}]}
     (failure,) = project.run(status=1, **keys)["failures"]
