@@ -24,6 +24,7 @@ _log = logging.getLogger("molmo_assets")
 _IN_FLIGHT_PER_SLOT = 2  # One running and one queued, so that no worker waits for this process.
 _POLL_S = 1.0
 _CANCEL_S = 5.0
+_open_flights: set["_Flight"] = set()
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class RayExecutor:
     cluster: Cluster
     request: Request
     workers: int | None = None
-    """The most tasks that a map has in flight; by default, enough to fill the cluster."""
+    """The most tasks that this process has in flight, though each map may have one. None fills the cluster."""
     grace_s: float = 300.0
     """How long to wait for a new node, once the last that can meet the request is lost."""
 
@@ -74,10 +75,13 @@ class _Flight:
         self._slots = executor.cluster.slots(executor.request)
         self._counted_at = time.monotonic()
         self._empty_since: float | None = None
+        _open_flights.add(self)
 
     def has_room(self) -> bool:
         most = self._executor.workers or _IN_FLIGHT_PER_SLOT * self._slots
-        return len(self.running) < most and len(self.outcomes) < RESULTS_HELD_PER_WORKER * min(most, self._slots)
+        flights = list(_open_flights) if self._executor.workers and self.running else [self]
+        running = sum(len(each.running) for each in flights)
+        return running < most and len(self.outcomes) < RESULTS_HELD_PER_WORKER * min(most, self._slots)
 
     def send(self, sent: _Sent) -> None:
         reference = self._entry.remote(*self._needs.call(sent.order, self._timeout_s))
@@ -95,6 +99,7 @@ class _Flight:
 
     def close(self) -> None:
         """Waits for the tasks to end, since the caller may next remove the folders that they write to."""
+        _open_flights.discard(self)
         if self.running and self._ray.is_initialized():
             for reference, _ in self.running.values():
                 self._ray.cancel(reference, force=True)
