@@ -56,7 +56,7 @@ class RecipeAutomation:
         return dg.define_asset_job(name_of(self.recipe, kind), keys, executor_def=dg.in_process_executor)
 
     def _job_for_all_chosen(self, keys: ResourceKeys) -> dg.JobDefinition:
-        @dg.op(name=name_of(self.recipe, "catch_up"), required_resource_keys=set(keys), out={})
+        @dg.op(name=name_of(self.recipe, "catch_up"), required_resource_keys=set(keys))
         def step(context: dg.OpExecutionContext) -> None:
             resources = {usual: getattr(context.resources, name) for usual, name in zip(USUAL_KEYS, keys, strict=True)}
             try:

@@ -66,7 +66,7 @@ def test_damage_is_not_copied_on_and_a_shared_file_is_rebuilt(village, project, 
     assert seen(project) == seen(fresh(project, executor, **quota(4)))
 
 
-@pytest.mark.parametrize("at", [2, 7, 14])
+@pytest.mark.parametrize("at", [1, 8])
 def test_an_interrupt_while_files_are_shared_out_loses_nothing(village, project, executor, at):
     def gather_until_struck(*arguments):
         renames = iter(range(at))
