@@ -7,6 +7,7 @@ closes, which together cost several times what the event does.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import dagster as dg
 import sqlalchemy as db
@@ -40,10 +41,10 @@ def lasting_connections(instance: dg.DagsterInstance) -> Iterator[None]:
             with engines[name].begin() as connection:
                 yield connection
 
-    vars(storage)["_connect"] = connect
+    vars(storage).update(_connect=connect, has_table=cache(storage.has_table))
     try:
         yield
     finally:
-        del vars(storage)["_connect"]
+        del vars(storage)["_connect"], vars(storage)["has_table"]
         for engine in engines.values():
             engine.dispose()
