@@ -87,7 +87,7 @@ class Bars(Progress):
             disable=not self._console.is_terminal,
         )
         self._clock, self._totals, self._said_at, self._lock = clock, _Totals(clock), clock(), threading.RLock()
-        self._shards = self._add("shards", 0, "shards", visible=False)
+        self._shards: rich.Task = self._add("shards", 0, "shards", visible=False)
         self._activities: dict[str, rich.Task] = {}
         """By shard, and under "" the one that is of none."""
 
@@ -119,11 +119,12 @@ class Bars(Progress):
                 totals = ", ".join(self._totals.phrases())
                 self.say(f"{task.description}: {self._figures(task)}{totals and f' (in all: {totals})'}")
 
-    def begin_shards(self, weights: Mapping[str, int]) -> None:
+    def begin_shards(self, weights: Mapping[str, int], unit: str = "shards") -> None:
         with self._lock:
             self._remove("")
             self._totals.expect(weights)
-            self._bars.reset(self._shards.id, total=len(weights), visible=bool(weights))
+            self._bars.reset(self._shards.id, total=len(weights), visible=bool(weights), description=unit)
+            self._shards.fields["unit"] = unit
 
     def end_shard(self, key: str, *, succeeded: bool) -> None:
         with self._lock:
@@ -146,7 +147,7 @@ class Bars(Progress):
             self._bars.remove_task(task.id)
 
     def _figures(self, task: rich.Task) -> str:
-        if task.fields["unit"] == "shards":
+        if task is self._shards:
             return ", ".join([_amount(task), *self._totals.phrases()])
         rate = [f"{decimal(int(task.speed))}/s"] if task.speed and task.fields["unit"] == "bytes" else []
         return ", ".join([_amount(task), *rate, *([_left(task.time_remaining)] if task.time_remaining else [])])

@@ -19,8 +19,8 @@ class Progress:
         """For the work on one of several shards in flight."""
         return self
 
-    def begin_shards(self, weights: Mapping[str, int]) -> None:
-        """By key, each shard's share of the time."""
+    def begin_shards(self, weights: Mapping[str, int], unit: str = "shards") -> None:
+        """By key, each shard's share of the time. A selection's batches stand in for shards."""
 
     def end_shard(self, key: str, *, succeeded: bool) -> None:
         pass

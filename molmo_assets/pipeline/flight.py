@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
 from molmo_assets.compute.limits import usable_workers
+from molmo_assets.core.progress import Progress
 from molmo_assets.core.stopping import Stop, stop_waiting_on
 from molmo_assets.recipe.settings import Recipe
 
 _T = TypeVar("_T")
 _ON_ONE_MACHINE, _ON_A_CLUSTER, _MOST = 3, 8, 32
+_HANDED_OVER_AT = 0.8
 _STOPPING_S = 10.0
 _thread = threading.local()
 
@@ -37,6 +39,24 @@ def downloads_at_once(recipe: Recipe) -> float:
 def end_download_turn() -> None:
     """This thread's shard is on disk, so the next may start."""
     getattr(_thread, "end_turn", lambda: None)()
+
+
+class HandingOver(Progress):
+    """Ends the turn as a download nears its end, so that the link does not idle while the next shard gets ready."""
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        self._progress, self._left = progress, _HANDED_OVER_AT * total
+        self._end_turn: Callable[[], None] | None = getattr(_thread, "end_turn", None)
+
+    def advance(self, amount: int = 1) -> None:
+        self._progress.advance(amount)
+        self._left -= amount
+        if self._left < 0 and (end_turn := self._end_turn):
+            self._end_turn = None
+            end_turn()
+
+    def say(self, sentence: str) -> None:
+        self._progress.say(sentence)
 
 
 class Flight(Generic[_T]):

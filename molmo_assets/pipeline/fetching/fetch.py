@@ -22,6 +22,7 @@ from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.checksums import crc_of
 from molmo_assets.io.hub.client import Hub, OutOfReach
 from molmo_assets.pipeline.fetching.listing import chosen_packages
+from molmo_assets.pipeline.flight import HandingOver
 from molmo_assets.pipeline.planning import plan_shard, shard_steps
 from molmo_assets.pipeline.running import run_stage
 from molmo_assets.sources.manifests import packages_of, read_manifest
@@ -187,10 +188,10 @@ def fetch_packages(context: Context, wanted: Wanted) -> list[Download[Any]]:
         fetches = [replace(fetch, room=room) for fetch in fetches]
     missing = [package for fetch in fetches for package in fetch.packages]
     job.source.repo.require_free_disk(job.store.raw, missing, job.fetched_cameras)
-    context.progress.begin("download", sum(package.size for package in missing), "bytes")
+    context.progress.begin("download", total := sum(package.size for package in missing), "bytes")
     with download_slot(job) if missing else nullcontext():
         cluster = context.executor if job.recipe.compute.executor == "ray" else None
-        job.source.repo.download(fetches, context.progress, cluster)
+        job.source.repo.download(fetches, HandingOver(context.progress, total), cluster)
     for shard, fetch in zip(wanted, fetches, strict=True):
         for package in fetch.prefixes.keys() & fetch.fetched:
             fetch.prefixes[package].unlink(missing_ok=True)
