@@ -29,8 +29,15 @@ def shards_at_once(recipe: Recipe) -> int:
     return _MOST if compute.executor == "ray" else min(_MOST, (compute.workers or usable_workers()) + 2)
 
 
+def _claims_too_much(recipe: Recipe) -> bool:
+    """Until a download ends it counts with all its cameras, and so takes room from a second one."""
+    return bool(recipe.disk_budget and recipe.cameras)
+
+
 def downloads_at_once(recipe: Recipe) -> float:
     """One machine's link is filled by one whole shard. Two at once would only both arrive late."""
+    if _claims_too_much(recipe):
+        return 1
     if recipe.select.has_picks or recipe.source.folder:
         return math.inf
     return recipe.compute.downloads if recipe.compute.executor == "ray" else 1
@@ -44,8 +51,8 @@ def end_download_turn() -> None:
 class HandingOver(Progress):
     """Ends the turn as a download nears its end, so that the link does not idle while the next shard gets ready."""
 
-    def __init__(self, progress: Progress, total: int) -> None:
-        self._progress, self._left = progress, _HANDED_OVER_AT * total
+    def __init__(self, progress: Progress, total: int, recipe: Recipe) -> None:
+        self._progress, self._left = progress, math.inf if _claims_too_much(recipe) else _HANDED_OVER_AT * total
         self._end_turn: Callable[[], None] | None = getattr(_thread, "end_turn", None)
 
     def advance(self, amount: int = 1) -> None:

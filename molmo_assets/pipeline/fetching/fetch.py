@@ -191,7 +191,7 @@ def fetch_packages(context: Context, wanted: Wanted) -> list[Download[Any]]:
     context.progress.begin("download", total := sum(package.size for package in missing), "bytes")
     with download_slot(job) if missing else nullcontext():
         cluster = context.executor if job.recipe.compute.executor == "ray" else None
-        job.source.repo.download(fetches, HandingOver(context.progress, total), cluster)
+        job.source.repo.download(fetches, HandingOver(context.progress, total, job.recipe), cluster)
     for shard, fetch in zip(wanted, fetches, strict=True):
         for package in fetch.prefixes.keys() & fetch.fetched:
             fetch.prefixes[package].unlink(missing_ok=True)
