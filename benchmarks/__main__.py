@@ -23,6 +23,8 @@ SUITES = (
     "shard_loader",
     "radym_loader",
     "selection",
+    "flow",
+    "quota",
     "lists",
     "scouting",
     "forecast",

@@ -2,6 +2,7 @@
 
 import random
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ from molmo_assets.recipe.registry import as_it_is_now, register
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.sources.packages import Unsettled
 
+# Dagster passes it itself, as it gives a sensor's job its resources.
+warnings.filterwarnings("ignore", "Parameter `owners`", dg.BetaWarning)
 REFRESH_INTERVAL_S = 10
 _REST_AFTER_LOOKING = 20
 """Lost files leave no event, so the refresh sensor looks for them. It then rests this many times as long."""

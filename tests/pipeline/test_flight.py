@@ -7,6 +7,7 @@ import pytest
 from molmo_assets.core.stopping import Stop, Stopped, sleep, stop_waiting_on
 from molmo_assets.pipeline.exporting.tasks import convert_episode
 from molmo_assets.pipeline.flight import Flight
+from molmo_assets.pipeline.selecting import selection
 from tests.support.commands import Project
 from tests.support.disk import bytes_in, peak_of
 from tests.support.town import exported, house_of, houses_on_disk
@@ -35,6 +36,21 @@ def test_the_next_shard_arrives_while_this_one_converts_and_the_budget_holds(tow
     assert (len(exported(project)), bytes_in(project.home / "raw"), peak[0] <= budget) == (24, 0, True)
     shards = sum(path.stat().st_size for path in sorted((town_root / "repo").rglob("*.tar"))[:4])
     assert town.shard_bytes_since_last_asked() == pytest.approx(shards, rel=0.01)
+
+
+def test_a_quota_fetches_the_next_batch_while_it_judges_this_one(village, project, executor, monkeypatch):
+    def judge_packages(context, wanted, judge=selection.judge_packages):
+        judged.append(wanted)
+        if len(judged) == 2:
+            eventually(lambda: len(houses_on_disk(project)) == 3)
+        return judge(context, wanted)
+
+    judged = []
+    monkeypatch.setattr(selection, "PACKAGES_AT_ONCE", 1)
+    monkeypatch.setattr(selection, "judge_packages", judge_packages)
+    village(train=[[0], [1], [2]])
+    project.bare(executor, select={"episodes": 3, "per_house": 1}, **QUICK)
+    assert [house for house, _ in exported(project)] == [0, 1, 2]
 
 
 def test_shards_in_flight_give_the_files_of_one_at_a_time(village, project, executor):

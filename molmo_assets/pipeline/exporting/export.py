@@ -215,7 +215,7 @@ class _ShardExport:
             for n, (*_, batch) in enumerate(batches)
         ]
         progress.begin(f"pack {self.export.name}", len(tasks), "files")
-        for (split, name, batch), result in zip(batches, executor.map(pack_samples, tasks), strict=True):
+        for (split, name, batch), task, result in zip(batches, tasks, executor.map(pack_samples, tasks), strict=True):
             if isinstance(result, TaskFailure):
                 raise MolmoAssetsError(f"{self.folder}: packing crashed twice ({result.cause}). Run again.")
             split.staged |= {str(PurePosixPath(name, path)): file for path, file in result.files.items()}
@@ -223,9 +223,11 @@ class _ShardExport:
                 sample.facts | {"key": sample.key, "episode_id": episode_id, "file": home}
                 for (episode_id, sample), home in zip(batch, result.pack.sample_files, strict=True)
             ]
-            split.groups[name].packs.append(
-                {"bucket": batch[0][1].bucket, "facts": result.pack.facts, "samples": samples}
-            )
+            pack: dict[str, Any] = {"bucket": batch[0][1].bucket, "facts": result.pack.facts, "samples": samples}
+            if len(batch) < size and load_format(self.export).shares_files:  # See gathering.py.
+                files = {path: checksum for path, (_, checksum) in result.files.items()}
+                pack["piece"] = {"stem": task.stem, "files": files, "first": 0, "of": len(batch)}
+            split.groups[name].packs.append(pack)
             progress.advance()
 
     def _runs_in(self, samples: list[tuple[str, Sample]]) -> Iterator[list[tuple[str, Sample]]]:

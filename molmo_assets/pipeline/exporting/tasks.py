@@ -1,9 +1,10 @@
-"""The two tasks of an export that run in workers: converting an episode, and packing samples."""
+"""The tasks of an export that run in workers: converting an episode, and packing samples."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import orjson
@@ -13,10 +14,11 @@ from molmo_assets.core.errors import MolmoAssetsError, explaining_os_errors
 from molmo_assets.core.keys import EpisodeRef
 from molmo_assets.core.stats import Summaries, Summary
 from molmo_assets.core.user_code import UserCode
-from molmo_assets.formats.base import Pack, Sample
+from molmo_assets.formats.base import Pack, Part, Sample
 from molmo_assets.formats.grouping import EpisodeSchema, group_folder
 from molmo_assets.formats.registry import load_format
 from molmo_assets.formats.scratch import Scratch
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.recipe.settings import Export
 from molmo_assets.recipe.values import Cameras, cameras_for
 from molmo_assets.sources.base import Source
@@ -113,6 +115,16 @@ class Packing:
 
 
 @dataclass(frozen=True)
+class Repacking:
+    export: Export
+    parts: Sequence[Part]
+    checksums: Mapping[Path, Checksum]
+    """Of the parts' files."""
+    stem: str
+    staging: Path
+
+
+@dataclass(frozen=True)
 class Staged:
     pack: Pack
     files: dict[str, tuple[Path, Checksum]]
@@ -120,10 +132,22 @@ class Staged:
 
 
 def pack_samples(task: Packing) -> Staged:
+    return _staged(task, partial(load_format(task.export).pack, task.samples))
+
+
+def repack_parts(task: Repacking) -> Staged:
+    with explaining_os_errors(task.staging):
+        for path, checksum in task.checksums.items():
+            if not path.exists() or checksum_of(path) != checksum:  # Else damage would get a checksum that fits it.
+                raise damage_in(path)
+    return _staged(task, partial(load_format(task.export).repack, task.parts))
+
+
+def _staged(task: Packing | Repacking, write: Callable[[Path, str], Pack]) -> Staged:
     """Puts a hash of the content into the files' names, so that a published name never changes its bytes."""
     with explaining_os_errors(task.staging):
         shutil.rmtree(task.staging, ignore_errors=True)
-        pack = load_format(task.export).pack(task.samples, task.staging, f"{task.stem}-{_UNNAMED}")
+        pack = write(task.staging, f"{task.stem}-{_UNNAMED}")
         paths = {name: task.staging / name for name in pack.files}
         written = [(paths[name], pack.checksums.get(name) or checksum_of(paths[name])) for name in pack.files]
     tag = fingerprint([checksum for _, checksum in written])[:8]

@@ -1,7 +1,7 @@
 """`selection`: exactly `select.episodes` valid episodes of each split, fetching no more than it takes to be sure."""
 
 import shutil
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -17,6 +17,7 @@ from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.fetching.fetch import Context, failure_of, fetch_packages
 from molmo_assets.pipeline.fetching.listing import in_batches
+from molmo_assets.pipeline.flight import Flight, end_download_turn, shards_at_once
 from molmo_assets.pipeline.planning import selection_step, verdicts_file
 from molmo_assets.pipeline.rejections import Rejections
 from molmo_assets.pipeline.selecting.fair_sample import why_nothing_matches
@@ -32,6 +33,8 @@ from molmo_assets.pipeline.selecting.scouting import (
 from molmo_assets.pipeline.validating import judge_packages
 
 _SHARES_NOTED = 100
+_Work = Callable[[Wanted], Mapping[Shard, Sequence[str]]]
+"""On a batch. It returns each shard's errors."""
 
 
 def select_episodes(context: Context) -> Receipt:
@@ -115,23 +118,63 @@ class _Selection:
             }
             if not due:
                 return picks
-            self._in_turn(due, self._fetch_and_judge)
+            self._judge(list(due))
 
-    def _in_turn(
-        self, package_refs: Iterable[PackageRef], work: Callable[[Wanted], Mapping[Shard, Sequence[str]]]
-    ) -> None:
+    def _judge(self, due: list[PackageRef]) -> None:
+        """Once an episode has been kept, the next batch is fetched while this one is judged."""
+        while due and not self.has_kept:
+            first, due = due[:PACKAGES_AT_ONCE], due[PACKAGES_AT_ONCE:]
+            self._in_turn(first, partial(self._fetch_and_judge, self.context))
+        self.job.pins.release()
+        # Two batches that share a shard would wait for each other's lock, so neighbours are kept apart.
+        in_order = list(in_batches(sorted(due, key=lambda each: each[0].key), *self._limits))
+        half = (len(in_order) + 1) // 2
+        by_turns = (each for place in range(half) for each in in_order[place::half])
+        batches = {f"selection batch {number}": batch for number, batch in enumerate(by_turns, 1)}
+        sizes = {key: sum(each.size for own in batch.values() for each in own) + 1 for key, batch in batches.items()}
+        progress, waiting, most = self.context.progress, deque(batches), min(2, shards_at_once(self.job.recipe))
+        progress.begin_shards(sizes, "batches")
+        flight: Flight[Mapping[Shard, Sequence[str]]]
+        with Flight(1, is_threaded=min(most, len(batches)) > 1) as flight:
+            while waiting or flight:
+                if waiting and flight.has_room(most):
+                    key = waiting.popleft()
+                    batch = {shard: own for shard, own in batches[key].items() if shard not in self.errors}
+                    flight.start(key, partial(self._judge_batch, key, batch), downloads=True)
+                    continue
+                for key, errors in flight.wait():
+                    self._note(batches[key], errors)
+                    progress.end_shard(key, succeeded=not any(errors.values()))
+
+    def _judge_batch(self, key: str, batch: Wanted) -> Mapping[Shard, Sequence[str]]:
+        context = replace(self.context, progress=self.context.progress.of_shard(key))
+        try:
+            return self._with_locks(batch, partial(self._fetch_and_judge, context))
+        finally:
+            self.job.pins.release()
+
+    @property
+    def _limits(self) -> tuple[int, int]:
+        """Small beside the budget, since a batch is claimed at the size of all its cameras."""
+        return PACKAGES_AT_ONCE, (self.job.recipe.disk_budget or 1 << 62) // 4
+
+    def _with_locks(self, batch: Wanted, work: _Work) -> Mapping[Shard, Sequence[str]]:
+        with ExitStack() as locks:
+            for key in sorted(shard.key for shard in batch):  # In one order, so that no two runs block each other.
+                locks.enter_context(self.job.lock(key))
+            return work(batch)
+
+    def _note(self, batch: Wanted, errors: Mapping[Shard, Sequence[str]]) -> None:
+        self.errors |= {shard: str(failure_of(own)) for shard, own in errors.items() if own}
+        for shard in batch:
+            self.sampler.forget(shard)
+
+    def _in_turn(self, package_refs: Iterable[PackageRef], work: _Work) -> None:
         usable = (package_ref for package_ref in package_refs if package_ref[0] not in self.errors)
-        # Small beside the budget, since a batch is claimed at the size of all its cameras.
-        limits = PACKAGES_AT_ONCE, (self.job.recipe.disk_budget or 1 << 62) // 4
         # Once the recipe is known to fit, scouting need not pause so often to ask whether it should stop.
         is_streaming = work == self._scout and self.sampler.has_fitted
-        for batch in in_batches(usable, *((PACKAGES_LOCKED, 1 << 62) if is_streaming else limits)):
-            with ExitStack() as locks:
-                for key in sorted(shard.key for shard in batch):  # In one order, so that no two runs block each other.
-                    locks.enter_context(self.job.lock(key))
-                self.errors |= {shard: str(failure_of(errors)) for shard, errors in work(batch).items() if errors}
-            for shard in batch:
-                self.sampler.forget(shard)
+        for batch in in_batches(usable, *((PACKAGES_LOCKED, 1 << 62) if is_streaming else self._limits)):
+            self._note(batch, self._with_locks(batch, work))
             # A balance scouts every shard, and adding up their rejections each time would take long.
             if not (self.job.recipe.select.balance and work == self._scout and self.sampler.has_fitted):
                 self._stop_if_all_fail_alike()
@@ -157,14 +200,15 @@ class _Selection:
             shutil.rmtree(self.job.paths.prefixes(), ignore_errors=True)
         return errors
 
-    def _fetch_and_judge(self, wanted: Wanted) -> Mapping[Shard, Sequence[str]]:
+    def _fetch_and_judge(self, context: Context, wanted: Wanted) -> Mapping[Shard, Sequence[str]]:
         errors = (
             {}
             if self.job.is_folder
-            else {s: f.errors for s, f in zip(wanted, fetch_packages(self.context, wanted), strict=True)}
+            else {s: f.errors for s, f in zip(wanted, fetch_packages(context, wanted), strict=True)}
         )
         whole = {shard: packages for shard, packages in wanted.items() if not errors.get(shard)}
-        judge_packages(self.context, whole)
+        end_download_turn()
+        judge_packages(context, whole)
         for shard, packages in whole.items():
             disproves_scouting(self.job, shard, packages)  # The next draw then scouts the shard anew.
         return errors
