@@ -16,10 +16,16 @@ _SETTINGS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Else `uv run` uploads the working folder, and a home in it.
 }
 _joined: str | None = None
+_joining = threading.Lock()
 
 
 def connect(address: str) -> Any:
     """The `ray` module, connected. A process can be in one cluster at a time."""
+    with _joining:
+        return _connect(address)
+
+
+def _connect(address: str) -> Any:
     global _joined
     ray = _import_ray()
     if ray.is_initialized():

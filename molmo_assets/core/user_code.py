@@ -2,6 +2,7 @@
 
 import ast
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ _OUR_FOLDER = str(Path(__file__).parents[1])
 _OUR_TRANSFORMS = "molmo_assets.transforms."
 _loaded: dict[tuple[str, str], Any] = {}
 """By reference and fingerprint."""
+_loading = threading.RLock()
 _modules_beside: set[str] = set()
 """Those that came from beside a recipe. A worker outlives an edit, and serves recipes of other folders."""
 
@@ -44,9 +46,10 @@ class UserCode:
         return cls(reference, folder, *read(reference, folder), options or {})
 
     def load(self) -> Any:
-        if (key := (self.reference, self.fingerprint)) not in _loaded:
-            _loaded[key] = self._import()
-        return _loaded[key]
+        with _loading:
+            if (key := (self.reference, self.fingerprint)) not in _loaded:
+                _loaded[key] = self._import()
+            return _loaded[key]
 
     def __call__(self, episode: Any, label: str) -> Any:
         function = self.load()

@@ -35,7 +35,7 @@ def lasting_connections(instance: dg.DagsterInstance) -> Iterator[None]:
     @contextmanager
     def connect(name: str) -> Iterator[db.Connection]:
         with lock:
-            engines[name] = engines.pop(name, None) or open_engine(name)
+            engines[name] = engines.pop(name) if name in engines else open_engine(name)
             if len(engines) > _MOST_OPEN:
                 engines.pop(next(iter(engines))).dispose()
             with engines[name].begin() as connection:

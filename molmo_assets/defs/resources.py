@@ -1,6 +1,7 @@
 """The hub and the executor, as Dagster resources."""
 
 import atexit
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,6 +20,8 @@ from molmo_assets.io.hub.client import TOKEN_VARIABLE, Hub, find_token, usual_en
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.sources.base import load_source
 from molmo_assets.video.choice import choose_decoder
+
+_first_use = threading.Lock()
 
 
 class HubResource(dg.ConfigurableResource):  # type: ignore[type-arg]
@@ -48,7 +51,8 @@ class DecodeExecutor(dg.ConfigurableResource):  # type: ignore[type-arg]
         """On a cluster, `work` decides whether a task holds a share of a GPU."""
         workers = self.workers or recipe.compute.workers
         if recipe.compute.executor == "local":
-            return _local_executor(workers)
+            with _first_use:
+                return _local_executor(workers)
         return RayExecutor(Cluster.of(home, recipe), request_for(recipe, work), workers)
 
     def check(self, home: Home, recipe: Recipe) -> str:

@@ -134,8 +134,7 @@ class _Selection:
         sizes = {key: sum(each.size for own in batch.values() for each in own) + 1 for key, batch in batches.items()}
         progress, waiting, most = self.context.progress, deque(batches), min(2, shards_at_once(self.job.recipe))
         progress.begin_shards(sizes, "batches")
-        flight: Flight[Mapping[Shard, Sequence[str]]]
-        with Flight(1, is_threaded=min(most, len(batches)) > 1) as flight:
+        with Flight[Mapping[Shard, Sequence[str]]](1, is_threaded=min(most, len(batches)) > 1) as flight:
             while waiting or flight:
                 if waiting and flight.has_room(most):
                     key = waiting.popleft()
