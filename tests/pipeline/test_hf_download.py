@@ -12,7 +12,11 @@ import pytest
 from molmo_assets import EpisodeDataset
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.demo.sample import FRANKA
+from molmo_assets.io.home import Home
+from molmo_assets.io.hub.client import Hub
 from molmo_assets.io.hub.files import HubFile
+from molmo_assets.pipeline.fetching.snapshot import take_snapshot
+from molmo_assets.recipe.reading import read_recipe
 from tests.support import recorded
 from tests.support.commands import cli
 from tests.support.hubs import REPO, FaultyHub
@@ -62,10 +66,13 @@ def test_only_what_a_download_lacks_is_fetched(village, town, project, executor,
     village(train=[[0], [1]])
     source = download(place, SHARDS[1])
     town.requests.clear()
-    hashed = []
+    outlook, hashed = project.plan(source=source, **QUICK), []
+    assert [each["packages_to_fetch"] for each in outlook["shards"]] == [1, 0]
+    town.shard_bytes_since_last_asked()
     monkeypatch.setattr(HubFile, "has_the_bytes_of", lambda file, copy: hashed.append(copy))
     project.bare(executor, source=source, **QUICK)
     assert (exported(project), shards_fetched(town), hashed) == (episodes_of(0, 1), [SHARDS[0]], [])
+    assert outlook["ranges"]["bytes"] == [town.shard_bytes_since_last_asked()] * 2
     assert not project.bare(executor, **QUICK)  # Where the bytes came from changes no result.
 
 
@@ -86,15 +93,20 @@ def test_a_machine_that_never_saw_the_hub_uses_a_part_and_asks_for_the_rest(
     assert (exported(project), project.document()["source"]["commit"], town.requests) == (episodes_of(0, 1), commit, [])
 
 
-def test_a_snapshot_of_a_few_files_gives_way_to_the_hubs_list(village, project, executor, download, monkeypatch):
-    village(train=[[0]], val=[[1]])
-    source = download("--local-dir", "--exclude", "*/val_*") | {"splits": ["train", "val"]}
+def test_a_snapshot_of_a_few_files_gives_way_to_the_hubs_list(hub, project, download, monkeypatch):
+    def snapshot(**keys):
+        recipe = read_recipe(project.recipe(source=source | keys))
+        job, receipt = take_snapshot(Home.locate(project.home), recipe, Hub(REPO))
+        return len({shard.config for shard in job.listed}), "only those that were fetched" in " ".join(receipt.warnings)
+
+    source = download("--local-dir", "--include", f"{FRANKA}/train_*") | {"configs": None}
     as_an_old_hf_leaves_it(project.folder)
     with monkeypatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")
-        assert "only those that were fetched" in " ".join(report_of(project, executor, source=source, **QUICK).warnings)
-    project.bare(executor, source=source, **QUICK)
-    assert exported(project, split="val") == episodes_of(1)
+        with pytest.raises(UsageError, match=r"no split 'val'.*has not fetched may be unknown"):
+            snapshot(splits="val")
+        assert snapshot() == (1, True)
+    assert snapshot() == (4, False)
 
 
 @pytest.mark.parametrize("place", ["cache", "--local-dir"])

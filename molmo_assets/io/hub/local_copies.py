@@ -100,10 +100,16 @@ class LocalCopies:
     """Looked in before the usual cache."""
     checksums: Path | None = None
     """A folder that remembers what hashing has shown, so that no shard is hashed twice."""
+    only_glances: bool = False
+    """For estimates: a copy of the right size passes, unless it is known to be wrong."""
 
     def __post_init__(self) -> None:
         if self.local_dir and not self.local_dir.is_dir():
             raise UsageError(f"local_dir: {self.local_dir} is not a folder. Give the one that `hf download` filled.")
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._places)
 
     def commit(self, revision: str) -> str | None:
         return next(filter(None, (place.commit(revision) for place in self._places)), None)
@@ -165,7 +171,7 @@ class LocalCopies:
         known = read_document(memo) if memo else None
         if known and not (must_hash and known["matches"]):
             return bool(known["matches"])
-        if is_vouched_for and not must_hash:
+        if self.only_glances or (is_vouched_for and not must_hash):
             return True
         if not (matches := file.has_the_bytes_of(path)):
             _log.warning("%s is not the hub's %s: its checksum differs. It is passed over.", path, file.path)

@@ -69,7 +69,10 @@ def look_at_source(
     try:
         return _of_repo(home, recipe, hub, earlier, keep) if hub else _of_folder(home, recipe, earlier, keep, settle_s)
     except NotOffered as error:
-        raise UsageError(f"{recipe.label}: source.{error.key}: {error}") from None
+        doubt = " The hub is out of reach, so files that `hf download` has not fetched may be unknown."
+        raise UsageError(
+            f"{recipe.label}: source.{error.key}: {error}{doubt * bool(hub and hub.why_offline)}"
+        ) from None
 
 
 def _of_repo(home: Home, recipe: Recipe, hub: Hub, earlier: Job | None, keep: bool) -> Job:

@@ -10,6 +10,7 @@ from molmo_assets.catalog.tables import SCOUTED
 from molmo_assets.compute.limits import usable_workers
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
+from molmo_assets.pipeline.fetching.offline import needs_the_hub
 from molmo_assets.pipeline.flight import shards_at_once
 from molmo_assets.pipeline.forecasting.outlooks import Outlook, Survey
 from molmo_assets.pipeline.forecasting.prospects import ONE_EPISODE, Prospect, by_shard
@@ -116,7 +117,8 @@ def _episode_bytes(job: Job, shard: Shard, outlook: Outlook, wanted: Sequence[Pa
 
 
 def _add_known_downloads(found: Forecast, job: Job, shard: Shard, missing: Sequence[Package]) -> None:
-    if not missing:
+    found.raw_bytes += Range.exactly(sum(package.inflated_size for package in missing))
+    if not needs_the_hub(job, shard, missing, job.fetched_cameras):
         return
     repo, size = job.source.repo, _size(missing)
     cost, heads = repo.cost(job.paths.manifest_file(shard), missing, []), (job.paths.prefixes() / shard.key).glob("*")
@@ -129,7 +131,6 @@ def _add_known_downloads(found: Forecast, job: Job, shard: Shard, missing: Seque
     found.hub_requests += Range.exactly(cost.resolves)
     found.resolved.add(shard)
     found.range_requests += Range(cost.ranges, max(cost.ranges, len(missing)) * (1 if repo.has_exact_sizes else 4))
-    found.raw_bytes += Range.exactly(sum(package.inflated_size for package in missing))
 
 
 def _add_likely_downloads(found: Forecast, job: Job, prospect: Prospect) -> None:
@@ -149,9 +150,15 @@ def _add_likely_downloads(found: Forecast, job: Job, prospect: Prospect) -> None
         likely = sizes * mean_of(share, _SCOUTING_VARIATION, len(seen), sure_count)
         scouted = likely.within(scouted)
     offered = by_shard(prospect.offered)
-    absent = sum(_size(job.download_log(shard).missing(own, job.fetched_cameras)) for shard, own in offered.items())
-    held = sum(map(_size, offered.values())) - absent
-    whole = Range(max(0, prospect.bytes.least - held), min(absent, prospect.bytes.most))
+    cameras, size = job.fetched_cameras, sum(map(_size, offered.values()))
+
+    def likely_of(absent: int) -> Range:
+        return Range(max(0, prospect.bytes.least - size + absent), min(absent, prospect.bytes.most))
+
+    missing = {shard: job.download_log(shard).missing(own, cameras) for shard, own in offered.items()}
+    found.raw_bytes += likely_of(sum(map(_size, missing.values()))) * _INFLATION
+    absent = sum(_size(own) for shard, own in missing.items() if needs_the_hub(job, shard, own, cameras))
+    whole = likely_of(absent)
     # A download goes on from where scouting stopped, unless there was no room to keep those bytes.
     total = scouted + whole * (Range(1, 1) if repo.has_exact_sizes else _INEXACT_SIZES)
     least = max(scouted.least + whole.least * (1 - min(1, scouted.most / max(1, sizes.most))), whole.least)
@@ -165,7 +172,6 @@ def _add_likely_downloads(found: Forecast, job: Job, prospect: Prospect) -> None
     found.hub_requests += Range(sum(shard not in found.resolved for shard in sure), resolves)
     found.range_requests += Range(sure_count * repo.has_exact_sizes, most_count) * _SCOUTING_REQUESTS
     found.range_requests += Range(0, prospect.packages.most * (1 if repo.has_exact_sizes else 16))
-    found.raw_bytes += whole * _INFLATION
     found.cpu_s += scouted * SCOUTING_S
 
 
@@ -175,7 +181,7 @@ def _to_scout(job: Job, package_refs: Sequence[PackageRef]) -> tuple[dict[Shard,
     for shard, own in by_shard(package_refs).items():
         file = job.paths.scouted_file(shard)
         unknown = PackageTable(file, SCOUTED).lacking(own) if file.exists() and not job.recipe.columns else own
-        if remote := job.download_log(shard).missing(unknown, cameras=()):
+        if needs_the_hub(job, shard, remote := job.download_log(shard).missing(unknown, cameras=()), ()):
             due[shard] = remote
     return due, sum(map(len, due.values()))
 

@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from molmo_assets.engine import raw_cache
 from molmo_assets.engine.job import Job
 from molmo_assets.pipeline.exporting.standing import standing_of
+from molmo_assets.pipeline.fetching.offline import needs_the_hub
 from molmo_assets.pipeline.forecasting.forecast import forecast, workers_of
 from molmo_assets.pipeline.forecasting.outlooks import survey
 from molmo_assets.pipeline.forecasting.rates import Rates, assumed_rates
@@ -33,6 +34,8 @@ def dry_run(
         needs_raw = "downloaded" not in planned.done and not job.is_folder
         missing = job.download_log(shard).missing(outlook.wanted, job.fetched_cameras) if needs_raw else []
         remote = [] if job.is_folder else job.download_log(shard).missing(outlook.unknown, cameras=())
+        missing = missing if needs_the_hub(job, shard, missing, job.fetched_cameras) else []
+        remote = remote if needs_the_hub(job, shard, remote, ()) else []
         entry = {
             "shard": shard.key,
             "stages": planned.pending,
