@@ -18,6 +18,7 @@ from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.fetching.listing import list_packages
 from molmo_assets.pipeline.fetching.snapshot import take_snapshot
 from molmo_assets.pipeline.flight import end_download_turn
+from molmo_assets.pipeline.forecasting.room import require_room
 from molmo_assets.pipeline.indexing.catalog import build_catalog
 from molmo_assets.pipeline.indexing.index import index_shard
 from molmo_assets.pipeline.selecting.scouted import compute_columns, download_chosen, scout_shard
@@ -31,7 +32,9 @@ def begin(home: Home, recipe: Recipe, hub: Hub | None) -> tuple[Job, Receipt]:
     """The first stage, before which there is no Job."""
     require_destinations(recipe)
     register(recipe, home)  # The catalog covers the recipes that the home knows.
-    return take_snapshot(home, recipe, hub)
+    job, receipt = take_snapshot(home, recipe, hub)
+    require_room(job)
+    return job, receipt
 
 
 def perform(

@@ -1,10 +1,12 @@
 """`plan`'s ranges hold what then happens."""
 
 import random
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
+from molmo_assets.core.errors import FatalError
 from molmo_assets.pipeline.forecasting.prospects import Observed, by_filter, by_quota
 from molmo_assets.recipe.settings import Select
 from molmo_assets.sources.packages import Package
@@ -74,3 +76,13 @@ def test_the_ranges_hold_the_run(town, project, executor, select, flags):
         assert export["is_measured"] and size / 8 < export["bytes"][0] <= size <= export["bytes"][1] < 8 * size
         assert (outlook["sample"]["episodes"], outlook["sample"]["matching_episodes"]) == (8, 6)
     assert project.plan(**keys)["exports"][0]["bytes"] == [size, size]
+
+
+def test_a_run_that_cannot_fit_says_so_before_it_reads_a_shard(town, project, executor, monkeypatch):
+    """Each shard alone would fit."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=12_000_000))
+    assert "cannot fit on the disk" in project.plan()["warnings"][0]
+    with pytest.raises(FatalError, match=r"cannot fit on the disk: it needs at least .* 12.0 MB is free"):
+        project.bare(executor)
+    assert town.traffic["shard_resolves"] == 0
+    assert project.bare(executor, source={"max_shards": 1}, **QUICK)["downloaded"] == 1
