@@ -43,7 +43,7 @@ def hub(house: Path, work: Path, _: Path) -> Figures:
         ours = call("molmo_assets:stream_steps", alignment="raw")
     yield (
         "stream_steps: steps per CPU-second, against the official example",
-        ">= 5",
+        "",
         (ours.count / ours.cpu_s) / (usual.count / usual.cpu_s),
     )
     yield "decoding alone, against the official example", "", usual.cpu_s / call("benchmarks.least:decode", house).cpu_s

@@ -85,7 +85,7 @@ class Step:
         home, touched = str(self.home), {}
         for name, (size, modified_ns, digest) in listing["files"].items():
             try:
-                found = os.stat(os.path.join(home, name))  # noqa: PTH116, PTH118 (a Path costs more than the stat)
+                found = os.stat(name if name[0] == "/" else f"{home}/{name}")  # noqa: PTH116 (joining paths costs more)
             except (FileNotFoundError, NotADirectoryError):
                 return False
             if modified_ns not in (None, found.st_mtime_ns):

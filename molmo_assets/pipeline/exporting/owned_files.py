@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain, product
@@ -121,8 +121,11 @@ def withdraw(job: Job, export: Export, split: str) -> None:
         (job.paths.export_folder(export, split) / name).unlink(missing_ok=True)
 
 
-def sweep(job: Job, export: Export, split: str, grace_s: float) -> list[str]:
-    """Leaves nothing that a trainer would read but that neither export.json nor a receipt lists. Returns warnings."""
+def sweep(job: Job, export: Export, split: str, grace_s: float, written: Container[str] = ()) -> list[str]:
+    """Leaves nothing that a trainer would read but that neither export.json nor a receipt lists. Returns warnings.
+
+    `written` are files that were listed just now, which spares looking them up.
+    """
     folder, warnings = job.paths.export_folder(export, split), []
     with files_lock(job, export):
         scratches = set(folder.glob(".converting-*"))
@@ -139,7 +142,8 @@ def sweep(job: Job, export: Export, split: str, grace_s: float) -> list[str]:
         }
         for record, placed in _records(job, export, split):
             if placed["retired"] or len(placed["files"]) != counts.get(record):
-                _retire(job, export, record, placed, set(wanted().lacking(placed["files"])), grace_s)
+                doubted = [name for name in placed["files"] if name not in written]
+                _retire(job, export, record, placed, set(doubted and wanted().lacking(doubted)), grace_s)
         # A folder that was given to `convert` is the user's.
         if not job.out and (unlisted := strays_in(folder, load_format(export).scanned)):
             for name in wanted().lacking(unlisted):

@@ -83,11 +83,11 @@ def _publish(
     require_no_loss(job, export, shards)
     owned_files.adopt_published_files(job, export)
     counts, outputs, remarks, complete = Counter[str](), list[Path](), list[tuple[str, str]](), dict[str, bool]()
-    commands, publications = list[str](), list[Publication]()
+    commands, publications = list[str](), dict[str, Publication]()
     for split in job.export_splits(*(each.shard for each in shards if export.shards_asset in each.done)):
         own = [each for each in shards if split in job.export_splits(each.shard)]
         with _scratch(job, export) as scratch:
-            publications.append(publication := Publication(job, export, split, own, scratch))
+            publication = publications[split] = Publication(job, export, split, own, scratch)
             document = publication.write()
         counts.update(document["counts"])
         outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
@@ -102,13 +102,15 @@ def _publish(
     for split in sorted({*complete, *owned_files.owned_splits(job, export)}):
         if split not in complete:
             owned_files.withdraw(job, export, split)
-        warnings += owned_files.sweep(job, export, split, grace_s)
+        warnings += owned_files.sweep(
+            job, export, split, grace_s, publications[split].written if split in complete else ()
+        )
     ready = sum(export.shards_asset in each.done for each in shards)
     if ready == len(shards) and counts["skipped"] and not counts["episodes"]:
         raise UsageError(f"{job.recipe.label}: transforms leave every episode out of '{export.name}'. Correct them.")
     stamps = by_size_and_time(*outputs)
     report = Verification()
-    for publication in () if job.out else publications:
+    for publication in () if job.out else publications.values():
         verify_changes(publication, report, executor, progress)
     if report.problems:
         raise DamageFound("\n".join([*report.sentences()[:19], "Run the recipe again, which rebuilds them."]))
