@@ -179,6 +179,8 @@ class RecipeAutomation:
         register(recipe, self.home)
         with hub.connect(recipe.source.repo) as connection:
             job, receipt = take_snapshot(self.home, recipe, connection, recipe.source.settle_seconds)
+        if job.offline_remark:
+            context.log.warning(job.offline_remark)
         versions, name = Versions(self.home, recipe), SNAPSHOT.name
         if not receipt.reused or not versions.is_recorded(instance, name, receipt.fingerprint):
             tags = {DATA_VERSION: versions.data(name, receipt.fingerprint), CODE_VERSION: versions.code[name]}

@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from types import SimpleNamespace
 
 import dagster as dg
 import pytest
@@ -186,3 +187,12 @@ def test_mounted_recipes_merge_and_the_home_comes_to_know_them(town, project, st
 
 def test_a_hub_that_cannot_be_reached_fails_the_tick_with_the_reason(start):
     assert "cannot be reached" in start().failure_of(HUB)
+
+
+def test_with_a_snapshot_the_tick_goes_on_and_logs_that_the_hub_is_lost(town, start, monkeypatch):
+    (daemon := start(source={"max_shards": 1})).tick(HUB)
+    logged = []
+    monkeypatch.setattr(dg.SensorEvaluationContext, "log", SimpleNamespace(warning=logged.append))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    daemon.tick(HUB)
+    assert [each.partition(",")[0] for each in logged] == ["HF_HUB_OFFLINE is set"]
