@@ -106,7 +106,8 @@ class Bars(Progress):
         with self._lock:
             self._remove(shard)
             label, has_room = f"{shard} {activity}".strip(), len(self._activities) < _MOST_BARS
-            self._activities[shard] = self._add(label, total, unit, visible=has_room, activity=activity)
+            is_shown = has_room and not (shard and not total)
+            self._activities[shard] = self._add(label, total, unit, visible=is_shown, activity=activity)
 
     def advance(self, amount: int = 1, shard: str = "") -> None:
         with self._lock:
@@ -132,6 +133,8 @@ class Bars(Progress):
             self._totals.end_shard(key)
             self._bars.advance(self._shards.id)
             count, totals = f"{self._shards.completed:.0f}/{self._shards.total:.0f}", ", ".join(self._totals.phrases())
+            if self._shards.total == 1 and self._shards.fields["unit"] != "shards":
+                return
             self.say(f"[{count}] {key} {'done' if succeeded else 'FAILED'}{totals and f' ({totals})'}")
 
     def say(self, sentence: str) -> None:

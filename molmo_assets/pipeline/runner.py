@@ -44,6 +44,8 @@ from molmo_assets.recipe.settings import Recipe
 
 _MISFITS_BEFORE_STOPPING = 3
 _reporting = threading.Lock()
+_Carried = tuple[ShardPlan, list[MolmoAssetsError]]
+"""A shard as it stands after its work, and the errors of that."""
 
 
 @dataclass(frozen=True)
@@ -179,8 +181,8 @@ class Runner(ABC):
         self, due: Mapping[str, list[str]], shards: Mapping[str, Shard], stages: Collection[str], omens: _Omens
     ) -> None:
         waiting, after_a_success = deque(due), dict[str, bool]()
-        flight: Flight[tuple[ShardPlan, list[MolmoAssetsError]]]
-        with Flight(downloads_at_once(self.recipe), is_threaded=min(self.shards_at_once, len(due)) > 1) as flight:
+        is_threaded = min(self.shards_at_once, len(due)) > 1
+        with Flight[_Carried](downloads_at_once(self.recipe), is_threaded=is_threaded) as flight:
             while (goes_on := waiting and not omens.call_for_a_stop) or flight:
                 if not (goes_on and flight.has_room(omens.shards_at_once(self.shards_at_once))):
                     for key, (now, errors) in flight.wait():
@@ -199,9 +201,7 @@ class Runner(ABC):
                 self.perform(due[shard.key], shard.key)
         self.report.failures.sort(key=lambda failure: failure.shard or "")
 
-    def _carry(
-        self, shard: Shard, chain: list[str], stages: Collection[str]
-    ) -> tuple[ShardPlan, list[MolmoAssetsError]]:
+    def _carry(self, shard: Shard, chain: list[str], stages: Collection[str]) -> _Carried:
         try:
             errors = [failure.error for failure in self.perform(chain, shard.key)]
             now = plan_shard(self.job(), shard, check_files=False)
