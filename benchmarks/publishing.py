@@ -123,6 +123,7 @@ class _Model:
         ((name, group),), files, packs = self.result["groups"].items(), dict[str, Any](), []
         (pack,), stamps = group["packs"], dict[Any, Stamp]()
         (stand_in := self.work / f"{shard.id}-{turn}").touch()
+        pack.pop("piece", None)  # These packs are full.
         in_a_pack = self.export.samples_per_file // len(pack["samples"])
         for start in range(0, len(ids), in_a_pack):
             own, stem = ids[start : start + in_a_pack], f"{file_stem(shard)}-{turn}{start}"
