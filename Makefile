@@ -5,7 +5,7 @@ FETCH_T5 := import huggingface_hub as h; print(h.snapshot_download("google-t5/t5
 FETCH_SEARCH := import huggingface_hub as h, molmo_assets.browser.search as s; print(h.snapshot_download(s.MODEL, allow_patterns=list(s.MODEL_FILES)))
 BIN := $(VENV)/bin
 # These start servers and whole programs, so each takes long.
-JOURNEYS := tests/pipeline/selecting/test_saved_catalog.py tests/pipeline/test_hf_download.py tests/pipeline/selecting/test_holdout.py tests/pipeline/selecting/test_following_a_list.py tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py tests/browser/test_page.py tests/browser/test_serving.py tests/browser/test_several_recipes.py tests/transforms/test_chains.py
+JOURNEYS := tests/defs/test_shared_run.py tests/pipeline/test_flight.py tests/pipeline/selecting/test_saved_catalog.py tests/pipeline/test_hf_download.py tests/pipeline/selecting/test_holdout.py tests/pipeline/selecting/test_following_a_list.py tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py tests/browser/test_page.py tests/browser/test_serving.py tests/browser/test_several_recipes.py tests/transforms/test_chains.py
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Workers and commands start hundreds of times, and would compile the package each time.
