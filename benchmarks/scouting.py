@@ -23,7 +23,7 @@ from molmo_assets.demo.packing import tar_bytes, write_split
 from molmo_assets.demo.sample import FRANKA
 from tests.support.editing import edit_scene
 
-LATENCY_S, BYTES_PER_S = 0.1, 6.25e6
+LATENCY_S, BYTES_PER_S = 0.1, 4e6
 _PACKAGES, _PER_SHARD = 64, 16
 _MORE_BYTES_A_STEP = 1100
 """Compressed. With them, a step of an h5 file takes about 1.5 kB, as in the houses of Ai2's generator."""

@@ -157,6 +157,8 @@ def test_a_copied_recipe_costs_what_plan_says_and_exports_what_was_shown(site, o
     assert ("mirror" in draft["text"], "cannot choose by verdict" in draft["notes"][-1]) == (False, True)
     (path := own.folder / "copied.yaml").write_text(draft["text"])
     planned = cli("plan", path, "--home", own.home, "--json").json
+    for disk in (*cost["disks"], *planned["disks"]):
+        del disk["free"]  # Other programs write to it meanwhile.
     assert cost | {"shards": 0} == planned | {"shards": 0}
     assert (cost["episodes_known"], cost["bytes_to_fetch"]) == (2, package_size(own, 6))
     assert exported_by(own, executor, draft["text"]) == [2, 6]

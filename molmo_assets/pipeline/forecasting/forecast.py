@@ -76,7 +76,7 @@ def forecast(job: Job, survey: Survey, plans: Mapping[Shard, ShardPlan], rates: 
                 rates.validation_s * Range(0 if job.download_log(shard).folder.exists() else 1, 1) * _size(wanted)
             )
         due = [export for export in exports if export.shards_asset not in planned.done]
-        episode_bytes = _episode_bytes(job, shard, outlook, wanted) if due else Range()
+        episode_bytes = _episode_bytes(job, shard, outlook, wanted) if due and wanted else Range()
         for export in exports:
             if export in due:
                 is_new = not planned.steps[export.shards_asset].file("outputs.json").exists()
