@@ -6,7 +6,9 @@ from itertools import chain
 
 from rich.filesize import decimal
 
+from molmo_assets.catalog.columns import column_fields
 from molmo_assets.catalog.package_table import PackageTable
+from molmo_assets.catalog.sql import Filter
 from molmo_assets.catalog.tables import SCOUTED
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.engine.job import Job, source_fingerprint
@@ -24,6 +26,8 @@ FAIR_SAMPLE = 500
 """Packages. So many miss a filter that one in a hundred would match less than once in a hundred times."""
 FIRST_ROUND = 4
 _PACKAGES_IN_A_ROW = 512
+_IDENTIFYING = {"episode_id", "house", "package", "h5", "shard_id", "object_id", "receptacle_id", "content_hash"}
+"""A filter on these is meant to match few, so a sample says nothing about it."""
 
 
 def worth_scouting(job: Job, episode_filter: EpisodeFilter) -> list[PackageRef]:
@@ -64,7 +68,9 @@ def _scout_locked(context: Context, batch: Wanted, episode_filter: EpisodeFilter
 def tries_its_filter(job: Job) -> bool:
     """A source that is no larger than the sample is simply scouted."""
     select = job.recipe.select
-    return select.where is not None and not select.rare and sum(each.packages for each in job.listed) > FAIR_SAMPLE
+    if select.where is None or select.rare or sum(each.packages for each in job.listed) <= FAIR_SAMPLE:
+        return False
+    return _IDENTIFYING.isdisjoint(Filter(select.where, column_fields(job.fingerprints.column_code)).columns)
 
 
 def why_nothing_matches(context: Context) -> str | None:

@@ -36,16 +36,23 @@ def test_it_stops_after_the_sample_and_names_values_that_exist(project, executor
 
 
 def test_a_rare_match_is_found_on_request_and_is_then_known(project, executor):
+    (project.folder / "mine.py").write_text("def place(episode) -> str:\n    return episode.ref.house\n")
+    keys = {"columns": {"place": "mine:place"}, **QUICK}
     with pytest.raises(MolmoAssetsError, match="stopped early") as stop:
-        project.bare(executor, select={"where": "house = 'none'"}, **QUICK)
+        project.bare(executor, select={"where": "place = 'none'"}, **keys)
     unseen = next(number for number in range(8) if f"'house_{number}'" not in str(stop.value))
-    select = {"where": f"house = 'house_{unseen}' AND traj = 0"}
+    select = {"where": f"place = 'house_{unseen}' AND traj = 0"}
     with pytest.raises(MolmoAssetsError, match="stopped early"):
-        project.bare(executor, select=select, **QUICK)
-    project.bare(executor, select=select | {"rare": True}, **QUICK)
+        project.bare(executor, select=select, **keys)
+    project.bare(executor, select=select | {"rare": True}, **keys)
     assert exported(project) == [(unseen, 0)]
-    assert not project.bare(executor, select=select, **QUICK)
-    assert project.bare(executor, "other", select=select, exports=[], **QUICK)["scouted"] == 2
+    assert not project.bare(executor, select=select, **keys)
+    assert project.bare(executor, "other", select=select, exports=[], **keys)["scouted"] == 2
+
+
+def test_a_filter_that_names_a_house_searches_all_of_the_source(project, executor):
+    project.bare(executor, select={"where": "house = 'none'"}, exports=[], **QUICK)
+    assert len(houses_scouted(project)) == 8
 
 
 def test_a_source_smaller_than_the_sample_ends_with_the_same_hints(project, executor):
