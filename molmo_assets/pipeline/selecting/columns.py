@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from molmo_assets.catalog.columns import column_fields, column_values
-from molmo_assets.catalog.package_table import PackageRows, PackageTable
+from molmo_assets.catalog.package_table import PackageRows, PackageTable, package_of
 from molmo_assets.catalog.tables import EPISODES, with_robot_named
 from molmo_assets.compute.executor import Executor, TaskFailure
 from molmo_assets.core.errors import MolmoAssetsError
@@ -32,8 +33,15 @@ class ShardColumns:
             for each in self.fields
         }
 
-    def lacking(self, package: Package) -> list[str]:
-        return [name for name, table in self.tables.items() if package.name not in table.notes]
+    def lacking(self, packages: Sequence[Package], scouted: PackageTable) -> set[str]:
+        """Their names. Values may also be from a scouting, here or elsewhere, that saw only some of the episodes."""
+        names: set[str] = set()
+        for own in self.tables.values():
+            has_value = pc.is_in(scouted.table["episode_id"], own.table["episode_id"].combine_chunks())
+            rows = scouted.table.select(["part", "package", "valid"]).filter(pc.invert(has_value)).to_pylist()
+            names.update(package_of(row) for row in rows if row["valid"] is not False)
+            names.update(package.name for package in own.lacking(packages))
+        return names
 
     def values(self) -> dict[str, dict[str, Any]]:
         """By column and episode id."""

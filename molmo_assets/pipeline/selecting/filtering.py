@@ -85,8 +85,7 @@ class EpisodeFilter:
         asked = _UNKNOWN_TO_VERSION_1.intersection(named)
         earlier = scouted.rows(scouted.outdated(packages)) if asked else []
         lacking = {package_of(row) for row in earlier if any(row[column] is None for column in asked)}
-        columns = ShardColumns(self.job, shard)
-        lacking |= {each.name for each in packages if columns.lacking(each)}
+        lacking |= ShardColumns(self.job, shard).lacking(packages, scouted)
         is_trusted = not self.job.paths.full_scan_mark(shard).exists()
         return [
             each

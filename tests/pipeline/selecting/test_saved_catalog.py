@@ -14,7 +14,7 @@ from molmo_assets.catalog.tables import SCOUTED
 from molmo_assets.demo.packing import house_package
 from tests.support.commands import Project, cli
 from tests.support.hubs import REPO, FaultyHub
-from tests.support.town import exported, house_of, pack_town
+from tests.support.town import exported, house_of, pack_town, package_of_batches
 from tests.support.village import QUICK
 
 KETTLES = {"select": {"where": "object = 'kettle'"}, **QUICK}
@@ -123,3 +123,19 @@ def test_saving_needs_findings_and_replaces_only_a_catalog(project, scouted_home
     assert "has scouted no repo" in cli("catalog", "save", saved, "--home", project.home, status=2).err
     assert "is no saved catalog" in cli("catalog", "save", project.recipe(), "--home", scouted_home, status=2).err
     cli("catalog", "save", saved, "--home", scouted_home)
+
+
+def test_columns_from_a_catalog_are_completed_for_episodes_that_it_missed(
+    town, town_root, project, executor, monkeypatch
+):
+    """The second batch lies behind videos, which only this home's download has shown."""
+    monkeypatch.setattr("molmo_assets.sources.molmobot.prefixes.LEAST_H5_SHARE", 0)  # So that nothing looks unusual.
+    package = package_of_batches(house_of(town_root, 0), ["4_of_20", "9_of_20"], lambda *place: place)
+    town.publish(pack_town(project.folder / "repo", [package]))
+    theirs = project.folder / "theirs"
+    cli("catalog", "scout", project.recipe(columns=["jerk"]), "--home", theirs)
+    assert cli("catalog", "save", project.folder / "team", "--home", theirs, "--json").json["episodes"] == 4
+    project.bare(executor, select={"where": "traj = 0"}, exports=[], **QUICK)
+    select = {"where": "traj = 0 AND jerk IS NOT NULL"}
+    project.bare(executor, source={"catalog": "team"}, columns=["jerk"], select=select, **QUICK)
+    assert exported(project) == [(0, 0), (0, 0)]
