@@ -1,7 +1,7 @@
 """Scouts across all of a source: a fair sample of its packages, or every one."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain
 
 from rich.filesize import decimal
@@ -14,6 +14,7 @@ from molmo_assets.core.digests import fingerprint
 from molmo_assets.engine.job import Job, source_fingerprint
 from molmo_assets.engine.shards import Shard, Wanted
 from molmo_assets.io.documents import read_document, write_document
+from molmo_assets.io.hub.client import OutOfReach
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.fetching.listing import every_package, in_batches
 from molmo_assets.pipeline.selecting.filtering import EpisodeFilter
@@ -79,7 +80,8 @@ def why_nothing_matches(context: Context) -> str | None:
     if not tries_its_filter(job):
         return None
     tried = fingerprint(job.recipe.select.where, source_fingerprint(job.recipe), *job.fingerprints.catalog)
-    with job.home.lock(f"recipes/{job.recipe.name}/sample"):
+    # Without the hub there is no fair sample, and the shards that are on disk go on.
+    with suppress(OutOfReach), job.home.lock(f"recipes/{job.recipe.name}/sample"):
         if read_document(mark := job.state / "matched.json") == {"filter": tried}:
             return None
         episode_filter = EpisodeFilter(job)

@@ -9,6 +9,7 @@ from molmo_assets.io.home import Home
 from molmo_assets.pipeline.planning import plan
 from molmo_assets.pipeline.rejections import why_nothing_is_kept
 from molmo_assets.recipe.reading import read_recipe
+from tests.support.reports import report_of
 from tests.support.town import exported
 from tests.support.village import QUICK
 
@@ -61,3 +62,14 @@ def test_a_source_smaller_than_the_sample_ends_with_the_same_hints(project, exec
     job = Job.load(Home.locate(project.home), read_recipe(project.recipe(**keys)))
     assert "did you mean object = 'kettle'" in (said := why_nothing_is_kept(job, plan(job)))
     assert "object has 'mug' (15), 'kettle' (1)." in said
+
+
+def test_offline_the_shards_on_disk_do_not_wait_for_a_sample_of_the_others(
+    village, town, project, executor, monkeypatch
+):
+    village(train=[[0, 1, 3, 4, 5, 6, 7], [2]])
+    town.fail((404, {"X-Error-Code": "EntryNotFound"}), "00000.tar", times=99)
+    project.bare(executor, exports=[], goes_on=True, **QUICK)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (failure,) = report_of(project, executor, select={"where": "object = 'kettle'"}, **QUICK).failures
+    assert (str(failure.error).startswith("1 of 2 shards must wait"), exported(project)) == (True, [(2, 3)])
