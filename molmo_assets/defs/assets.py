@@ -130,7 +130,9 @@ class RecipeAssets:
         self, run: dg.AssetExecutionContext, hub: Hub | None, executor: DecodeExecutor
     ) -> "dg.MaterializeResult[Any]":
         self.progress.say(decoder := executor.check(self.home, self.recipe))
-        job, receipt = work.begin(self.home, self.recipe, hub)
+        # In the UI, this asset alone gives the partitions, of which the user may then pick a few.
+        only_lists = COMMAND_TAG not in run.run.tags and len(_selected(run)) == 1
+        job, receipt = work.begin(self.home, self.recipe, hub, only_lists=only_lists)
         register_partitions(run.instance, self.recipe, job)
         shown = {"decoder": decoder, **browser_links(self.home, self.recipe, SNAPSHOT)}
         return report(run, receipt, self.versions.data(SNAPSHOT.name, receipt.fingerprint), shown)

@@ -28,12 +28,13 @@ from molmo_assets.recipe.registry import register
 from molmo_assets.recipe.settings import Recipe
 
 
-def begin(home: Home, recipe: Recipe, hub: Hub | None) -> tuple[Job, Receipt]:
-    """The first stage, before which there is no Job."""
+def begin(home: Home, recipe: Recipe, hub: Hub | None, *, only_lists: bool = False) -> tuple[Job, Receipt]:
+    """The first stage, before which there is no Job. Unless it `only_lists`, all of the recipe's work follows."""
     require_destinations(recipe)
     register(recipe, home)  # The catalog covers the recipes that the home knows.
     job, receipt = take_snapshot(home, recipe, hub)
-    require_room(job)
+    if not only_lists:
+        require_room(job)
     return job, receipt
 
 

@@ -11,6 +11,8 @@ from molmo_assets.pipeline.forecasting.prospects import Observed, by_filter, by_
 from molmo_assets.recipe.settings import Select
 from molmo_assets.sources.packages import Package
 from tests.support.commands import cli
+from tests.support.reports import report_of
+from tests.support.ticks import Daemon
 from tests.support.village import QUICK
 
 
@@ -86,3 +88,26 @@ def test_a_run_that_cannot_fit_says_so_before_it_reads_a_shard(town, project, ex
         project.bare(executor)
     assert town.traffic["shard_resolves"] == 0
     assert project.bare(executor, source={"max_shards": 1}, **QUICK)["downloaded"] == 1
+
+
+def test_offline_only_the_shards_on_disk_must_fit(town, project, executor, monkeypatch):
+    town.fail((404, {"X-Error-Code": "EntryNotFound"}), "_shards/0000", times=99)
+    project.bare(executor, exports=[], goes_on=True, **QUICK)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=12_000_000))
+    (failure,) = report_of(project, executor).failures
+    assert str(failure.error).startswith("6 of 6 shards must wait")
+
+
+def test_a_quota_that_keeps_no_raw_files_gains_an_export_shard_by_shard(town, project, executor, monkeypatch):
+    keys = {"source": {"max_shards": 2}, "select": {"episodes": 4, "per_house": 1}, "keep_raw": False}
+    keys |= {"validate": {"video": "structure"}, "compute": {"shards": 1}}
+    project.bare(executor, **keys)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6_000_000))
+    assert project.bare(executor, exports=["cosmos", "radym"], **keys)["radym_shards"] == 2
+
+
+def test_the_ui_lists_the_shards_of_a_recipe_that_cannot_fit_whole(town, project, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=12_000_000))
+    assert "cannot fit on the disk" in project.run(status=1)["error"]
+    assert Daemon(project.recipe(), project.home, project.instance).materialize("hub_snapshot").success

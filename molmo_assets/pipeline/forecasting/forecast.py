@@ -90,9 +90,9 @@ def forecast(job: Job, survey: Survey, plans: Mapping[Shard, ShardPlan], rates: 
         found.shards += Range(0, min(prospect.packages.most, len(job.listed)) * job.recipe.select.has_picks)
         for export in exports:
             convert(export.name, prospect.episode_bytes * _VALID_SHARE, is_new=True)
-    _add_disk_and_time(
-        found, job, rates, max((_size(each.wanted + each.unknown) for each in survey.outlooks.values()), default=0)
-    )
+    largest_shard = max((_size(each.wanted + each.unknown) for each in survey.outlooks.values()), default=0)
+    has_judged = any(VALIDATION.name in each.done for each in plans.values())
+    _add_disk_and_time(found, job, rates, largest_shard, has_judged=has_judged)
     return found
 
 
@@ -186,7 +186,7 @@ def _to_scout(job: Job, package_refs: Sequence[PackageRef]) -> tuple[dict[Shard,
     return due, sum(map(len, due.values()))
 
 
-def _add_disk_and_time(found: Forecast, job: Job, rates: Rates, largest_shard: int) -> None:
+def _add_disk_and_time(found: Forecast, job: Job, rates: Rates, largest_shard: int, *, has_judged: bool) -> None:
     recipe = job.recipe
     if not job.is_folder:
         found.hub_requests += Range(1, 1)
@@ -196,6 +196,8 @@ def _add_disk_and_time(found: Forecast, job: Job, rates: Rates, largest_shard: i
             found.bytes += Range(0, found.raw_bytes.most)  # Those that do not fit are fetched twice.
         if not (recipe.keep_raw or recipe.select.episodes):
             raw = Range(0, min(raw.most, shards_at_once(recipe) * largest_shard * _INFLATION.most))
+        elif has_judged and not recipe.keep_raw:  # A quota holds at once only what it has yet to judge.
+            raw = Range(0, raw.most)
         found.new_bytes[job.store.raw] = raw.within(Range(0, recipe.disk_budget or raw.most))
         if job.prepares_trainer and not job.owns_raw:
             found.new_bytes[job.trainer_folder] = Range(0, found.raw_bytes.most / 2)

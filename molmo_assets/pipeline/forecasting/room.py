@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from molmo_assets.core.errors import FatalError, UsageError
 from molmo_assets.engine.job import Job
 from molmo_assets.io.files import nearest_existing
+from molmo_assets.pipeline.fetching.offline import shards_not_on_disk
 from molmo_assets.pipeline.forecasting.forecast import Forecast, forecast
 from molmo_assets.pipeline.forecasting.outlooks import survey
 from molmo_assets.pipeline.forecasting.ranges import Range
@@ -70,11 +71,13 @@ def require_room(job: Job) -> None:
     folders = job.store.raw, *(job.home.export(recipe.name, each.name) for each in recipe.exports)
     if growth * sum(shard.bytes for shard in job.listed) <= min(map(_free, folders)):
         return
-    due = tuple(each.shard for each in plan(job, check_files=False) if each.pending)
+    due = [each for each in plan(job, check_files=False) if each.pending]
     if not due and (not recipe.select.has_picks or selection_step(job).is_done()):
         return
-    job = job if recipe.select.has_picks else replace(job, listed=due)
     with suppress(UsageError):  # The stage that meets it says more.
+        if not recipe.select.has_picks:
+            absent = shards_not_on_disk(job, due)[0] if job.offline_remark else set()
+            job = replace(job, listed=tuple(each.shard for each in due if each.shard.key not in absent))
         found = survey(job, SavedCatalog(job))
         plans = {shard: plan_shard(job, shard, foreseen=each.choice) for shard, each in found.outlooks.items()}
         disks = disks_of(job, forecast(job, found, plans, rates), job.home.root)
