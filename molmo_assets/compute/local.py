@@ -131,7 +131,7 @@ class LocalExecutor:
         waiting = iter(orders)
         outcomes: dict[int, bytes | TaskFailure] = {}
         started = following = 0
-        is_exhausted = False
+        is_exhausted = is_abandoned = False
         try:
             while not is_exhausted or following < started:
                 with self._changed:
@@ -152,12 +152,16 @@ class LocalExecutor:
                         self._start(_Attempt(order, timeout_s or math.inf, outcomes, started))
                         self._announce()
                     started += 1
+        except GeneratorExit:  # The garbage collector may do this on a thread that is queueing for another map.
+            is_abandoned = True
+            raise
         finally:
             with self._changed:
                 for worker in [worker for worker, attempt in self._busy.items() if attempt.outcomes is outcomes]:
                     del self._busy[worker]
                     worker.call_off()
-                self._queueing.discard(_rank())
+                if not is_abandoned:
+                    self._queueing.discard(_rank())
                 self._announce()
 
     def _queue(self, has_task: bool) -> None:

@@ -112,3 +112,19 @@ def test_a_worker_decodes_and_multiplies_on_one_thread(house):
 def test_an_error_that_cannot_be_sent_is_not_taken_for_a_crash(executor):
     with pytest.raises(RuntimeError, match="it holds a lock"):
         list(executor.map(tasks.raise_what_cannot_be_pickled, [None]))
+
+
+def test_a_map_that_is_collected_as_garbage_costs_no_other_its_turn(monkeypatch):
+    """The collector closes it on whichever thread happens to run."""
+
+    def collect():
+        abandoned.close()
+        assert executor._queueing or executor._busy, "It would wait for ever."
+        usual()
+
+    with LocalExecutor(1) as executor:
+        abandoned = executor.map(tasks.span_of_nap, [0, 30])
+        next(abandoned)
+        usual = executor._collect
+        monkeypatch.setattr(executor, "_collect", collect)
+        assert list(executor.map(act, [1, 2])) == [1, 2]
