@@ -109,7 +109,7 @@ def test_a_first_shard_that_lacks_a_camera_is_no_error_if_another_has_it(hub, pr
     assert truth.serials_in_cosmos(project.export()) == truth.RBY1_TRAIN
 
 
-@pytest.mark.parametrize("task", ["sources.verdicts._judge", "pipeline.exporting.export.convert_episode"])
+@pytest.mark.parametrize("task", ["sources.verdicts.judge_one", "pipeline.exporting.export.convert_episode"])
 def test_workers_killed_for_want_of_memory_cost_no_episode(hub, project, task):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(f"molmo_assets.{task}", tasks.be_killed)

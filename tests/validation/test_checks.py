@@ -179,7 +179,7 @@ def test_a_stored_name_wins_over_a_derived_one_but_cannot_leave_the_house(root):
 def test_a_decoder_that_crashes_or_hangs_costs_one_episode(root, executor, monkeypatch):
     edit(STORED[1], root, lambda group: group.file.copy("traj_0", "traj_2"))
     described = judging.describe_files(MolmoBot.at(root), [STORED[1].batch.file(root)], Rules(), executor)
-    monkeypatch.setattr(judging, "_judge", tasks.judge_but_crash_or_hang)
+    monkeypatch.setattr(judging, "judge_one", tasks.judge_but_crash_or_hang)
     monkeypatch.setattr(judging, "EPISODE_TIMEOUT_S", 10)  # It includes the start of a worker.
     (judged,) = judging.judge_described(MolmoBot.at(root), described, Rules(), executor, Progress())
     assert [verdict.reason for verdict in judged.episodes] == ["decoder_crashed", "decoder_hung", None]
