@@ -2,7 +2,9 @@
 
 import io
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -41,9 +43,23 @@ _X265 = "lossless=1:bframes=0:keyint=8:open-gop=0:info=0:pools=none:frame-thread
 LOSSLESS_12_BIT = Codec("libx265", "gray12le", {"preset": "ultrafast", "x265-params": _X265})
 
 
+@contextmanager
+def keeping_priority() -> Iterator[None]:
+    """As root, SVT-AV1 gives its caller real-time priority for good. Workers would then starve all else."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != before[0]:
+            os.sched_setscheduler(0, *before)
+
+
 def write_video(path: Path, frames: Iterable[av.VideoFrame], size: tuple[int, int], fps: float, codec: Codec) -> None:
     rate = Fraction(fps).limit_denominator(1000)
-    with av.open(str(path), "w", format="mp4") as container:
+    with keeping_priority(), av.open(str(path), "w", format="mp4") as container:
         stream: Any = container.add_stream(codec.name, rate, {**codec.options, "threads": "1"})
         (stream.codec_context.width, stream.codec_context.height), stream.codec_context.pix_fmt = (
             size,

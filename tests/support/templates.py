@@ -5,6 +5,8 @@ import json
 import av
 import numpy as np
 
+from molmo_assets.video.encode import keeping_priority
+
 JOINTS = [*(f"joint_{number}.pos" for number in range(7)), "gripper.pos"]
 WRIST_KEY, FRONT_KEY = "observation.images.wrist", "observation.images.front"
 
@@ -37,7 +39,7 @@ def write_template(folder, fps=15, codec="h264", sizes=None, features=None):
     (folder / "meta/stats.json").write_text(json.dumps(dict.fromkeys(("observation.state", "action"), ranges)))
     for key, (height, width) in sizes.items():
         (path := folder / f"videos/{key}/chunk-000/file-000.mp4").parent.mkdir(parents=True, exist_ok=True)
-        with av.open(str(path), "w") as container:
+        with keeping_priority(), av.open(str(path), "w") as container:
             stream = container.add_stream({"av1": "libsvtav1"}.get(codec, codec), fps, {"g": "2"})
             stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
             for _ in range(4):

@@ -1,5 +1,7 @@
 """A stretch of a shared file gives its own frames and no others, to every reader."""
 
+import os
+import sys
 from dataclasses import replace
 
 import av
@@ -47,6 +49,11 @@ def videos(tmp_path_factory):
     for name, codec in CODECS.items():
         write_video(folder / f"{name}.mp4", map(marked, range(FRAMES)), (96, 96), FPS, codec)
     return {name: folder / f"{name}.mp4" for name in CODECS}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these calls")
+def test_encoding_av1_leaves_the_process_its_usual_priority(videos):
+    assert os.sched_getscheduler(0) not in (os.SCHED_FIFO, os.SCHED_RR)
 
 
 def camera_of(video, start, end, error_s=0.0):
