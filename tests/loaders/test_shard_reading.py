@@ -286,7 +286,8 @@ ShardDataset("s3://bucket/set")
 
 def test_the_manuals_first_example_runs(exports, tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[2] / "docs/loaders.md").read_text()
-    shutil.copytree(exports / "pickled", tmp_path / "molmo-home/exports/demo/webdataset/train")
+    split = shutil.copytree(exports / "pickled", tmp_path / "molmo-home/exports/demo/webdataset/train")
+    page = page.replace("franka-pick_and_place", next(split.glob("franka*")).name)  # The demo groups by task too.
     monkeypatch.chdir(tmp_path)
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
     assert "(2, 20, 106, 188, 3) (20, 4, 8)" in capsys.readouterr().out
