@@ -4,8 +4,16 @@ LEROBOT_ENV ?= .venv-lerobot
 FETCH_T5 := import huggingface_hub as h; print(h.snapshot_download("google-t5/t5-small", allow_patterns=["*.json", "*.model", "model.safetensors"]))
 FETCH_SEARCH := import huggingface_hub as h, molmo_assets.browser.search as s; print(h.snapshot_download(s.MODEL, allow_patterns=list(s.MODEL_FILES)))
 BIN := $(VENV)/bin
-# These start servers and whole programs, so each takes long.
-JOURNEYS := tests/defs/test_shared_run.py tests/pipeline/test_flight.py tests/pipeline/selecting/test_saved_catalog.py tests/pipeline/test_hf_download.py tests/pipeline/selecting/test_holdout.py tests/pipeline/selecting/test_following_a_list.py tests/defs/test_server.py tests/compute/test_ray.py tests/stress tests/test_manual.py tests/defs/test_green.py tests/browser/test_page.py tests/browser/test_serving.py tests/browser/test_several_recipes.py tests/transforms/test_chains.py
+# These start servers, whole programs or whole pipelines, so each takes long.
+JOURNEYS := \
+	tests/browser/test_page.py tests/browser/test_serving.py tests/browser/test_several_recipes.py \
+	tests/cli/test_forget.py tests/compute/test_ray.py tests/defs/test_automation.py tests/defs/test_green.py \
+	tests/defs/test_misfit_configs.py tests/defs/test_runner.py tests/defs/test_server.py tests/defs/test_shared_run.py \
+	tests/pipeline/exporting/test_standing.py tests/pipeline/selecting/test_following_a_list.py \
+	tests/pipeline/selecting/test_holdout.py tests/pipeline/selecting/test_saved_catalog.py \
+	tests/pipeline/selecting/test_scouting.py tests/pipeline/test_disk_budget.py tests/pipeline/test_flight.py \
+	tests/pipeline/test_hf_download.py tests/pipeline/test_nothing_kept.py tests/pipeline/test_store.py tests/stress \
+	tests/test_manual.py tests/transforms/test_chains.py
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # Workers and commands start hundreds of times, and would compile the package each time.
@@ -37,7 +45,7 @@ test-slim: $(VENV)/.installed-dev
 	$(BIN)/python .ci/slim.py
 
 test-torch: $(VENV)/.installed-dev .venv-torch/.installed
-	PYTHONPATH=.venv-torch $(BIN)/pytest --numprocesses 2 --dist worksteal tests/torch $(ARGS)
+	PYTHONPATH=$(abspath .venv-torch) $(BIN)/pytest --numprocesses 2 --dist worksteal tests/torch $(ARGS)
 
 # These are too heavy for CI.
 stress: $(VENV)/.installed-dev
