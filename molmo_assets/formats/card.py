@@ -27,8 +27,6 @@ _Group = Mapping[str, Any]
 
 def write_card(folder: Path, groups: Sequence[_Group], format: Format, attribution: Mapping[str, str | None]) -> bool:
     """False if the user has put a README of their own there, which stays."""
-    if is_users_readme(path := folder / CARD_FILE):
-        return False
     licence, is_lerobot = attribution["licence"], format.settings.format == "lerobot"
     fields: dict[str, Any] = {"task_categories": ["robotics"], "tags": ["LeRobot"] * is_lerobot + ["molmo-assets"]}
     if licence:
@@ -43,8 +41,11 @@ def write_card(folder: Path, groups: Sequence[_Group], format: Format, attributi
         *(_section(group, format) for group in groups),
         f"## Licence and credit\n\n{terms or 'The source states neither.'}",
     ]
-    added = path.read_bytes().replace(b"\r\n", b"\n").partition(_OWN_TEXT)[2] if path.is_file() else b""
-    write_bytes(path, "\n\n".join([*parts, ""]).encode() + _OWN_TEXT + added)
+    card, path = "\n\n".join([*parts, ""]).encode(), folder / CARD_FILE
+    found = path.read_bytes().replace(b"\r\n", b"\n") if path.is_file() else b""
+    if is_users_readme(path) and not card.startswith(found):  # Ours may have been cut before its mark.
+        return False
+    write_bytes(path, card + _OWN_TEXT + found.partition(_OWN_TEXT)[2])
     return True
 
 

@@ -114,6 +114,16 @@ def test_a_dropped_split_leaves_the_mirror_and_what_is_not_ours_stays(project, v
     assert not project.export("radym", split="val").exists()
 
 
+def test_a_card_that_was_cut_before_its_mark_is_not_taken_for_the_users(project, village, executor):
+    village(train=[[0]])
+    project.bare(executor, **RADYM)
+    whole = (card := project.export("radym") / "README.md").read_bytes()
+    for left, wanted in ((b"", whole), (whole[:30], whole), (b"Mine.", b"Mine.")):
+        card.write_bytes(left)
+        project.bare(executor, **RADYM)
+        assert card.read_bytes() == wanted
+
+
 def test_export_json_names_the_present_source(project, village, executor):
     commit = village(train=[[0]])
     project.bare(executor, **RADYM)
