@@ -1,6 +1,7 @@
 """`select.from` with 100,000 episodes, spread over a source of the release's size. No shard is read."""
 
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -44,7 +45,9 @@ def lists(_: Path, work: Path, __: Path) -> Figures:
 
 def select(recipe: Path, home: Path) -> None:
     settings, located = read_recipe(recipe), Home(home)
-    with connect(located, RELEASE) as hub, LocalExecutor(1) as executor:
+    # These episodes' packages take 2.7 TB, which a run would refuse to begin on a smaller disk.
+    large_disk = patch("shutil.disk_usage", return_value=Mock(free=10**14))
+    with large_disk, connect(located, RELEASE) as hub, LocalExecutor(1) as executor:
         DirectRunner(located, settings, hub, executor, Progress()).begin()
     assert sum(len(own["episodes"]) for own in (Job.load(located, settings).picks or {}).values()) == _LISTED
 

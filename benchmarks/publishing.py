@@ -122,14 +122,14 @@ class _Model:
         ids = [fingerprint(shard.key, turn, number)[: len(self.id)] for number in range(_EPISODES_IN_A_SHARD)]
         ((name, group),), files, packs = self.result["groups"].items(), dict[str, Any](), []
         (pack,), stamps = group["packs"], dict[Any, Stamp]()
-        (stand_in := self.work / f"{shard.id}-{turn}").touch()
+        (stand_ins := self.work / f"{shard.id}-{turn}").mkdir()
         pack.pop("piece", None)  # These packs are full.
         in_a_pack = self.export.samples_per_file // len(pack["samples"])
         for start in range(0, len(ids), in_a_pack):
             own, stem = ids[start : start + in_a_pack], f"{file_stem(shard)}-{turn}{start}"
             model, listed = (_renamed(each, self.stem, [stem])[0] for each in (pack, self.result["files"]))
             packs.append(model | {"samples": [s for each in _renamed(model["samples"], self.id, own) for s in each]})
-            files |= self._write_files(listed, own, stand_in, stamps)
+            files |= self._write_files(listed, own, stand_ins, stamps)
         episodes = {each: self.row | {"episode_id": each, "instruction": _task(each)} for each in ids}
         result = self.result | {"groups": {name: group | {"packs": packs}}, "episodes": episodes, "files": files}
         (step := steps[self.export.shards_asset]).file("result.json").write_bytes(document_bytes(result))
@@ -137,7 +137,7 @@ class _Model:
         step.record(Outcome({"episodes": len(ids), "files": len(files)}, stamps), 0)
 
     def _write_files(
-        self, listed: dict[str, Any], ids: list[str], stand_in: Path, stamps: dict[Any, Stamp]
+        self, listed: dict[str, Any], ids: list[str], stand_ins: Path, stamps: dict[Any, Stamp]
     ) -> dict[str, Any]:
         files = {}
         for (name, checksum), original in zip(listed.items(), map(self._place, self.result["files"]), strict=True):
@@ -155,6 +155,9 @@ class _Model:
             names = [name.replace(self.id, each) for each in ids] if self.id in name else [name]
             if self.export.version == "2.1":
                 names = [name.replace("-0000.mp4", f"-{number:04d}.mp4") for number in range(len(ids))]
+            # A copy for each shard, since a file can have only so many links.
+            if not (stand_in := stand_ins / fingerprint(str(original))).exists():
+                shutil.copyfile(original, stand_in)
             folder, stamp = str(path.parent), by_size_and_time(stand_in)[stand_in]
             for place in (f"{folder}/{each.rpartition('/')[2]}" for each in names):  # A Path costs more than a link.
                 os.link(stand_in, place)

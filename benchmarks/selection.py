@@ -18,11 +18,11 @@ def selection(house: Path, work: Path, _: Path) -> Figures:
     pack_repo(data.copies(house, work / "houses", _HOUSES), work / "repo", packages_per_shard=1)
     with serving(work / "repo") as hub:
 
-        def bytes_read(home: str, **keys: object) -> int:
-            command("run", data.write_recipe(work, **keys), "--home", work / home)
+        def bytes_read(home: str, status: int = 0, **keys: object) -> int:
+            command("run", data.write_recipe(work, **keys), "--home", work / home, status=status)
             return hub.traffic.pop("shard_bytes", 0)
 
-        few = {"source": {"max_shards": 4}}
+        few = {"source": {"max_shards": 4}, "status": 1}  # A recipe that keeps no episode fails.
         read = bytes_read("scouted", select={"where": "object = 'unicorn'"}, **few) / 4
         yield "the h5 file's share of a package, compressed", "", _h5_bytes(house) / len(house_package(house))
         yield (
