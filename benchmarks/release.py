@@ -96,4 +96,4 @@ def _pretend_published(job: Job) -> None:
     steps = catalog_step(job)[0], publish_step(job, job.recipe.exports[0], states)
     shares = {job.recipe.name: catalog_share(job, states)}
     for step in steps:
-        step.record(Outcome({"shards_missing": 0}, {}, {"splits": [], "shares": shares}), 0)
+        step.record(Outcome({"shards_missing": 0}, {}, {"splits": [], "shares": shares, "train_with": []}), 0)
