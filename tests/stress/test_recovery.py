@@ -35,6 +35,8 @@ RECIPES = {
     "filtered": COMMON | {"select": {"where": "success"}, "keep_raw": False, "disk_budget": "6MB"},
     "quota": COMMON | {"select": {"episodes": 5}},
 }
+EPISODES = {"all": 16, "filtered": 12, "quota": 5}
+"""The town's short videos are of a camera that is not chosen."""
 KINDS = scaled(["all"], list(RECIPES))
 DAGSTER_BYTES = 1_000_000
 HUB_FAULTS = [
@@ -66,8 +68,11 @@ def clean(town, tmp_path, executor):
         (tmp_path / "clean").mkdir()
         project = Project(tmp_path / "clean")
         project.bare(executor, **RECIPES[kind])
-        assert len(payloads(project)) > 20
-        return payloads(project)
+        found = payloads(project)
+        for export in ("cosmos", "lerobot", "webdataset"):
+            assert len(exported(project, export)) == EPISODES[kind]
+            assert any(name.startswith(export) and name.endswith((".tar", ".mp4")) for name in found)
+        return found
 
     return payloads_of
 
