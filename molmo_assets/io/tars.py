@@ -1,10 +1,11 @@
 """Walks a tar's headers, on a disk or in a store. `tarfile` takes longer over a header than a small picture takes."""
 
+import io
 import os
 from collections.abc import Iterator
 from http.client import IncompleteRead
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from molmo_assets.core.errors import MolmoAssetsError, explain_os_error
 from molmo_assets.core.keys import RETIRED_FOLDER
@@ -206,6 +207,37 @@ def _pax_fields(content: bytes) -> dict[bytes, bytes]:
         name, _, value = content[space + 1 : end - 1].partition(b"=")
         fields[name], start = value, end
     return fields
+
+
+class _MemberFile(io.RawIOBase):
+    def __init__(self, tar: Tar, member: Member) -> None:
+        self._tar, self._member, self._position = tar, member, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._member.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(0, min(len(buffer), self._member.size - self._position))
+        content = self._tar.read(self._member.offset + self._position, size)
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def open_members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """Each member's name, and a file that reads only what is asked of it. It holds until the next is taken."""
+    tar = LocalTar(Location.of(path))
+    try:
+        yield from ((member.name, io.BufferedReader(_MemberFile(tar, member))) for member in members(tar))
+    finally:
+        tar.rest()
 
 
 def read_tar(path: Path, most_bytes: int | None = None) -> Iterator[tuple[str, bytes]]:

@@ -2,8 +2,8 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import IO, Any
 
 import av
 from av.container import InputContainer
@@ -19,10 +19,14 @@ _WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "fpsprobesize": "0"
 
 
 @contextmanager
-def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    if clip.content is None and not clip.path.is_file():
+def open_video(
+    clip: Clip, *, to_decode: bool = True, file: IO[bytes] | None = None
+) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """With `file`, such as a tar's member, the clip only names it."""
+    file = file if clip.content is None else io.BytesIO(clip.content)
+    if file is None and not clip.path.is_file():
         raise BadEpisode(Reason.VIDEO_MISSING, f"{clip.label} does not exist.")
-    source = str(clip.path.absolute()) if clip.content is None else io.BytesIO(clip.content)
+    source = file or str(clip.path.absolute())
     reason = Reason.VIDEO_UNREADABLE
     try:
         # Naming the format keeps FFmpeg from following a playlist that poses as a video.
@@ -41,15 +45,15 @@ def open_video(clip: Clip, *, to_decode: bool = True) -> Iterator[tuple[InputCon
         raise BadEpisode(reason, f"{clip.label} is cut off or damaged ({error.strerror}).") from None
 
 
-def probe(clip: Clip) -> VideoInfo:
+def probe(clip: Clip, file: IO[bytes] | None = None) -> VideoInfo:
     """Counts the frames, and checks that each one's bytes lie inside the file."""
-    with open_video(clip, to_decode=False) as (container, stream):
+    with open_video(clip, to_decode=False, file=file) as (container, stream):
         codec, file_size = stream.codec_context, container.size or 0
         entries = () if clip.stretch else index_of(container, stream)
         frames = _count_stretch(clip, container, stream) if clip.stretch else _count_whole(clip, entries, file_size)
         if not (codec.width and codec.height and stream.average_rate):
             raise BadEpisode(Reason.VIDEO_UNREADABLE, f"{clip.label} states no picture size or frame rate.")
-        _require_upright(clip, file_size)
+        _require_upright(clip, file_size, file)
         is_trimmed = clip.stretch is not None or frames < len(entries)
         fps = float(stream.average_rate)
         return VideoInfo(frames, codec.width, codec.height, fps, is_trimmed, codec.codec.canonical_name)
@@ -83,10 +87,11 @@ def _count_stretch(clip: Clip, container: InputContainer, stream: av.VideoStream
     return frames
 
 
-def _require_upright(clip: Clip, size: int) -> None:
+def _require_upright(clip: Clip, size: int, file: IO[bytes] | None) -> None:
     """Some readers obey the flag and others do not, so no intrinsics could be right for all of them."""
-    with clip.path.open("rb") if clip.content is None else io.BytesIO(clip.content) as file:
-        if not is_upright(file, size):
+    file = file if clip.content is None else io.BytesIO(clip.content)
+    with nullcontext(file) if file else clip.path.open("rb") as opened:
+        if not is_upright(opened, size):
             raise BadEpisode(
                 Reason.VIDEO_ROTATED,
                 f"{clip.label} is flagged to be shown turned or mirrored. Encode it again, which makes it upright.",

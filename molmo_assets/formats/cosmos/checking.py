@@ -4,10 +4,11 @@ import io
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from molmo_assets.formats import archives
 from molmo_assets.formats.base import Check, Mismatch, expect
 from molmo_assets.formats.cosmos.layout import EXTENSIONS, loose_path
 from molmo_assets.formats.description import PER_PIXEL_KEYS, ListedEpisodes
-from molmo_assets.io.tars import read_tar
+from molmo_assets.io.tars import open_members
 from molmo_assets.recipe.settings import Export
 from molmo_assets.video.container import probe
 from molmo_assets.video.types import Clip
@@ -69,13 +70,13 @@ class _Expected:
         self.action_width, self.stride = action_width, stride
 
     def check_tars(self, paths: Mapping[str, Path], samples: Mapping[str, _Lengths]) -> None:
-        trees: list[Iterable[Any]] = [samples, *map(read_tar, paths.values())]
+        trees: list[Iterable[Any]] = [samples, *map(open_members, paths.values())]
         for position, (key, *members) in enumerate(zip_longest(*trees)):
             for name, member in zip(paths, members, strict=True):
                 if (found := member and member[0]) != f"{key}.{EXTENSIONS[name]}":
                     raise Mismatch(f"{name}/{paths[name].name} has {found} at position {position}, where {key} belongs")
             contents = {name: content for name, (_, content) in zip(paths, members, strict=True)}
-            metas = json.loads(contents["metas"])
+            metas = json.load(contents["metas"])
             frames = self.check_sample(key, contents, samples[key])
             expect(f"{key}: nb_frames, height and width", (metas["nb_frames"], metas["height"], metas["width"]), frames)
 
@@ -88,16 +89,19 @@ class _Expected:
             expect(f"the number of frames in {path}", probe(Clip(folder / path)).frames, frames)
 
     def check_files(self, paths: Mapping[str, Path], lengths: _Lengths) -> None:
-        self.check_sample(paths["video"].stem, {name: path.read_bytes() for name, path in paths.items()}, lengths)
+        with ExitStack() as stack:
+            contents = {name: stack.enter_context(path.open("rb")) for name, path in paths.items()}
+            self.check_sample(paths["video"].stem, contents, lengths)
 
-    def check_sample(self, key: str, contents: Mapping[str, bytes], lengths: _Lengths) -> tuple[int, int, int]:
-        video, frames = probe(Clip(Path(key), contents["video"])), len(range(0, lengths[0], self.stride))
+    def check_sample(self, key: str, contents: Mapping[str, IO[bytes]], lengths: _Lengths) -> tuple[int, int, int]:
+        """Of a video it reads the index alone, and of pixels' arrays the header."""
+        video, frames = probe(Clip(Path(key)), contents["video"]), len(range(0, lengths[0], self.stride))
         actions = (len(range(0, lengths[1], self.stride)), self.action_width)
         expect(f"{key}: the number of frames", video.frames, frames)
-        expect(f"{key}: the camera's shape", np.loadtxt(io.BytesIO(contents["camera"]), ndmin=2).shape, (frames, 11))
+        expect(f"{key}: the camera's shape", np.loadtxt(contents["camera"], ndmin=2).shape, (frames, 11))
         if self.action_width:
-            expect(f"{key}: the action's shape", np.load(io.BytesIO(contents["action"])).shape, actions)
+            expect(f"{key}: the action's shape", np.load(io.BytesIO(contents["action"].read())).shape, actions)
         shape = frames, video.height, video.width
         for name in contents.keys() & PER_PIXEL_KEYS:
-            expect(f"{key}: the {name}'s shape", archives.first_array_shape(io.BytesIO(contents[name]))[:3], shape)
+            expect(f"{key}: the {name}'s shape", archives.first_array_shape(contents[name])[:3], shape)
         return shape
