@@ -45,12 +45,11 @@ EXPORTS: dict[str, dict[str, str]] = {
     "lerobot": {"format": "lerobot"},
     "lerobot-2.1": {"format": "lerobot", "version": "2.1"},
 }
-_FLAT = ["radym", "cosmos", "webdataset", "lerobot"]
 _EPISODES_IN_A_SHARD = 400
 
 
 def publishing(_: Path, work: Path, __: Path) -> Figures:
-    for name in _FLAT:
+    for name in EXPORTS:
         yield from _measured(name, 10_000, work / name)
 
 
@@ -143,7 +142,10 @@ class _Model:
         for (name, checksum), original in zip(listed.items(), map(self._place, self.result["files"]), strict=True):
             (path := self._place(name)).parent.mkdir(parents=True, exist_ok=True)
             if path.name == "rows.parquet":
-                write_tables(path, [table := pa.concat_tables([read_table(original)] * len(ids))], table.schema)
+                table = pa.concat_tables([read_table(original)] * len(ids))
+                # Else a renumbered file would have the bytes of the one that it replaces, and cost nothing.
+                table = table.append_column("pack", pa.repeat(ids[0], len(table)))
+                write_tables(path, [table], table.schema)
             elif path.name == "episodes.json":
                 (facts,) = (read_document(original) or {})["episodes"]
                 episodes = [facts | {"episode_id": each, "task": _task(each)} for each in ids]
@@ -181,7 +183,7 @@ def _task(episode_id: str) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=50_000)
-    parser.add_argument("--only", nargs="+", choices=EXPORTS, default=_FLAT)
+    parser.add_argument("--only", nargs="+", choices=EXPORTS, default=list(EXPORTS))
     options = parser.parse_args()
     for chosen in options.only:
         with tempfile.TemporaryDirectory() as scratch:

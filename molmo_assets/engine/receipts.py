@@ -45,6 +45,8 @@ class Outcome:
     outputs: dict[Path, Stamp]
     notes: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    batches: list["Step"] = field(default_factory=list)
+    """Steps whose outputs are this one's too, where one list of them all would not fit in memory."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class Step:
                 touched[name] = [found.st_mtime_ns, digest]
             if size not in (None, found.st_size) or (name in touched and digest is None):
                 return False
-        return not touched or self._are_unaltered(touched)
+        batches = (Step("", self.home / stem, self.home) for stem in listing.get("batches", ()))
+        return (not touched or self._are_unaltered(touched)) and all(map(Step.is_intact, batches))
 
     def _are_unaltered(self, touched: dict[str, list[Any]]) -> bool:
         """Remembers what has passed, so that a file is read once for each time that it is touched."""
@@ -141,7 +144,8 @@ class Step:
     def record(self, outcome: Outcome, seconds: float) -> Receipt:
         prefix = f"{self.home}{os.sep}"
         files = {str(path).removeprefix(prefix): tuple(stamp) for path, stamp in outcome.outputs.items()}
-        write_document(self.file("outputs.json"), {"files": files})
+        batches = [str(step.stem).removeprefix(prefix) for step in outcome.batches]
+        write_document(self.file("outputs.json"), {"files": files, **({"batches": batches} if batches else {})})
         result = fingerprint(files, outcome.notes)
         facts = outcome.counts, outcome.notes | REVISION, outcome.warnings
         receipt = Receipt(self.fingerprint, *facts, round(seconds, 3), result, reused=False)

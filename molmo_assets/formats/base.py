@@ -90,6 +90,9 @@ class Group:
     """Both are of a file that `pack` wrote into PRIVATE_FOLDER."""
     announce: Callable[[Iterable[str]], None]
     """For files that `finish` is about to write and a later one may not, so that an interrupt orphans none."""
+    keep_batch: Callable[[str, object, Callable[[], "Finished"]], dict[str, Any]]
+    """For files that grow with the export, which `finish` then leaves out of its result. It takes a name, all that the
+    files depend on, and what writes them. That is not called while they stand as it left them. Returns its `facts`."""
     is_ordered: bool = False
     """Whether episodes must be numbered in the order of `packs`, whatever was published before."""
 

@@ -26,7 +26,8 @@ _Row = dict[str, Any]
 def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Check]:
     info = json.loads((folder / "meta/info.json").read_bytes())
     cameras = {key: feature["shape"] for key, feature in info["features"].items() if feature["dtype"] == "video"}
-    tasks, first_row, unclaimed = _tasks(folder, info), 0, set(map(str, folder.glob("data/*/*.parquet")))
+    tasks, first_row = _tasks(folder, info), 0
+    claimed = set[int]()  # Hashes, since version 2.1 has a file for each episode.
     # In our data sets, episodes that share a video share their file of rows too.
     for name, rows in groupby(
         _episodes(folder, info, exported, stride), lambda row: _path(info, "data_path", row, "data")
@@ -41,7 +42,7 @@ def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Chec
             for key in cameras:
                 video = _path(info, "video_path", row, f"videos/{key}", video_key=key)
                 spans[video, key].append((row.get(f"videos/{key}/from_timestamp", 0.0), length))
-        unclaimed.discard(str(folder / name))
+        claimed.add(hash(str(folder / name)))
         yield Check([folder / name], partial(_check_rows, folder / name, held, info))
         for (video, key), own in spans.items():
             shape = cameras[key]
@@ -49,8 +50,8 @@ def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Chec
             yield Check([folder / video], partial(_check_video, folder / video, own, info["fps"], size))
     expect("total_frames", info["total_frames"], first_row)
     # LeRobot loads every parquet file that it finds there, listed or not.
-    for stray in unclaimed:
-        raise Mismatch(f"{Path(stray).relative_to(folder)} belongs to no episode, yet LeRobot would load it")
+    for stray in (path for path in folder.glob("data/*/*.parquet") if hash(str(path)) not in claimed):
+        raise Mismatch(f"{stray.relative_to(folder)} belongs to no episode, yet LeRobot would load it")
 
 
 def _episodes(folder: Path, info: _Row, exported: ListedEpisodes, stride: int) -> Iterator[_Row]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from molmo_assets.formats.base import Group
 from molmo_assets.formats.lerobot import groot, openpi, schema
 from molmo_assets.io.documents import write_json
-from molmo_assets.io.files import write_bytes
+from molmo_assets.io.files import replacing, write_bytes
 from molmo_assets.io.parquet import write_tables
 from molmo_assets.recipe.settings import Export
 
@@ -65,7 +65,8 @@ def write(group: Group, version: str, features: Mapping[str, Any], totals: Total
 def _write_tasks(group: Group, version: str, tasks: Sequence[str]) -> str:
     if version == "2.1":
         lines = (orjson.dumps({"task_index": index, "task": task}) + b"\n" for index, task in enumerate(tasks))
-        write_bytes(group.folder / "meta/tasks.jsonl", b"".join(lines))
+        with replacing(group.folder / "meta/tasks.jsonl") as partial, partial.open("wb") as file:
+            file.writelines(lines)
         return "meta/tasks.jsonl"
     import pandas
 

@@ -1,8 +1,9 @@
 """Gives the shards' episodes their numbers and public files. A ledger keeps the order, so additions only append."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import IO, Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from molmo_assets.core.digests import Checksum, checksum_of
+from molmo_assets.core.digests import checksum_of, fingerprint
 from molmo_assets.core.errors import UsageError
 from molmo_assets.core.stats import Summary
 from molmo_assets.formats.base import Finished, Group
@@ -57,41 +58,38 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
     added = [home for home in packs if home not in order]
     order |= {home: position for position, home in enumerate(added, ledger["files"])}
     numbers = {"packs": order, "files": ledger["files"] + len(added)}
-    if is_renumbered or ledger.get("version", version) != version:
-        # Stored first: from here on, files no longer hold what the old ledger says.
-        ledger = {"generation": ledger["generation"] + 1, **numbers, "written": {}}
+    is_new_generation = is_renumbered or ledger.get("version", version) != version
+    if settings.preset == "groot" and (added or is_new_generation):
+        (group.folder / groot.OWN_STATS).unlink(missing_ok=True)
+    # Only earlier releases fill and use `written`. It stays while the numbers do, so that an upgrade alters no file.
+    written = {} if added or is_new_generation else ledger["written"]
+    ledger = {"generation": ledger["generation"] + is_new_generation, "version": version, **numbers, "written": written}
+    if is_new_generation:  # Stored first: from here on, files no longer hold what the old ledger says.
         write_document(group.folder / LEDGER, ledger)
 
-    if settings.preset == "groot" and (added or not ledger["written"]):
-        (group.folder / groot.OWN_STATS).unlink(missing_ok=True)
     videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
-    writer = _Writer(group, version, videos, ledger["written"])
+    has_one_list = bool(settings.like) and version == "3.0"
+    writer = _Writer(group, version, videos, lists_each_pack=version == "3.0" and not has_one_list)
     numbered = order.values() if version == "3.0" else range(sum(packs.values()))
     group.announce(name for number in numbered for name in _files_of(version, number, videos))
-    has_one_list = bool(settings.like) and version == "3.0"
     group.announce([_ONE_LIST] * has_one_list)
     with ExitStack() as stack:
         one_list = None
         paths = [stack.enter_context(replacing(group.folder / name)) for name in _V2_LISTS if version == "2.1"]
         lists = [stack.enter_context(path.open("wb")) for path in paths]
         for home, position in order.items():
-            episodes = list(writer.number(home))
+            writer.link_videos(home, position, packs[home], were_linked=home in published)
+            episodes = writer.add_rows(home, position)
             if has_one_list:
-                writer.write_joined(home, position, episodes)
-                table = writer.listing(episodes, position, listed_in=0)
+                table = writer.listing(episodes(), position, listed_in=0)
                 one_list = one_list or stack.enter_context(table_writer(group.folder / _ONE_LIST, table.schema))
                 one_list.add(table)
-            elif version == "3.0":
-                writer.write_joined(home, position, episodes)
-                writer.write_listing(position, episodes)
-            else:
-                writer.write_apart(home, episodes, *lists)
+            elif version == "2.1":
+                _list_apart(episodes(), *lists)
     totals = metadata.Totals(writer.episodes, writer.rows, list(writer.tasks))
     described = metadata.write(group, version, features, totals, settings)
-    fields = {"generation": ledger["generation"], "version": version, **numbers, "written": writer.written}
-    write_document(group.folder / LEDGER, fields)
+    write_document(group.folder / LEDGER, ledger)
     listings = [*_V2_LISTS[: len(paths)], *[_ONE_LIST] * has_one_list]
-    files = writer.links | writer.written | dict.fromkeys([*described, *listings, LEDGER])
     warnings = _warnings(group) + [_SPARE_FRAMES] * any("columns" not in pack.facts for pack in group.packs())
     firsts = dict(zip(order, accumulate(map(packs.__getitem__, order), initial=0), strict=False))
 
@@ -99,7 +97,8 @@ def finish(group: Group, version: str, settings: Export) -> Finished:
         index = firsts[pack["home"]] + position
         return next(_files_of(version, order[pack["home"]] if version == "3.0" else index, [])), index
 
-    return Finished(files, {"generation": ledger["generation"], "version": version}, warnings, place_of)
+    facts = {"generation": ledger["generation"], "version": version}
+    return Finished(dict.fromkeys([*described, *listings, LEDGER]), facts, warnings, place_of)
 
 
 def _place(version: str, number: int) -> dict[str, int]:
@@ -139,51 +138,84 @@ def _same_features(group: Group, packs: Iterable[Mapping[str, Any]]) -> dict[str
 
 
 class _Writer:
-    def __init__(self, group: Group, version: str, video_keys: list[str], earlier: dict[str, Checksum]) -> None:
-        self.group, self.video_keys, self.earlier = group, video_keys, earlier
+    """Takes the packs in their order. One whose files stand as they should is not opened."""
+
+    def __init__(self, group: Group, version: str, video_keys: list[str], *, lists_each_pack: bool) -> None:
+        self.group, self.version, self.video_keys, self.lists_each_pack = group, version, video_keys, lists_each_pack
         self.paths, self.fps = schema.PATHS[version], schema.declared_fps(group.kind["fps"][0])
         self.episodes = self.rows = 0
-        self._last_read: tuple[str, pa.Table] = "", None
         self.tasks: dict[str, int] = {}
-        self.written: dict[str, Checksum] = {}
-        self.links: dict[str, Checksum] = {}
+        self._so_far = fingerprint(version, video_keys, lists_each_pack, self.fps, group.kind.get("index_stats"))
+        """Of all that a pack's numbers depend on."""
 
-    def number(self, home: str) -> Iterator[_Numbered]:
+    def link_videos(self, home: str, position: int, episodes: int, *, were_linked: bool) -> None:
+        """Call it before `add_rows`."""
+        numbers = [position] if self.version == "3.0" else range(self.episodes, self.episodes + episodes)
+
+        def link_all() -> Finished:
+            finished = Finished()
+            for in_pack, number in enumerate(numbers):
+                for key in self.video_keys:
+                    private = f"{home}/{video_name(key, in_pack)}"
+                    public = self.paths["video_path"].format(video_key=key, **_place(self.version, number))
+                    source, target = self.group.path_of(private), self.group.folder / public
+                    finished.files[public] = checksum = self.group.checksum_of(private)
+                    # The two were one file, so whatever made someone delete the public one is still in the other.
+                    if were_linked and not target.exists() and checksum_of(source) != checksum:
+                        raise damage_in(source)
+                    link(source, target, or_else="copy")
+            return finished
+
+        # A pack that is converted again, or copied, has new files under the same names.
+        found = self.group.path_of(f"{home}/rows.parquet").stat()
+        inputs = self.version, self.video_keys, numbers[0], found.st_ino, found.st_mtime_ns
+        self.group.keep_batch(f"{home}/videos", inputs, link_all)
+
+    def add_rows(self, home: str, position: int) -> Callable[[], list[_Numbered]]:
+        """Returns what reads its episodes."""
+        index, row = self.episodes, self.rows
+        episodes = cache(lambda: list(self._number(home, index, row)))
+        sources = [self.group.checksum_of(f"{home}/{name}") for name in ("rows.parquet", "episodes.json")]
+        self._so_far = fingerprint(self._so_far, position, sources)
+        facts = self.group.keep_batch(f"{home}/rows", self._so_far, lambda: self._write(home, position, episodes()))
+        for task in facts["tasks"]:
+            self.tasks.setdefault(task, len(self.tasks))
+        self.episodes, self.rows = index + facts["episodes"], row + facts["rows"]
+        return episodes
+
+    def _number(self, home: str, first_index: int, first_row: int) -> Iterator[_Numbered]:
         path = self.group.path_of(f"{home}/episodes.json")
         if (stored := read_document(path)) is None:
             raise damage_in(path)
         row = frame = 0
-        for facts in stored["episodes"]:
+        for index, facts in enumerate(stored["episodes"], first_index):
             task = self.tasks.setdefault(facts["task"], len(self.tasks))
-            yield _Numbered(facts, self.episodes, task, self.rows, row, frame)
-            self.episodes, self.rows = self.episodes + 1, self.rows + facts["length"]
+            yield _Numbered(facts, index, task, first_row + row, row, frame)
             # A video from release 0.2 also holds the frames that have no action.
             row, frame = row + facts["length"], frame + facts["video_frames"]
 
-    def write_joined(self, home: str, position: int, episodes: list[_Numbered]) -> None:
-        place = _place("3.0", position)
-        self._write_rows(home, self.paths["data_path"].format(**place), episodes)
-        for key in self.video_keys:
-            self._link(f"{home}/{video_name(key, 0)}", self.paths["video_path"].format(video_key=key, **place))
-
-    def write_listing(self, position: int, episodes: list[_Numbered]) -> None:
-        if not self._is_written(name := schema.EPISODES_PATH.format(**_place("3.0", position))):
-            self._write(name, self.listing(episodes, position, listed_in=position))
+    def _write(self, home: str, position: int, episodes: list[_Numbered]) -> Finished:
+        if checksum_of(path := self.group.path_of(name := f"{home}/rows.parquet")) != self.group.checksum_of(name):
+            raise damage_in(path)
+        rows = read_table(path)
+        by_number = {position: episodes} if self.version == "3.0" else {each.index: [each] for each in episodes}
+        tables = {
+            self.paths["data_path"].format(**_place(self.version, number)): self._numbered_rows(rows, own)
+            for number, own in by_number.items()
+        }
+        if self.lists_each_pack:
+            tables[schema.EPISODES_PATH.format(**_place("3.0", position))] = self.listing(episodes, position, position)
+        for name, table in tables.items():
+            write_tables(self.group.folder / name, [table], table.schema)
+        tasks = list(dict.fromkeys(each.facts["task"] for each in episodes))
+        counts = {"episodes": len(episodes), "rows": sum(each.facts["length"] for each in episodes)}
+        return Finished(dict.fromkeys(tables), {"tasks": tasks, **counts})
 
     def listing(self, episodes: list[_Numbered], position: int, listed_in: int) -> pa.Table:
         own = {f"meta/episodes/{name}": number for name, number in _place("3.0", listed_in).items()}
         table = pa.Table.from_pylist([self._episode_row(each, _place("3.0", position)) | own for each in episodes])
         # Where no episode records `success`, its type could not be inferred, and would differ between files.
         return table.set_column(table.column_names.index("success"), "success", table["success"].cast(pa.bool_()))
-
-    def write_apart(self, home: str, episodes: list[_Numbered], listing: IO[bytes], stats: IO[bytes]) -> None:
-        for number, episode in enumerate(episodes):
-            place = _place("2.1", episode.index)
-            self._write_rows(home, self.paths["data_path"].format(**place), [episode])
-            for key in self.video_keys:
-                self._link(f"{home}/{video_name(key, number)}", self.paths["video_path"].format(video_key=key, **place))
-            listing.write(orjson.dumps(_described(episode)) + b"\n")
-            stats.write(orjson.dumps({"episode_index": episode.index, "stats": episode.facts["stats"]}) + b"\n")
 
     def _episode_row(self, episode: _Numbered, place: dict[str, int]) -> dict[str, Any]:
         length = episode.facts["length"]
@@ -199,11 +231,9 @@ class _Writer:
         stats = episode.facts["stats"] | _stats_of_numbers(episode, self.group.kind.get("index_stats", ()))
         return row | {f"stats/{name}/{stat}": value for name in stats for stat, value in stats[name].items()}
 
-    def _write_rows(self, home: str, name: str, episodes: list[_Numbered]) -> None:
-        if self._is_written(name):
-            return
+    def _numbered_rows(self, rows: pa.Table, episodes: list[_Numbered]) -> pa.Table:
         lengths = [episode.facts["length"] for episode in episodes]
-        table = self._rows_of(home).slice(episodes[0].row_in_pack, sum(lengths))
+        table = rows.slice(episodes[0].row_in_pack, sum(lengths))
         frames = np.concatenate([np.arange(length) for length in lengths])
         columns = {
             "timestamp": (frames / self.fps).astype(np.float32),
@@ -212,34 +242,13 @@ class _Writer:
             "index": episodes[0].first_row + np.arange(len(frames)),
             "task_index": np.repeat([episode.task for episode in episodes], lengths),
         }
-        self._write(name, pa.table({column: table[column] for column in table.column_names} | columns))
+        return pa.table({column: table[column] for column in table.column_names} | columns)
 
-    def _rows_of(self, home: str) -> pa.Table:
-        if self._last_read[0] != home:
-            name = f"{home}/rows.parquet"
-            if checksum_of(path := self.group.path_of(name)) != self.group.checksum_of(name):
-                raise damage_in(path)
-            self._last_read = home, read_table(path)
-        return self._last_read[1]
 
-    def _is_written(self, name: str) -> bool:
-        """Within a generation a name keeps its content, so what the ledger lists need not be made again."""
-        known, path = self.earlier.get(name), self.group.folder / name
-        if known and path.is_file() and checksum_of(path) == known:
-            self.written[name] = known
-        return name in self.written
-
-    def _write(self, name: str, table: pa.Table) -> None:
-        write_tables(self.group.folder / name, [table], table.schema)
-        self.written[name] = checksum_of(self.group.folder / name)
-
-    def _link(self, private: str, public: str) -> None:
-        source, target = self.group.path_of(private), self.group.folder / public
-        self.links[public] = self.group.checksum_of(private)
-        # The two were one file, so whatever made someone delete the public one is still in the other.
-        if self.earlier and not target.exists() and checksum_of(source) != self.links[public]:
-            raise damage_in(source)
-        link(source, target, or_else="copy")
+def _list_apart(episodes: list[_Numbered], listing: IO[bytes], stats: IO[bytes]) -> None:
+    for episode in episodes:
+        listing.write(orjson.dumps(_described(episode)) + b"\n")
+        stats.write(orjson.dumps({"episode_index": episode.index, "stats": episode.facts["stats"]}) + b"\n")
 
 
 def _stats_of_numbers(episode: _Numbered, wanted: Sequence[str]) -> dict[str, dict[str, Any]]:

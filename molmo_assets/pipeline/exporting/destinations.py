@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from molmo_assets.core.errors import UsageError
-from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.formats.registry import load_format
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.pipeline.exporting import upload
 from molmo_assets.pipeline.exporting.hub_upload import HubRepo, repo_named_by
 from molmo_assets.pipeline.exporting.mirror import owner_of
@@ -66,7 +65,7 @@ def mirror(
             )
         upload.remove_other_splits(folder, export.to or "", kept, recipe=recipe.name)
         return warnings
-    owner = owner_of((read_document(folder / EXPORT_FILE) or {}) | {"recipe": recipe.name})
+    owner = owner_of((read_description(folder) or {}) | {"recipe": recipe.name})
     for split in sorted({"train", "val", *owned_splits(job, export)} - kept):
         _repo(recipe, export, split, is_tagged=False).withdraw(owner | {"split": split})
     if export.group_by and load_format(export).hub_tag:

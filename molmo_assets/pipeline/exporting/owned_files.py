@@ -1,16 +1,18 @@
 """The record of which files we put into an export. No other file is ever removed from it."""
 
+import os
 import shutil
 import time
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import chain, product
+from itertools import chain, islice, product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
+from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.keys import EXPORT_FILE, RETIRED_FOLDER
 from molmo_assets.core.names import NameSet
 from molmo_assets.engine.job import Job
@@ -28,6 +30,7 @@ from molmo_assets.pipeline.planning import ShardPlan, plan_shard
 from molmo_assets.recipe.settings import Export
 
 _SET_ASIDE = ".set-aside"
+_NAMES_IN_A_RECORD = 10_000
 
 
 def files_lock(job: Job, export: Export) -> FileLock:
@@ -58,13 +61,23 @@ def _private_root(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}")
 
 
-def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard | None = None) -> None:
-    """`shard` is None for the files of the fan-in."""
+def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard) -> None:
     _note(_record_of(job, export, split, shard), files, shard)
 
 
-def _record_of(job: Job, export: Export, split: str, shard: Shard | None) -> Path:
-    return _folder(job, export) / split / (f"{shard.config}-{shard.id:05d}.json" if shard else "published.json")
+def note_published(job: Job, export: Export, split: str, group: str, files: Iterable[str]) -> None:
+    """For the files of the fan-in. Given in the same order, they fall into the same records each time."""
+    for number, names in enumerate(_in_pieces(files)):
+        _note(_folder(job, export) / split / f"published_{fingerprint(group)[:8]}_{number}.json", names)
+
+
+def _in_pieces(names: Iterable[str]) -> Iterator[list[str]]:
+    rest = iter(names)
+    return iter(lambda: list(islice(rest, _NAMES_IN_A_RECORD)), [])
+
+
+def _record_of(job: Job, export: Export, split: str, shard: Shard) -> Path:
+    return _folder(job, export) / split / f"{shard.config}-{shard.id:05d}.json"
 
 
 def _note(record: Path, files: Iterable[str], shard: Shard | None = None) -> None:
@@ -92,14 +105,22 @@ def adopt_published_files(job: Job, export: Export) -> None:
         is_ours |= not document and (folder / EPISODES_FILE).exists()
         if not is_ours and split not in job.export_splits(*job.listed):
             continue
-        retired = (
-            path.parent.parent / path.name for below in ("", "*/") for path in folder.glob(f"{below}{RETIRED_FOLDER}/*")
-        )
-        found = {path.relative_to(folder).as_posix() for path in retired}
-        for root, below in product((folder, _private_root(folder)), ("", "*/")):
-            found |= {path.relative_to(root).as_posix() for path in root.glob(f"{below}{PRIVATE_FOLDER}/*/*")}
-        if found or is_ours:
-            _adopt(job, export, split, chain([found], listed_files(folder) if is_ours else ()))
+        if is_ours or any(_hidden_files(folder)):
+            hidden = _in_pieces(_hidden_files(folder))
+            _adopt(job, export, split, chain(hidden, listed_files(folder) if is_ours else ()))
+
+
+def _hidden_files(folder: Path) -> Iterator[str]:
+    """The retired ones and the private ones, by the names that records give them."""
+    for below in ("", "*/"):
+        for path in folder.glob(f"{below}{RETIRED_FOLDER}/*"):
+            yield (path.parent.parent / path.name).relative_to(folder).as_posix()
+    for root, below in product((folder, _private_root(folder)), ("", "*/")):
+        for pack in root.glob(f"{below}{PRIVATE_FOLDER}/*/"):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                names = os.listdir(pack)  # noqa: PTH208 (a Path for each name costs more than the listing)
+                home = pack.relative_to(root).as_posix()
+                yield from (f"{home}/{name}" for name in names)
 
 
 def adopt_listed_files(job: Job, export: Export, split: str) -> None:
@@ -121,10 +142,10 @@ def withdraw(job: Job, export: Export, split: str) -> None:
         (job.paths.export_folder(export, split) / name).unlink(missing_ok=True)
 
 
-def sweep(job: Job, export: Export, split: str, grace_s: float, written: Container[str] = ()) -> list[str]:
+def sweep(job: Job, export: Export, split: str, grace_s: float, written: Iterable[Iterable[str]] = ()) -> list[str]:
     """Leaves nothing that a trainer would read but that neither export.json nor a receipt lists. Returns warnings.
 
-    `written` are files that were listed just now, which spares looking them up.
+    `written` are files that were listed just now, in pieces, which spares looking them up.
     """
     folder, warnings = job.paths.export_folder(export, split), []
     with files_lock(job, export):
@@ -140,9 +161,10 @@ def sweep(job: Job, export: Export, split: str, grace_s: float, written: Contain
             for each in planned
             if (receipt := each.done.get(export.shards_asset)) and "splits" not in receipt.notes
         }
+        fresh = NameSet(written)
         for record, placed in _records(job, export, split):
             if placed["retired"] or len(placed["files"]) != counts.get(record):
-                doubted = [name for name in placed["files"] if name not in written]
+                doubted = fresh.lacking(placed["files"])
                 _retire(job, export, record, placed, set(doubted and wanted().lacking(doubted)), grace_s)
         # A folder that was given to `convert` is the user's.
         if not job.out and (unlisted := strays_in(folder, load_format(export).scanned)):

@@ -2,17 +2,16 @@
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from molmo_assets.core.digests import Checksum, checksum_of, fingerprint
+from molmo_assets.core.digests import Checksum, fingerprint
 from molmo_assets.core.errors import DamageFound, MolmoAssetsError, Reason
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.plugins import BUILT_IN
@@ -34,7 +33,8 @@ from molmo_assets.formats.registry import format_version, load_format
 from molmo_assets.formats.scratch import Blob, Scratch
 from molmo_assets.io.export_file import Files, encoded_files, read_description, write_export_file
 from molmo_assets.io.parquet import table_writer
-from molmo_assets.pipeline.exporting.owned_files import is_private, note_owned, place_of
+from molmo_assets.pipeline.exporting.fan_in_files import FanInFiles
+from molmo_assets.pipeline.exporting.owned_files import is_private, note_published, place_of
 from molmo_assets.pipeline.exporting.results import results_of
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.pipeline.planning import ShardPlan
@@ -78,11 +78,10 @@ class Publication:
             bool(job.recipe.transforms or export.like) or job.recipe.source.format not in BUILT_IN["sources"]
         )
         self.title = job.recipe.name if export.name == export.format else export.name
-        self.written: Files = {}
-        """The files of the fan-in, as against those of shards."""
+        self.written = FanInFiles(job, export, split)
         self.finished: dict[str, Finished] = {}
         self.listed: list[Blob] = []
-        """The shards' files, as pieces of export.json."""
+        """The files, as pieces of export.json."""
         self.private: dict[str, Blob] = {}
         """By private folder, the checksums of its shard's private files."""
         self.stored_packs: dict[str, list[tuple[int, Blob]]] = defaultdict(list)
@@ -175,7 +174,10 @@ class Publication:
         for name, group in zip(sorted(kinds), groups, strict=True):
             group |= contents[name].report()
         self.write_cards(groups)
-        _add_sizes(self.written, sizes, contents)
+        self.written.drop_other_receipts()
+        for files in self.written.pieces():
+            _add_sizes(files, sizes, contents)
+            self.listed.append(self.scratch.put(encoded_files(files)))
         for name, group in zip(sorted(kinds), groups, strict=True):
             group["counts"]["bytes"] = contents[name].bytes
         counts["frames"] = sum(each.frames for each in contents.values())
@@ -227,7 +229,7 @@ class Publication:
             "skipped": skipped,
             "unreadable_files": unreadable,
         }
-        write_export_file(self.folder, document, chain(map(Blob.read, self.listed), [encoded_files(self.written)]))
+        write_export_file(self.folder, document, map(Blob.read, self.listed))
         return document
 
     def finish_group(
@@ -251,7 +253,13 @@ class Publication:
             return dict(private_files(self.private[posixpath.dirname(path)])[path])
 
         def announce(paths: Iterable[str]) -> None:
-            note_owned(self.job, self.export, self.split, map(within, paths))
+            note_published(self.job, self.export, self.split, name, map(within, paths))
+
+        def keep_batch(batch: str, inputs: object, write: Callable[[], Finished]) -> dict[str, Any]:
+            def write_within() -> Finished:
+                return replace(made := write(), files={within(path): each for path, each in made.files.items()})
+
+            return self.written.keep_batch(within(batch), inputs, write_within)
 
         finished = self.format.finish(
             Group(
@@ -265,26 +273,24 @@ class Publication:
                 checksum_of=lambda path: private_checksum(within(path)),
                 path_of=lambda path: self.path_of(within(path)),
                 announce=announce,
+                keep_batch=keep_batch,
                 is_ordered=bool(self.indexes),
             )
         )
         announce(finished.files)
         for path, checksum in finished.files.items():
-            self.note_written(within(path), checksum)
+            self.written.note(within(path), checksum)
         self.finished[name] = finished
         warnings += [f"{name}: {warning}" if name else warning for warning in finished.warnings]
         group = {"folder": name or ".", **kind, **finished.facts}
         return group | {"train_with": self.format.training_command(group), "stats": stats.report()}
 
-    def note_written(self, name: str, checksum: Checksum | None = None) -> None:
-        self.written[name] = checksum or checksum_of(self.folder / name)
-
     def write_cards(self, groups: list[dict[str, Any]]) -> None:
         """One for the split, and one for each group, which is a data set that may be passed on alone."""
         for name, own in ({each["folder"]: [each | {"folder": "."}] for each in groups} | {".": groups}).items():
             if write_card(self.folder / name, own, self.format, self.attribution):
-                self.note_written(path := _joined(name, CARD_FILE))
-                note_owned(self.job, self.export, self.split, [path])
+                self.written.note(path := _joined(name, CARD_FILE))
+                note_published(self.job, self.export, self.split, "", [path])
 
     def write_episodes(self) -> int:
         """Returns how many have another index than in `indexes`."""
@@ -306,7 +312,7 @@ class Publication:
                             moved += index is not None and self.indexes.get(sample["key"], index) != index
                 rows = [episode | places[episode_id] for episode_id, episode in result["episodes"].items()]
                 writer.add(pa.Table.from_pylist(rows, schema))
-        self.note_written(EPISODES_FILE)
+        self.written.note(EPISODES_FILE)
         return moved
 
 

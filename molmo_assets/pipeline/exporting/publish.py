@@ -1,5 +1,6 @@
 """`<export>`: lists the converted shards as one data set for each split, verifies it, and mirrors it."""
 
+import gc
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting import owned_files
 from molmo_assets.pipeline.exporting.changes import verify_changes
 from molmo_assets.pipeline.exporting.destinations import is_mirrored, mirror
+from molmo_assets.pipeline.exporting.fan_in_files import FanInFiles
 from molmo_assets.pipeline.exporting.gathering import gather_files
 from molmo_assets.pipeline.exporting.holding import Waiting, require_no_loss
 from molmo_assets.pipeline.exporting.publication import Publication
@@ -76,6 +78,18 @@ def publishing_lock(job: Job, export: Export) -> FileLock:
     return job.home.lock(f"recipes/{job.recipe.name}/{export.name}")
 
 
+@contextmanager
+def _collecting_garbage_rarely() -> Iterator[None]:
+    """Results are many small lists without cycles. Searching them for garbage took over half the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_garbage_rarely()
 def _publish(
     job: Job, export: Export, shards: list[ShardPlan], executor: Executor, progress: Progress, grace_s: float
 ) -> Outcome:
@@ -90,7 +104,7 @@ def _publish(
             publication = publications[split] = Publication(job, export, split, own, scratch)
             document = publication.write()
         counts.update(document["counts"])
-        outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written)]
+        outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written.loose)]
         remarks += [(f"{export.name}/{split}", warning) for warning in document["warnings"]]
         complete[split] = document["complete"]
         commands += [
@@ -102,9 +116,9 @@ def _publish(
     for split in sorted({*complete, *owned_files.owned_splits(job, export)}):
         if split not in complete:
             owned_files.withdraw(job, export, split)
-        warnings += owned_files.sweep(
-            job, export, split, grace_s, publications[split].written if split in complete else ()
-        )
+            FanInFiles(job, export, split).drop_other_receipts()
+        written = publications[split].written.pieces() if split in complete else ()
+        warnings += owned_files.sweep(job, export, split, grace_s, written)
     ready = sum(export.shards_asset in each.done for each in shards)
     if ready == len(shards) and counts["skipped"] and not counts["episodes"]:
         raise UsageError(f"{job.recipe.label}: transforms leave every episode out of '{export.name}'. Correct them.")
@@ -118,7 +132,8 @@ def _publish(
         warnings += mirror(job, export, complete, counts, progress)
     totals = {**counts, "shards": ready, "shards_missing": len(shards) - ready}
     notes = {"splits": list(complete), "scanned": load_format(export).scanned, "train_with": commands}
-    return Outcome(totals, stamps, notes, warnings)
+    batches = [step for publication in publications.values() for step in publication.written.batches]
+    return Outcome(totals, stamps, notes, warnings, batches)
 
 
 @contextmanager

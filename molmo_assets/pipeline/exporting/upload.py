@@ -18,7 +18,7 @@ from molmo_assets.core.digests import checksum_of
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
 from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.core.progress import Progress
-from molmo_assets.io.documents import read_document
+from molmo_assets.io.export_file import read_description
 from molmo_assets.io.files import is_writable_folder, nearest_existing
 from molmo_assets.io.storage import Location
 from molmo_assets.io.storage_faults import Missing
@@ -104,7 +104,7 @@ def upload_export(folder: Path, destination: str, progress: Progress, *, recipe:
 
 def remove_other_splits(folder: Path, destination: str, kept: Collection[str], *, recipe: str) -> None:
     """Those of the export that `folder` is a split of. Whatever else is at the destination stays."""
-    root, owner = Location.of(destination), owner_of((read_document(folder / EXPORT_FILE) or {}) | {"recipe": recipe})
+    root, owner = Location.of(destination), owner_of((read_description(folder) or {}) | {"recipe": recipe})
     for split in sorted(set(root.children()).difference(kept)):
         target, own, files = root / split, owner | {"split": split}, {}
         with suppress(MolmoAssetsError):  # It is someone else's.

@@ -1,7 +1,7 @@
 """`verify`: an export's files against their checksums, and then as its trainer reads them."""
 
 import os
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import tee
 from pathlib import Path
@@ -53,8 +53,8 @@ class Changes:
     """To compare with their checksums."""
     bytes: int
     episodes: NameSet
-    settled: Container[Path]
-    """The fan-in's files that have passed."""
+    settled: NameSet
+    """The paths of the fan-in's files that have passed."""
 
 
 def verify_all(folder: Path, executor: Executor, progress: Progress) -> tuple[list[Path], Verification]:
@@ -151,7 +151,7 @@ def _due_checks(
 ) -> Iterator[Check]:
     try:
         for check in _checks(folder, document, report, changes):
-            if bad.isdisjoint(check.files) and not (changes and all(file in changes.settled for file in check.files)):
+            if bad.isdisjoint(check.files) and (not changes or changes.settled.lacking(list(map(str, check.files)))):
                 yield check
     except Exception as error:  # Damaged metadata can trip a reader in any way.
         if isinstance(error, ImportError | NameError):  # These no metadata can cause.
