@@ -6,7 +6,11 @@ from pathlib import Path
 from benchmarks import data
 from benchmarks.hub import serving
 from benchmarks.measure import Cost, Figures, call, command
+from molmo_assets.core.digests import checksum_of_bytes, fingerprint
+from molmo_assets.core.progress import Progress
 from molmo_assets.demo.packing import pack_repo
+from molmo_assets.io.export_file import encoded_files, write_export_file
+from molmo_assets.pipeline.exporting.upload import upload_export
 
 
 def growth(house: Path, work: Path, _: Path) -> Figures:
@@ -27,6 +31,26 @@ def growth(house: Path, work: Path, _: Path) -> Figures:
             costs.append(call("benchmarks.exports:without_dagster", recipe, work / "home"))
         shutil.rmtree(work / "home")
     yield from _compared("the bare stages, 100 shards against 10", *costs)
+
+    few, many = (
+        call(f"{__name__}:upload_twice", write_listed_files(work / f"export-{n}", n)) for n in (10_000, 100_000)
+    )
+    yield from _compared("an upload to a folder, 100,000 files against 10,000", few, many)
+
+
+def write_listed_files(folder: Path, count: int) -> Path:
+    (folder / "rgb").mkdir(parents=True)
+    files = {f"rgb/{fingerprint(number)}.bin": checksum_of_bytes(b"frame") for number in range(count)}
+    for name in files:
+        (folder / name).write_bytes(b"frame")
+    description = {"format": "radym", "name": "radym", "split": "train", "source": {"folder": "."}, "counts": {}}
+    write_export_file(folder, description, [encoded_files(files)])
+    return folder
+
+
+def upload_twice(folder: Path) -> None:
+    first, again = (upload_export(folder, f"{folder}-copy", Progress()) for _ in range(2))
+    assert (again["files_uploaded"], again["files_kept"]) == (0, first["files_uploaded"]), (first, again)
 
 
 def _compared(what: str, few: Cost, many: Cost) -> Figures:

@@ -40,9 +40,13 @@ def _partials_in(folder: Path) -> list[str]:
     listed_at, partials = _large_folders.get(folder, (-math.inf, []))
     if time.monotonic() - listed_at < _LIST_AGAIN_S:
         return partials
-    names = os.listdir(folder)  # noqa: PTH208 (a Path for each name costs more than the listing)
-    partials = [name for name in names if name.endswith(_PARTIAL)]
-    if len(names) >= _LARGE_FOLDER_FILES:
+    partials, count = [], 0
+    with os.scandir(folder) as entries:  # It may have millions.
+        for entry in entries:
+            count += 1
+            if entry.name.endswith(_PARTIAL):
+                partials.append(entry.name)
+    if count >= _LARGE_FOLDER_FILES:
         _large_folders[folder] = time.monotonic(), partials
     return partials
 

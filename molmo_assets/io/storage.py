@@ -5,7 +5,8 @@ import posixpath
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ _S3_CREDENTIALS = ("key", "secret", "token", "profile", "anon")
 # botocore tries each request twice, so that one failed part does not restart a large upload.
 _S3_CONFIG = {"retries": {"mode": "standard", "total_max_attempts": 2}, "connect_timeout": 10, "read_timeout": 60}
 _S3_PARTS = {"chunksize": 16 << 20, "max_concurrency": 2}
+_S3_KEYS_IN_A_PAGE = 1000
 _filesystems: dict[tuple[int, str], Any] = {}
 """By process. A forked child leaves its parent's alone: their event loop is gone, so even closing them stalls."""
 
@@ -108,14 +110,36 @@ class Location:
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 
-    def sizes(self) -> dict[str, int]:
-        """Of every file below this folder, by relative name."""
-        prefix = self._filesystem()._strip_protocol(self.url).rstrip("/") + "/"
+    def copy_to(self, path: Path) -> Path | None:
+        """None if it is absent."""
         try:
-            found = self.attempt(lambda fs, url: fs.find(url, detail=True))
+            self.attempt(lambda fs, url: fs.get_file(url, str(path)))
         except Missing:
-            return {}
-        return {path.removeprefix(prefix): info["size"] for path, info in found.items() if path.startswith(prefix)}
+            return None
+        return path
+
+    def sizes(self) -> Iterator[tuple[str, int]]:
+        """Of every file below this folder, by relative name. fsspec would hold them all, so it is the last resort."""
+        with suppress(Missing), explaining_os_errors(self.url):
+            if self.is_local:
+                yield from _sizes_on_disk(self.url, "")
+            elif self.is_s3:
+                yield from self._sizes_in_bucket()
+            else:
+                prefix = self._filesystem()._strip_protocol(self.url).rstrip("/") + "/"
+                for path, info in self.attempt(lambda fs, url: fs.find(url, detail=True)).items():
+                    if path.startswith(prefix):
+                        yield path.removeprefix(prefix), info["size"]
+
+    def _sizes_in_bucket(self) -> Iterator[tuple[str, int]]:
+        bucket, _, prefix = f"{self.url}/".partition("://")[2].partition("/")
+        request = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": _S3_KEYS_IN_A_PAGE}
+        while True:
+            page = self.attempt(lambda fs, _: fs.call_s3("list_objects_v2", **request))
+            yield from ((each["Key"].removeprefix(prefix), each["Size"]) for each in page.get("Contents", ()))
+            if not page.get("IsTruncated"):
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
 
     def write(self, content: bytes | Path) -> None:
         """On a disk and in object stores, the file is whole or absent."""
@@ -173,3 +197,13 @@ class Location:
         if self.is_s3:
             filesystem.retries = 1  # Its own five would multiply ours.
         return filesystem
+
+
+def _sizes_on_disk(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _sizes_on_disk(entry.path, f"{prefix}{entry.name}/")
+            else:
+                with suppress(FileNotFoundError):
+                    yield prefix + entry.name, entry.stat().st_size

@@ -32,9 +32,9 @@ def test_a_large_folder_is_not_listed_again_for_each_file(tmp_path, monkeypatch)
         (tmp_path / str(number)).touch()
     code = "import sys, pathlib; from molmo_assets.io.files import *; temporary_name(pathlib.Path(sys.argv[1])).touch()"
     subprocess.run([sys.executable, "-c", code, tmp_path / "last"], check=True)
-    listed, listdir = [], os.listdir
+    listed, scandir = [], os.scandir
     with monkeypatch.context() as patch:
-        patch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+        patch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
         for name in ("first", "second", "last"):
             write_bytes(tmp_path / name, b"whole")
     assert (listed, len(list(tmp_path.iterdir()))) == ([tmp_path], 603)

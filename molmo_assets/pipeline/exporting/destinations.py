@@ -8,9 +8,10 @@ from molmo_assets.core.progress import Progress
 from molmo_assets.engine.job import Job
 from molmo_assets.formats.registry import load_format
 from molmo_assets.io.export_file import read_description
+from molmo_assets.io.storage import Location
 from molmo_assets.pipeline.exporting import upload
 from molmo_assets.pipeline.exporting.hub_upload import HubRepo, repo_named_by
-from molmo_assets.pipeline.exporting.mirror import owner_of
+from molmo_assets.pipeline.exporting.mirror import holds_a_complete_export, owner_of
 from molmo_assets.pipeline.exporting.owned_files import owned_splits
 from molmo_assets.recipe.settings import Export, Recipe
 from molmo_assets.sources.packages import HELDOUT
@@ -49,7 +50,9 @@ def mirror(
     for split, is_complete in complete.items():
         folder, place = job.paths.export_folder(export, split), _place(export, split)
         repo = _repo(recipe, export, split) if is_on_hub else None
-        if not is_complete and (repo.holds_a_complete_export() if repo else upload.holds_a_complete_export(place)):
+        if not is_complete and (
+            repo.holds_a_complete_export() if repo else holds_a_complete_export(Location.of(place))
+        ):
             warnings.append(f"{repo or place} keeps its complete export until this one is complete too.")
             continue
         sent = (

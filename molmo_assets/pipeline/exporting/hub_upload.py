@@ -6,15 +6,13 @@ that are ours, and the last brings the listings. The version tag moves after tha
 
 import hashlib
 import re
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import orjson
 from requests.utils import get_environ_proxies
 
 from molmo_assets.core.errors import MolmoAssetsError, UsageError
@@ -24,7 +22,15 @@ from molmo_assets.formats.card import CARD_FILE, is_users_readme
 from molmo_assets.io.hub.client import find_token, usual_endpoint, why_kept_offline
 from molmo_assets.io.hub.proxies import proxy_for
 from molmo_assets.io.storage import Location
-from molmo_assets.pipeline.exporting.mirror import JOURNAL, REMEDY, Mirror, earlier_files, is_metadata, journal_bytes
+from molmo_assets.pipeline.exporting.mirror import (
+    JOURNAL,
+    REMEDY,
+    Mirror,
+    earlier_files,
+    holds_a_complete_export,
+    is_metadata,
+    journal_file,
+)
 
 FILES_IN_A_COMMIT = 250
 _LOG_IN = "Set HF_TOKEN to a token that may write there, or run `hf auth login`."
@@ -58,21 +64,19 @@ class HubRepo:
             self._require_privacy(self._info())
 
     def holds(self, folder: Path) -> bool:
-        with self._explaining():
-            mirror, info = Mirror.of(folder, Location.of(str(self)), self.recipe), self._info()
-            if info is None or info.private != self.private:
+        with self._explaining(), self._mirror(folder) as mirror:
+            if (info := self._info()) is None or info.private != self.private:
                 return False
             present = self._tree(info.sha)
             is_whole = all(
                 name in present and present[name].size == each["bytes"] for name, each in mirror.files.items()
             )
             revisions = filter(None, [info.sha, self.tag])
-            return is_whole and all(self._read(EXPORT_FILE, at) == mirror.rewritten[EXPORT_FILE] for at in revisions)
+            return is_whole and all(mirror.is_listed(partial(self._fetch, revision=at)) for at in revisions)
 
     def holds_a_complete_export(self) -> bool:
-        with self._explaining(), suppress(ValueError, AttributeError):
-            return bool(orjson.loads(self._read(EXPORT_FILE, "main") or b"{}").get("complete"))
-        return False
+        with self._explaining():
+            return holds_a_complete_export(Location.of(str(self)), self._fetch)
 
     def upload(self, folder: Path, progress: Progress) -> dict[str, int]:
         """It resumes: files that are committed are skipped here, and the hub skips those that it merely has."""
@@ -81,12 +85,11 @@ class HubRepo:
                 f"{folder / CARD_FILE} is your own, but the hub's card must state the source's licence and credit. "
                 "Rename it and run again, then add your text at the end of the new one."
             )
-        with self._explaining():
+        with self._explaining(), self._mirror(folder) as mirror:
             self._require_privacy(info := self._info())
             if info is None:
                 self._api.create_repo(self.repo, repo_type="dataset", private=self.private)
-            mirror, present = Mirror.of(folder, Location.of(str(self)), self.recipe), self._tree("main")
-            known = self._earlier_files(mirror.owner)
+            present, known = self._tree("main"), self._earlier_files(mirror.owner)
             changed = [name for name in mirror.files if not _is_same(present.get(name), mirror, name)]
             for name in (name for name in changed if name in present and name not in known):
                 raise UsageError(f"{self}/{name} is not from an upload of this export, and would be lost. {REMEDY}")
@@ -96,8 +99,8 @@ class HubRepo:
             last = {*changed}.difference(data[: len(data) // FILES_IN_A_COMMIT * FILES_IN_A_COMMIT])
             stale = {name for name in (*known, JOURNAL) if name in present and name not in mirror.files}
             if len(data) >= FILES_IN_A_COMMIT:
-                journal = journal_bytes(mirror.owner, dict.fromkeys([*known, *mirror.files]))
-                self._commit("Begin an upload", {JOURNAL: journal}, present.keys() & {EXPORT_FILE})
+                with journal_file(mirror.owner, dict.fromkeys([*known, *mirror.files]).items()) as journal:
+                    self._commit("Begin an upload", {JOURNAL: journal}, present.keys() & {EXPORT_FILE})
                 last, stale = last | {EXPORT_FILE}, stale | {JOURNAL}
             for end in range(FILES_IN_A_COMMIT, len(data) + 1, FILES_IN_A_COMMIT):
                 batch = data[end - FILES_IN_A_COMMIT : end]
@@ -113,7 +116,7 @@ class HubRepo:
     def withdraw(self, owner: dict[str, Any]) -> None:
         """Removes that export's files, if it has any. The repo and its history stay."""
         with self._explaining():
-            ours: dict[str, str | None] = {}
+            ours = set[str]()
             with suppress(UsageError):  # It is someone else's.
                 ours = self._earlier_files(owner)
             if ours:
@@ -143,15 +146,17 @@ class HubRepo:
         entries = self._api.list_repo_tree(self.repo, repo_type="dataset", revision=revision, recursive=recursive)
         return {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
 
-    def _read(self, name: str, revision: str) -> bytes | None:
-        if self._info(revision) is None or name not in self._tree(revision, recursive=False):
-            return None
-        with tempfile.TemporaryDirectory() as cache:
-            place = {"repo_type": "dataset", "revision": revision, "cache_dir": cache}
-            return Path(self._api.hf_hub_download(self.repo, name, **place)).read_bytes()
+    def _mirror(self, folder: Path) -> AbstractContextManager[Mirror]:
+        return Mirror.of(folder, Location.of(str(self)), self.recipe)
 
-    def _earlier_files(self, owner: dict[str, Any]) -> dict[str, str | None]:
-        return earlier_files(Location.of(str(self)), owner, lambda file: self._read(file.name, "main"))
+    def _fetch(self, file: Location, cache: Path, revision: str = "main") -> Path | None:
+        if self._info(revision) is None or file.name not in self._tree(revision, recursive=False):
+            return None
+        place = {"repo_type": "dataset", "revision": revision, "cache_dir": cache}
+        return Path(self._api.hf_hub_download(self.repo, file.name, **place))
+
+    def _earlier_files(self, owner: dict[str, Any]) -> set[str]:
+        return set(earlier_files(Location.of(str(self)), owner, self._fetch))
 
     def _commit(self, message: str, added: dict[str, bytes | Path], removed: set[str]) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete

@@ -1,7 +1,10 @@
 """What a destination should hold of a split, and which of the files there are ours."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,12 +16,17 @@ from molmo_assets.core.keys import EXPORT_FILE
 from molmo_assets.formats.card import CARD_FILE
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.checksums import damage_in
-from molmo_assets.io.documents import FORMAT_VERSION, json_bytes, read_document
+from molmo_assets.io.disk_dict import DiskDict
+from molmo_assets.io.documents import FORMAT_VERSION, json_bytes
+from molmo_assets.io.export_file import encoded_files, read_description, read_files, read_listing, write_listing
 from molmo_assets.io.storage import Location
 from molmo_assets.pipeline.exporting.listed_files import is_inside
 
 JOURNAL = ".molmo-assets-upload.json"
 REMEDY = "Give another `to:`, or empty that one."
+_NAMES_AT_ONCE = 10_000
+Fetch = Callable[[Location, Path], Path | None]
+"""Copies a file of the destination to a path, or below it. None if it is absent."""
 
 
 @dataclass(frozen=True)
@@ -28,71 +36,109 @@ class Mirror:
     folder: Path
     target: Location
     owner: dict[str, Any]
-    files: dict[str, Checksum]
-    rewritten: dict[str, bytes]
+    files: DiskDict[Checksum]
+    rewritten: dict[str, bytes | Path]
 
     @classmethod
-    def of(cls, folder: Path, target: Location, recipe: str | None) -> "Mirror":
+    @contextmanager
+    def of(cls, folder: Path, target: Location, recipe: str | None) -> Iterator["Mirror"]:
         if target.is_local and Path(target.url).resolve().is_relative_to(folder.resolve()):
             raise UsageError(f"{target} is inside the export itself. Give another `to:`.")
-        with explaining_os_errors(folder):
-            document, rewritten = read_document(folder / EXPORT_FILE) or {}, {}
-            if "files" not in document:
-                raise MolmoAssetsError(f"{folder / EXPORT_FILE} is missing or damaged. Export it again.")
-            files = document["files"]
-            for name in files:
-                if not is_inside(name):
-                    raise MolmoAssetsError(f"{folder / EXPORT_FILE} lists {name}, outside it. Export it again.")
-                if PurePosixPath(name).name == "wdinfo.json":
-                    wdinfo = orjson.loads(_unchanged(folder / name, files[name]).read_bytes())
-                    root = str((target / name).parent)
-                    # Cosmos takes the bucket from its own config.
-                    rewritten[name] = json_bytes(wdinfo | {"root": root.split("/", 3)[3] if target.is_s3 else root})
-                    files[name] = checksum_of_bytes(rewritten[name])
-        document["counts"]["bytes"] = sum(file["bytes"] for file in files.values())
-        document |= {"recipe": recipe} if recipe else {}
-        rewritten[EXPORT_FILE] = json_bytes({"format_version": FORMAT_VERSION, **document})
-        return cls(
-            folder,
-            target,
-            owner_of(document),
-            files | {EXPORT_FILE: checksum_of_bytes(rewritten[EXPORT_FILE])},
-            rewritten,
-        )
+        named = {"recipe": recipe} if recipe else {}
+        with temporary_file() as listing:
+            try:
+                with explaining_os_errors(folder):
+                    if (document := read_description(folder)) is None:
+                        raise ValueError
+                    mirror = cls(folder, target, owner_of(document | named), DiskDict(), {EXPORT_FILE: listing})
+                    document["counts"]["bytes"] = sum(map(mirror._add, read_files(folder)))
+                    pieces = (encoded_files(piece | mirror._rewritten_among(piece)) for piece in read_files(folder))
+                    write_listing(listing, document, pieces, named)
+                    mirror.files[EXPORT_FILE] = checksum_of(listing)
+            except ValueError:
+                raise MolmoAssetsError(f"{folder / EXPORT_FILE} is missing or damaged. Export it again.") from None
+            yield mirror
+
+    def _add(self, files: dict[str, Checksum]) -> int:
+        """Returns their bytes at the destination."""
+        for name in files:
+            if not is_inside(name):
+                raise MolmoAssetsError(f"{self.folder / EXPORT_FILE} lists {name}, outside it. Export it again.")
+            if name.rpartition("/")[2] == "wdinfo.json":
+                wdinfo = orjson.loads(_unchanged(self.folder / name, files[name]).read_bytes())
+                root = str((self.target / name).parent)
+                # Cosmos takes the bucket from its own config.
+                content = json_bytes(wdinfo | {"root": root.split("/", 3)[3] if self.target.is_s3 else root})
+                self.rewritten[name], files[name] = content, checksum_of_bytes(content)
+        self.files.update(files.items())
+        return sum(file["bytes"] for file in files.values())
+
+    def _rewritten_among(self, files: dict[str, Checksum]) -> dict[str, Checksum]:
+        return {name: self.files[name] for name in self.rewritten if name in files}
 
     def content(self, name: str) -> bytes | Path:
         with explaining_os_errors(self.folder / name):
             return self.rewritten.get(name) or _unchanged(self.folder / name, self.files[name])
 
+    def is_listed(self, fetch: Fetch = Location.copy_to) -> bool:
+        """Whether the destination has its export.json."""
+        with temporary_file() as copy:
+            found = fetch(self.target / EXPORT_FILE, copy)
+            return found is not None and checksum_of(found) == self.files[EXPORT_FILE]
 
-def journal_bytes(owner: dict[str, Any], files: dict[str, str | None]) -> bytes:
-    return orjson.dumps({"format_version": FORMAT_VERSION, "owner": owner, "files": files})
+
+@contextmanager
+def temporary_file() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, EXPORT_FILE)
 
 
-def earlier_files(
-    target: Location, owner: dict[str, Any], read: Callable[[Location], bytes | None] = Location.read
-) -> dict[str, str | None]:
+@contextmanager
+def journal_file(owner: dict[str, Any], files: Iterable[tuple[str, str | None]]) -> Iterator[Path]:
+    rest = iter(files)
+    with temporary_file() as path:
+        with explaining_os_errors(path):
+            write_listing(path, {"owner": owner}, iter(lambda: encoded_files(dict(islice(rest, _NAMES_AT_ONCE))), b""))
+        yield path
+
+
+def holds_a_complete_export(target: Location, fetch: Fetch = Location.copy_to) -> bool:
+    with temporary_file() as copy, suppress(ValueError):
+        return bool((found := fetch(target / EXPORT_FILE, copy)) and next(read_listing(found)).get("complete"))
+    return False
+
+
+def earlier_files(target: Location, owner: dict[str, Any], fetch: Fetch = Location.copy_to) -> DiskDict[str | None]:
     """The names that earlier uploads of this export may have written, with their checksums where those are sure."""
-    files: dict[str, str | None] = {}
+    files = DiskDict[str | None]()
     for name in (EXPORT_FILE, JOURNAL):
-        if (content := read(target / name)) is None:
-            continue
-        try:
-            stored = orjson.loads(content)
-            if stored["format_version"] > FORMAT_VERSION:
-                raise FatalError(f"{target / name} is from a later release. Upgrade molmo-assets.")
-            if name == JOURNAL:
-                found, files = dict(stored["owner"]), dict.fromkeys(files) | stored["files"]
-            else:
-                found, files = owner_of(stored), {each: file["sha256"] for each, file in stored["files"].items()}
-                files[EXPORT_FILE] = checksum_of_bytes(content)["sha256"]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UsageError(f"{target / name} is damaged, or is not from molmo-assets. {REMEDY}") from None
+        with temporary_file() as copy:
+            if (path := fetch(target / name, copy)) is None:
+                continue
+            files.update((each, None) for each in files)  # A journal overrules export.json.
+            try:
+                found = _read_into(files, path, target / name)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                raise UsageError(f"{target / name} is damaged, or is not from molmo-assets. {REMEDY}") from None
         for aspect in (aspect for aspect in owner if found.get(aspect) != owner[aspect]):
             raise UsageError(
                 f"{target} holds another export: its {aspect} is {found.get(aspect)}, not {owner[aspect]}. {REMEDY}"
             )
     return files
+
+
+def _read_into(files: DiskDict[str | None], copy: Path, original: Location) -> dict[str, Any]:
+    """Returns the owner."""
+    is_journal, stored = original.name == JOURNAL, dict[str, Any]()
+    for part in read_listing(copy):
+        stored |= part
+        if stored["format_version"] > FORMAT_VERSION:
+            raise FatalError(f"{original} is from a later release. Upgrade molmo-assets.")
+        files.update((name, each if is_journal else each["sha256"]) for name, each in part.get("files", {}).items())
+    if is_journal:
+        return dict(stored["owner"])
+    files[EXPORT_FILE] = checksum_of(copy)["sha256"]
+    return owner_of(stored)
 
 
 def owner_of(document: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,9 @@ import pytest
 from molmo_assets import MolmoAssetsError, ShardDataset
 from molmo_assets.core.errors import UsageError
 from molmo_assets.core.progress import Progress
-from molmo_assets.io import storage
+from molmo_assets.io import disk_dict, export_file, storage
+from molmo_assets.io.documents import json_bytes
+from molmo_assets.pipeline.exporting import mirror
 from molmo_assets.pipeline.exporting.upload import JOURNAL, is_uploaded, require_destination, upload_export
 from tests.support import truth
 from tests.support.commands import cli, convert
@@ -140,6 +142,33 @@ def test_a_killed_upload_resumes(s3, exports):
     assert "export.json" not in s3.objects("to")
     assert upload(exports / "first", f"{s3.url}/to")["files_kept"] == 8
     assert_mirrors(s3, exports / "first")
+
+
+@pytest.mark.parametrize("journal", ["in pieces", "on one line, as earlier releases wrote it"])
+def test_lists_that_come_in_pieces_lose_no_file_and_no_owner(s3, exports, monkeypatch, journal):
+    monkeypatch.setattr(export_file, "_PIECE_BYTES", 50)
+    monkeypatch.setattr(disk_dict, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(mirror, "_NAMES_AT_ONCE", 5)
+    monkeypatch.setattr(storage, "_S3_KEYS_IN_A_PAGE", 3)
+    s3.put("to-be-kept/export.json", b"beside it")
+    s3.fault = lambda request: 403 if request.method == "PUT" and request.path.endswith(".parquet") else None
+    with pytest.raises(MolmoAssetsError, match="refuses access"):
+        upload(exports / "first", f"{s3.url}/to", recipe="mugs")
+    s3.fault, stored = lambda _: None, json.loads(s3.objects("to")[JOURNAL])
+    assert len(stored["files"]) == 12
+    if journal != "in pieces":
+        s3.put(f"to/{JOURNAL}", json.dumps(stored).encode())
+    writes(s3)
+    upload(exports / "first", f"{s3.url}/to", recipe="mugs")
+    assert not any(name.endswith(".tar") for _, name in writes(s3))
+    assert is_uploaded(exports / "first", f"{s3.url}/to", recipe="mugs")
+    content = s3.objects("to")["export.json"]
+    assert content == json_bytes(json.loads(content)) and content.endswith(b'"recipe": "mugs"\n}\n')
+    with pytest.raises(UsageError, match="its recipe is mugs, not bowls"):
+        upload(exports / "fewer", f"{s3.url}/to", recipe="bowls")
+    counts = upload(exports / "fewer", f"{s3.url}/to", recipe="mugs")
+    assert (counts["files_removed"], len(s3.objects("to"))) == (4, 8)
+    assert counts["files_kept"] >= 4
 
 
 def test_a_local_mirror_passes_verify_and_cosmos_finds_its_tars(exports, tmp_path):

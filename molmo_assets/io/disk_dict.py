@@ -1,0 +1,74 @@
+"""A dictionary of tens of millions of names."""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import orjson
+
+from molmo_assets.core.errors import FatalError
+
+_Value = TypeVar("_Value")
+_ROWS_AT_ONCE = 5000
+
+
+class DiskDict(Generic[_Value]):
+    """JSON values by name, in a temporary SQLite file. It iterates in sorted order, and threads may share it."""
+
+    def __init__(self, items: Iterable[tuple[str, _Value]] = ()) -> None:
+        self._database, self._lock = sqlite3.connect("", check_same_thread=False), threading.Lock()
+        weakref.finalize(self, self._database.close)
+        self._run("PRAGMA journal_mode = OFF")
+        self._run("CREATE TABLE entries (name BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID")
+        self.update(items)
+
+    def update(self, items: Iterable[tuple[str, _Value]]) -> None:
+        rows = ((os.fsencode(name), orjson.dumps(value)) for name, value in items)
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            self._run("REPLACE INTO entries VALUES (?, ?)", many=some)
+
+    def __setitem__(self, name: str, value: _Value) -> None:
+        self.update([(name, value)])
+
+    def __getitem__(self, name: str) -> _Value:
+        for (stored,) in self._find(name):
+            value: _Value = orjson.loads(stored)
+            return value
+        raise KeyError(name)
+
+    def get(self, name: str) -> _Value | None:
+        return next((orjson.loads(stored) for (stored,) in self._find(name)), None)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._find(name))
+
+    def __len__(self) -> int:
+        return int(self._run("SELECT count(*) FROM entries")[0][0])
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self.items())
+
+    def items(self) -> Iterator[tuple[str, _Value]]:
+        last = b""
+        while rows := self._run("SELECT * FROM entries WHERE name > ? ORDER BY name LIMIT ?", last, _ROWS_AT_ONCE):
+            yield from ((os.fsdecode(name), orjson.loads(stored)) for name, stored in rows)
+            last = rows[-1][0]
+
+    def _find(self, name: str) -> list[Any]:
+        return self._run("SELECT value FROM entries WHERE name = ?", os.fsencode(name))
+
+    def _run(self, statement: str, *values: object, many: Iterable[Any] = ()) -> list[Any]:
+        try:
+            with self._lock:
+                database = self._database
+                return (
+                    database.executemany(statement, many) if many else database.execute(statement, values)
+                ).fetchall()
+        except sqlite3.OperationalError as error:
+            raise FatalError(
+                f"A list of files does not fit in the temporary folder ({error}). Set TMPDIR to one with more room."
+            ) from None
