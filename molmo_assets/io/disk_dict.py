@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -21,6 +21,7 @@ class DiskDict(Generic[_Value]):
 
     def __init__(self, items: Iterable[tuple[str, _Value]] = ()) -> None:
         self._database, self._lock = sqlite3.connect("", check_same_thread=False), threading.Lock()
+        self._fault: str | None = None
         weakref.finalize(self, self._database.close)
         self._run("PRAGMA journal_mode = OFF")
         self._run("CREATE TABLE entries (name BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID")
@@ -61,14 +62,14 @@ class DiskDict(Generic[_Value]):
     def _find(self, name: str) -> list[Any]:
         return self._run("SELECT value FROM entries WHERE name = ?", os.fsencode(name))
 
-    def _run(self, statement: str, *values: object, many: Iterable[Any] = ()) -> list[Any]:
-        try:
-            with self._lock:
-                database = self._database
-                return (
-                    database.executemany(statement, many) if many else database.execute(statement, values)
-                ).fetchall()
-        except sqlite3.OperationalError as error:
-            raise FatalError(
-                f"A list of files does not fit in the temporary folder ({error}). Set TMPDIR to one with more room."
-            ) from None
+    def _run(self, statement: str, *values: object, many: Sequence[Any] = ()) -> list[Any]:
+        with self._lock:
+            try:
+                if not self._fault:  # With no journal, a write that failed may have lost other entries.
+                    run: Any = self._database.executemany if many else self._database.execute
+                    return list(run(statement, many or values))
+            except sqlite3.DatabaseError as error:
+                self._fault = str(error)
+        raise FatalError(
+            f"A list of files does not fit in the temporary folder ({self._fault}). Set TMPDIR to one with more room."
+        )

@@ -15,6 +15,7 @@ Files = dict[str, Checksum]
 _PIECE_BYTES = 1 << 20
 # JSON has no line break within a string, so the indentation tells where a piece may end.
 _OPENING, _BETWEEN, _CLOSING = b',\n  "files": {\n', b',\n    "', b"\n  }\n}\n"
+_OUR_START, _END_OF_FILES = b'{\n  "format_version"', b"\n  }"
 
 
 def encoded_files(files: Mapping[str, Any]) -> bytes:
@@ -64,7 +65,10 @@ def read_listing(path: Path) -> Iterator[dict[str, Any]]:
             yield orjson.loads(rest[:start] + b"}")
             rest = rest[start + len(_OPENING) :]
             while more := file.read(_PIECE_BYTES):
-                whole, between, rest = (rest + more).rpartition(_BETWEEN)
+                if _END_OF_FILES in (rest := rest + more):
+                    rest += file.read()
+                    break
+                whole, between, rest = rest.rpartition(_BETWEEN)
                 if between:
                     yield orjson.loads(b'{"files":{%b}}' % whole)
                     rest = b'"' + rest
@@ -79,6 +83,9 @@ def _up_to_files(file: IO[bytes]) -> tuple[bytes, int | None]:
     content = bytearray()
     while len(more := file.read(_PIECE_BYTES)) == _PIECE_BYTES:
         content += more
-        if (start := content.find(_OPENING, max(0, len(content) - len(more) - len(_OPENING)))) > 0:
+        if (
+            content.startswith(_OUR_START)
+            and (start := content.find(_OPENING, max(0, len(content) - len(more) - len(_OPENING)))) > 0
+        ):
             return bytes(content), start
     return bytes(content + more), None

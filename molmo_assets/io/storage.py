@@ -1,5 +1,6 @@
 """Files on a disk or behind an fsspec URL, with retries, and errors that never show a credential."""
 
+import errno
 import os
 import posixpath
 import re
@@ -112,11 +113,20 @@ class Location:
 
     def copy_to(self, path: Path) -> Path | None:
         """None if it is absent."""
+
+        def get(filesystem: Any, url: str) -> None:
+            try:
+                filesystem.get_file(url, str(path))
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    error.filename = str(path)  # It is our disk that is full.
+                raise
+
         try:
-            self.attempt(lambda fs, url: fs.get_file(url, str(path)))
+            self.attempt(get)
         except Missing:
             return None
-        return path
+        return path if path.is_file() else None
 
     def sizes(self) -> Iterator[tuple[str, int]]:
         """Of every file below this folder, by relative name. fsspec would hold them all, so it is the last resort."""
@@ -200,10 +210,16 @@ class Location:
 
 
 def _sizes_on_disk(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
+    try:
+        entries = os.scandir(folder)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    with entries:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
                 yield from _sizes_on_disk(entry.path, f"{prefix}{entry.name}/")
-            else:
-                with suppress(FileNotFoundError):
-                    yield prefix + entry.name, entry.stat().st_size
+                continue
+            size = 0  # A link that leads nowhere is still someone's.
+            with suppress(OSError):
+                size = entry.stat().st_size
+            yield prefix + entry.name, size

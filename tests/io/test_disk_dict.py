@@ -1,8 +1,10 @@
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from molmo_assets.core.errors import FatalError
 from molmo_assets.io import disk_dict
 from molmo_assets.io.disk_dict import DiskDict
 
@@ -18,3 +20,12 @@ def test_it_answers_as_a_dict_does(items, asked):
         assert (len(ours), asked in ours, ours.get(asked)) == (len(plain), asked in plain, plain.get(asked))
         ours.update((name, "changed") for name in ours)
         assert dict(ours.items()) == dict.fromkeys(plain, "changed")
+
+
+def test_after_a_full_disk_it_answers_nothing():
+    names = DiskDict([("kept", 1)])
+    names._run("PRAGMA max_page_count = 5")
+    with pytest.raises(FatalError, match=r"disk is full.*Set TMPDIR"):
+        names.update((f"name {number}", number) for number in range(10_000))
+    with pytest.raises(FatalError, match="disk is full"):
+        list(names)

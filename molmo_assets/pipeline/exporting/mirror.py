@@ -52,6 +52,7 @@ class Mirror:
                         raise ValueError
                     mirror = cls(folder, target, owner_of(document | named), DiskDict(), {EXPORT_FILE: listing})
                     document["counts"]["bytes"] = sum(map(mirror._add, read_files(folder)))
+                with explaining_os_errors(listing):
                     pieces = (encoded_files(piece | mirror._rewritten_among(piece)) for piece in read_files(folder))
                     write_listing(listing, document, pieces, named)
                     mirror.files[EXPORT_FILE] = checksum_of(listing)
@@ -89,7 +90,7 @@ class Mirror:
 
 @contextmanager
 def temporary_file() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(prefix="molmo-assets-upload-") as folder:
         yield Path(folder, EXPORT_FILE)
 
 

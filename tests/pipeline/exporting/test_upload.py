@@ -207,6 +207,27 @@ def test_what_belongs_to_others_is_left_as_it_is(exports, tmp_path):
     refused("its source is other/data", recipe="mugs")
 
 
+@pytest.mark.parametrize("leads_to", ["nowhere", "plain/within", "episodes.parquet"])
+def test_a_link_that_leads_nowhere_is_someones_file_and_hides_no_other(exports, tmp_path, leads_to):
+    (tmp_path / "plain").touch()
+    (tmp_path / "episodes.parquet").symlink_to(leads_to)
+    assert dict(storage.Location.of(tmp_path).sizes()) == {"plain": 0, "episodes.parquet": 0}
+    with pytest.raises(UsageError, match=r"episodes\.parquet is not from an upload of this export"):
+        upload(exports / "first", tmp_path)
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_listing_that_a_tool_has_laid_out_or_added_to_is_still_ours(exports, tmp_path, monkeypatch, is_sorted):
+    monkeypatch.setattr(export_file, "_PIECE_BYTES", 50)
+    upload(exports / "first", tmp_path)
+    document = json.loads((tmp_path / "export.json").read_text()) | {"notes": {f"{n}": "mine" for n in range(30)}}
+    (tmp_path / "export.json").write_text(json.dumps(document, indent=2, sort_keys=is_sorted))
+    assert {name: each for piece in export_file.read_files(tmp_path) for name, each in piece.items()} == document[
+        "files"
+    ]
+    assert upload(exports / "fewer", tmp_path)["files_removed"] == 4
+
+
 def test_an_earlier_listing_cannot_have_files_outside_the_destination_removed(exports, tmp_path):
     upload(exports / "first", tmp_path / "to")
     (tmp_path / "kept").touch()
