@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import orjson
 import pyarrow as pa
@@ -58,7 +59,8 @@ def _measured(name: str, episodes: int, work: Path) -> Figures:
     repo = data.write_full_size_manifests(work / "repo", rows=shards, shards=shards, configs=1)
     write_split(repo, "A", "train", [[(0, "house_0.tar.zst", house_package(data.write_small_house(work / "small")))]])
     recipe = read_recipe(data.write_recipe(work, exports=[EXPORTS[name]]))
-    with serving(repo), LocalExecutor(1) as executor:
+    # Hard links take none of the room that the run would ask for.
+    with serving(repo), LocalExecutor(1) as executor, mock.patch("molmo_assets.pipeline.work.require_room"):
         runner = DirectRunner(Home(work / "home"), recipe, Hub(RELEASE, token=None), executor, Progress())
         runner.begin()
         runner.shards(job := runner.job(), only=[job.shards[0].key])
