@@ -147,9 +147,13 @@ def _is_out_of_memory() -> bool:
     return False
 
 
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def explain_os_error(error: OSError, where: object) -> MolmoAssetsError:
     path = error.filename or where
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if is_disk_full(error):
         return FatalError(
             f"{path}: the disk is full ({error.strerror}). Free some space and run again; finished work is kept."
         )

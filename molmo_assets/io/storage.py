@@ -1,6 +1,5 @@
 """Files on a disk or behind an fsspec URL, with retries, and errors that never show a credential."""
 
-import errno
 import os
 import posixpath
 import re
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from molmo_assets.core.digests import fingerprint
-from molmo_assets.core.errors import UsageError, explaining_os_errors, suggest
+from molmo_assets.core.errors import UsageError, explaining_os_errors, is_disk_full, suggest
 from molmo_assets.io.files import replacing
 from molmo_assets.io.storage_faults import Missing, explain, is_transient
 
@@ -118,7 +117,7 @@ class Location:
             try:
                 filesystem.get_file(url, str(path))
             except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                if is_disk_full(error):
                     error.filename = str(path)  # It is our disk that is full.
                 raise
 

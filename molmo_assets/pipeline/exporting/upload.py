@@ -63,10 +63,11 @@ def is_uploaded(folder: Path, destination: str, *, recipe: str | None = None) ->
 def upload_export(folder: Path, destination: str, progress: Progress, *, recipe: str | None = None) -> dict[str, int]:
     """`recipe` tells apart two recipes whose exports have the same name and source."""
     with Mirror.of(folder, Location.of(destination), recipe) as mirror:
-        return _upload(mirror, mirror.target, progress)
+        return _upload(mirror, progress)
 
 
-def _upload(mirror: Mirror, target: Location, progress: Progress) -> dict[str, int]:
+def _upload(mirror: Mirror, progress: Progress) -> dict[str, int]:
+    target = mirror.target
     known, present = earlier_files(target, mirror.owner), _sizes(mirror)
     changed = DiskDict(
         (name, file["bytes"])
