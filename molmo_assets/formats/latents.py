@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from molmo_assets.core.batches import batched
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import FatalError, UsageError
 from molmo_assets.formats.archives import npz_bytes
@@ -39,7 +40,7 @@ def encode_clips(settings: Latents, clips: Iterable[_Clip]) -> Iterator[NDArray[
     vae = _vae(settings.vae)
     mean, std = (torch.tensor(values).view(-1, 1, 1, 1) for values in (vae.config.latents_mean, vae.config.latents_std))
     for (on_device, _), alike in groupby(map(_filled, clips), key=_kind):
-        while batch := list(islice(alike, settings.batch)):
+        for batch in batched(alike, settings.batch):
             try:
                 inputs = _device_input(batch) if on_device else torch.from_numpy(np.stack([*map(_as_input, batch)]))
                 with torch.inference_mode():

@@ -5,11 +5,11 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import orjson
 
+from molmo_assets.core.batches import batched
 from molmo_assets.core.errors import FatalError
 
 _Value = TypeVar("_Value")
@@ -29,7 +29,7 @@ class DiskDict(Generic[_Value]):
 
     def update(self, items: Iterable[tuple[str, _Value]]) -> None:
         rows = ((os.fsencode(name), orjson.dumps(value)) for name, value in items)
-        while some := list(islice(rows, _ROWS_AT_ONCE)):
+        for some in batched(rows, _ROWS_AT_ONCE):
             self._run("REPLACE INTO entries VALUES (?, ?)", many=some)
 
     def __setitem__(self, name: str, value: _Value) -> None:

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
+from molmo_assets.core.batches import batched
 from molmo_assets.core.names import NameSet
 from molmo_assets.io.export_file import Files, read_files
 
@@ -30,10 +30,8 @@ def strays_in(folder: Path, scanned: Sequence[str]) -> list[str]:
     endings = tuple(pattern.rpartition("*")[2] for pattern in scanned)
     is_scanned = re.compile("|".join(f"(^|/){re.escape(each)}$".replace(r"\*", "[^/]*") for each in scanned)).search
     listed = NameSet([name for name in files if name.endswith(endings)] for files in listed_files(folder))
-    found, strays = _names_below(str(folder), "", endings), list[str]()
-    while names := list(islice(found, _NAMES_AT_ONCE)):
-        strays += filter(is_scanned, listed.lacking(names))
-    return sorted(strays)
+    found = batched(_names_below(str(folder), "", endings), _NAMES_AT_ONCE)
+    return sorted(name for names in found for name in listed.lacking(names) if is_scanned(name))
 
 
 def _names_below(folder: str, prefix: str, endings: tuple[str, ...]) -> Iterator[str]:

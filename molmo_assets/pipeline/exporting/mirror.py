@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import orjson
 
+from molmo_assets.core.batches import batched
 from molmo_assets.core.digests import Checksum, checksum_of, checksum_of_bytes
 from molmo_assets.core.errors import FatalError, MolmoAssetsError, UsageError, explaining_os_errors
 from molmo_assets.core.keys import EXPORT_FILE
@@ -96,10 +96,9 @@ def temporary_file() -> Iterator[Path]:
 
 @contextmanager
 def journal_file(owner: dict[str, Any], files: Iterable[tuple[str, str | None]]) -> Iterator[Path]:
-    rest = iter(files)
     with temporary_file() as path:
         with explaining_os_errors(path):
-            write_listing(path, {"owner": owner}, iter(lambda: encoded_files(dict(islice(rest, _NAMES_AT_ONCE))), b""))
+            write_listing(path, {"owner": owner}, map(encoded_files, map(dict, batched(files, _NAMES_AT_ONCE))))
         yield path
 
 

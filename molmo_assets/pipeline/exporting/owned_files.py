@@ -6,12 +6,13 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import chain, islice, product
+from itertools import chain, product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
+from molmo_assets.core.batches import batched
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.keys import EXPORT_FILE, RETIRED_FOLDER
 from molmo_assets.core.names import NameSet
@@ -67,13 +68,8 @@ def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard
 
 def note_published(job: Job, export: Export, split: str, group: str, files: Iterable[str]) -> None:
     """For the files of the fan-in. Given in the same order, they fall into the same records each time."""
-    for number, names in enumerate(_in_pieces(files)):
+    for number, names in enumerate(batched(files, _NAMES_IN_A_RECORD)):
         _note(_folder(job, export) / split / f"published_{fingerprint(group)[:8]}_{number}.json", names)
-
-
-def _in_pieces(names: Iterable[str]) -> Iterator[list[str]]:
-    rest = iter(names)
-    return iter(lambda: list(islice(rest, _NAMES_IN_A_RECORD)), [])
 
 
 def _record_of(job: Job, export: Export, split: str, shard: Shard) -> Path:
@@ -106,7 +102,7 @@ def adopt_published_files(job: Job, export: Export) -> None:
         if not is_ours and split not in job.export_splits(*job.listed):
             continue
         if is_ours or any(_hidden_files(folder)):
-            hidden = _in_pieces(_hidden_files(folder))
+            hidden = batched(_hidden_files(folder), _NAMES_IN_A_RECORD)
             _adopt(job, export, split, chain(hidden, listed_files(folder) if is_ours else ()))
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from molmo_assets.compute.executor import Executor, TaskFailure
+from molmo_assets.core.batches import batched
 from molmo_assets.core.keys import Recording
 from molmo_assets.core.progress import Progress
 from molmo_assets.recipe.values import cameras_for
@@ -47,7 +48,7 @@ def validate_folder(
     source = MolmoBot.at(root)
     writes_index = not dry_run and (overwrite or not (root / INDEX_FILE).exists())
     with IndexWriter(root / INDEX_FILE) if writes_index else nullcontext() as index:
-        while some := list(islice(files, FILES_AT_ONCE)):
+        for some in batched(files, FILES_AT_ONCE):
             kept = {} if overwrite and not index_only else _existing_verdicts(some, executor)
             to_judge = [] if index_only else [file for file in some if file not in kept]
             report.files_without_mask += index_only * (len(some) - len(kept))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from molmo_assets.compute.executor import Executor, TaskFailure
+from molmo_assets.core.batches import batched
 from molmo_assets.core.errors import UsageError, suggest
 from molmo_assets.core.progress import Progress
 from molmo_assets.sources.molmobot.layout import BatchFile, find_batch_files
@@ -42,8 +43,7 @@ def on_each_file(
     executor: Executor,
     progress: Progress,
 ) -> Iterator[tuple[BatchFile, FileResult]]:
-    remaining = iter(tasks)
-    while some := list(islice(remaining, FILES_AT_ONCE)):
+    for some in batched(tasks, FILES_AT_ONCE):
         for (file, _), result in zip(some, executor.map(task, some, timeout_s=10 * EPISODE_TIMEOUT_S), strict=True):
             progress.advance()
             yield (
