@@ -21,7 +21,8 @@ from molmo_assets.engine.receipts import Outcome
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import document_bytes
 from molmo_assets.io.home import Home
-from molmo_assets.pipeline.planning import catalog_share, catalog_step, plan, publish_step, shard_steps, states_of
+from molmo_assets.pipeline.indexing.catalog_plan import catalog_step
+from molmo_assets.pipeline.planning import catalog_share, plan, publish_step, shard_steps, states_of
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register
 from tests.support import server

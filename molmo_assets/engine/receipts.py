@@ -79,13 +79,17 @@ class Step:
         fields = read_document(f"{self.stem}.receipt.json")
         return Receipt(**fields) if fields and fields.get("fingerprint") == self.fingerprint else None
 
-    def is_intact(self) -> bool:
+    def is_intact(self, *, only_state: bool = False) -> bool:
+        """`only_state` looks at the files beside the receipt alone."""
         # The list of files is kept apart, so that reading thousands of receipts stays quick.
         listing = read_document(self.file("outputs.json"))
         if listing is None:
             return False
-        home, touched = str(self.home), {}
-        for name, (size, modified_ns, digest) in listing["files"].items():
+        home, touched, files = str(self.home), {}, listing["files"]
+        if only_state:
+            own = str(self.stem).removeprefix(f"{home}/")
+            files = {name: stamp for name, stamp in files.items() if name.startswith(own)}
+        for name, (size, modified_ns, digest) in files.items():
             try:
                 found = os.stat(name if name[0] == "/" else f"{home}/{name}")  # noqa: PTH116 (joining paths costs more)
             except (FileNotFoundError, NotADirectoryError):

@@ -8,10 +8,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from molmo_assets.core.errors import is_machine_fault
+from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import FORMAT_VERSION
 from molmo_assets.io.files import replacing
 
 _ROWS_PER_GROUP = 65_536
+_DAMAGE = (OSError, pa.ArrowException, ValueError)
 
 
 def versioned(schema: pa.Schema, version: int = FORMAT_VERSION) -> pa.Schema:
@@ -36,6 +39,26 @@ def write_tables(target: Path, tables: Iterable[pa.Table], schema: pa.Schema) ->
 def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
     with pq.ParquetFile(path, page_checksum_verification=True) as file:
         return file.read(columns)
+
+
+def is_readable(path: Path) -> bool:
+    """Only reading a file whole shows damage."""
+    try:
+        read_table(path)
+    except _DAMAGE:
+        return False
+    return True
+
+
+@contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Around reading a file that a receipt watches. Decay may have left its size and time as they were."""
+    try:
+        yield
+    except _DAMAGE as error:
+        if is_machine_fault(error):
+            raise
+        raise damage_in(path) from None
 
 
 class TableWriter:

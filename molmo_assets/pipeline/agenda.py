@@ -6,15 +6,9 @@ from dataclasses import dataclass
 from molmo_assets.engine import raw_cache
 from molmo_assets.engine.job import Job
 from molmo_assets.pipeline.exporting.standing import standing_of
+from molmo_assets.pipeline.indexing.catalog_plan import catalog_step
 from molmo_assets.pipeline.indexing.pruning import prune_trainer_folder
-from molmo_assets.pipeline.planning import (
-    ShardPlan,
-    catalog_share,
-    catalog_step,
-    plan,
-    plan_shard,
-    states_of,
-)
+from molmo_assets.pipeline.planning import ShardPlan, catalog_share, plan, plan_shard, states_of
 from molmo_assets.pipeline.table import CATALOG, DOWNLOAD, SCOUTING, VALIDATION
 from molmo_assets.recipe.settings import Export
 

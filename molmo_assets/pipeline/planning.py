@@ -11,7 +11,6 @@ from molmo_assets.engine.shards import Shard
 from molmo_assets.engine.stage import Basis, steps_of
 from molmo_assets.io.documents import is_outdated, read_document
 from molmo_assets.pipeline.table import CATALOG, SELECTION, VALIDATION, stages_of, upstream_of
-from molmo_assets.recipe.registry import registered_recipes
 from molmo_assets.recipe.settings import Export
 
 NEVER_CORRECTED = ("manifest", "downloaded")
@@ -121,39 +120,8 @@ def states_of(shards: Iterable[ShardPlan]) -> list[States]:
     return [each.states for each in shards]
 
 
-PlannedHome = list[tuple[Job, list[ShardPlan]]]
-
-
-def catalog_step(job: Job) -> tuple[Step, PlannedHome]:
-    """Recipes share the catalog, so it covers them all. Where their verdicts differ, `raw`'s owner speaks."""
-    others = [recipe for recipe in registered_recipes(job.home).recipes if recipe.name != job.recipe.name]
-    jobs = [job, *filter(None, (Job.find(job.home, recipe) for recipe in others))]
-    jobs.sort(key=lambda each: (not each.owns_raw, each.recipe.name))
-    planned = [(each, plan(each, check_files=False)) for each in jobs]
-    if len(jobs) > 1:
-        for each, shards in planned:
-            _forget_replaced_shards(each, shards)
-    shares = list(catalog_shares(planned).items())
-    return _catalog_step_for(job, fingerprint(CATALOG.version, shares)), planned
-
-
-def _catalog_step_for(job: Job, wanted: str) -> Step:
+def catalog_step_for(job: Job, wanted: str) -> Step:
     return Step(wanted, job.home.state / "catalog", job.home.root)
-
-
-def _forget_replaced_shards(job: Job, shards: list[ShardPlan]) -> None:
-    """Another recipe may have put another upload of a shard in its place."""
-    for each in shards:
-        if (
-            job.recipe.keep_raw
-            and job.download_log(each.shard).earlier_uploads()
-            and not each.steps["downloaded"].is_intact()
-        ):
-            each.done.clear()
-
-
-def catalog_shares(planned: PlannedHome) -> dict[str, str]:
-    return {job.recipe.name: catalog_share(job, states_of(shards)) for job, shards in planned}
 
 
 def catalog_share(job: Job, shards: Iterable[States]) -> str:
@@ -164,6 +132,6 @@ def catalog_share(job: Job, shards: Iterable[States]) -> str:
 
 def is_in_catalog(job: Job, share: str) -> bool:
     """Whether the catalog has this recipe's present work, however far the other recipes have moved on."""
-    step = _catalog_step_for(job, "")
+    step = catalog_step_for(job, "")
     merged = (read_document(step.file("receipt.json")) or {"notes": {}})["notes"].get("shares", {})
     return merged.get(job.recipe.name) == share and step.is_intact()

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain
 
+import pyarrow as pa
+
 from molmo_assets.catalog.package_table import PackageRows, PackageTable, Row
 from molmo_assets.catalog.tables import EPISODES, episode_rows, read_episodes, with_export_split
 from molmo_assets.core.errors import MISFITS, MolmoAssetsError, Reason
@@ -11,7 +13,7 @@ from molmo_assets.core.keys import EpisodeRef
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_content
 from molmo_assets.engine.shards import Shard, Wanted
-from molmo_assets.io.parquet import write_rows
+from molmo_assets.io.parquet import reporting_damage, write_rows
 from molmo_assets.pipeline.fetching.fetch import Context, fetch_once_more, recordings_of
 from molmo_assets.pipeline.fetching.listing import chosen_episodes, chosen_packages, held_out_episodes
 from molmo_assets.pipeline.planning import shard_steps, verdicts_file
@@ -145,12 +147,14 @@ def _finding(job: Job, shard: Shard, package: Package, files: list[FileVerdicts]
     return PackageRows(rows, note)
 
 
+def read_verdicts(step: Step) -> pa.Table:
+    with reporting_damage(path := step.file("parquet")):
+        return read_episodes(path)
+
+
 def judged_episodes(job: Job, shard: Shard) -> list[Row]:
     """The catalog rows of the shard's chosen packages, once they are validated. `used` is valid and chosen."""
-    rows, chosen = (
-        read_episodes(shard_steps(job, shard)["validation_mask"].file("parquet")),
-        chosen_episodes(job, shard),
-    )
+    rows, chosen = read_verdicts(shard_steps(job, shard)["validation_mask"]), chosen_episodes(job, shard)
     marked = (
         row | {"chosen": chosen is None or row["episode_id"] in chosen}
         for row in with_export_split(rows, held_out_episodes(job, shard)).to_pylist()

@@ -20,7 +20,7 @@ from molmo_assets.engine.shards import Shard
 from molmo_assets.io.home import Home
 from molmo_assets.io.hub.client import Hub, HubFile
 from molmo_assets.io.hub.ranges import RemoteFile
-from molmo_assets.io.parquet import read_table, versioned, write_tables
+from molmo_assets.io.parquet import is_readable, versioned, write_tables
 from molmo_assets.pipeline.fetching.listing import every_package
 from molmo_assets.recipe.settings import Recipe
 from molmo_assets.sources.base import load_source
@@ -117,12 +117,8 @@ def _commercial_list(home: Home, recipe: Recipe, hub: Hub, commit: str, listing:
 
 
 def _is_stored(home: Home, name: str) -> bool:
-    """Only reading it whole shows damage, and later stages cannot mend that."""
-    try:
-        read_table(manifest_file(home, name))
-    except (OSError, pa.ArrowException, ValueError):
-        return False
-    return True
+    """Later stages cannot mend a manifest."""
+    return is_readable(manifest_file(home, name))
 
 
 def _of_folder(home: Home, recipe: Recipe, earlier: Job | None, keep: bool, settle_s: float) -> Job:

@@ -9,8 +9,8 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, by_size_and_time
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document
+from molmo_assets.pipeline.indexing.catalog_plan import PlannedHome, catalog_shares, catalog_step
 from molmo_assets.pipeline.indexing.catalog_tables import column_owners, write_catalog_tables
-from molmo_assets.pipeline.planning import PlannedHome, catalog_shares, catalog_step
 from molmo_assets.sources.trainers import NativeTrainer, native_trainers
 
 

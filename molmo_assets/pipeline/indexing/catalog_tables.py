@@ -18,7 +18,6 @@ from molmo_assets.catalog.tables import (
     PACKAGES,
     SCOUTED,
     catalog_files,
-    read_episodes,
     with_export_split,
     with_robot_named,
 )
@@ -27,9 +26,11 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.parquet import TableWriter, table_writer
 from molmo_assets.pipeline.fetching.listing import chosen_packages, every_package
-from molmo_assets.pipeline.planning import PlannedHome, ShardPlan, verdicts_file
+from molmo_assets.pipeline.indexing.catalog_plan import PlannedHome
+from molmo_assets.pipeline.planning import ShardPlan, verdicts_file
 from molmo_assets.pipeline.selecting.columns import ShardColumns
 from molmo_assets.pipeline.selecting.holdout import held_out_among
+from molmo_assets.pipeline.validating import read_verdicts
 from molmo_assets.sources.packages import Package
 
 _STATES = ("pending", "scouted", "downloaded", "validated")
@@ -142,7 +143,7 @@ def _findings(listing: _Listing) -> Iterator[_Found]:
         fetched = chosen_packages(job, shard) if job.recipe.select.is_used else listing.packages
         if verdicts := plan.done.get("validation_mask"):
             unreadable = {each.name: verdicts.notes["unreadable_files"].get(each.name, []) for each in fetched}
-            yield _Found("validated", unreadable, read_episodes(plan.steps["validation_mask"].file("parquet")))
+            yield _Found("validated", unreadable, read_verdicts(plan.steps["validation_mask"]))
         yield _Found("downloaded", {package.name: [] for package in fetched})
     if job.recipe.select.is_used:
         names = {package.name for package in listing.packages}

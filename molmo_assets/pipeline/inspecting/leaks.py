@@ -5,7 +5,6 @@ from collections.abc import Callable, Container
 from functools import lru_cache
 
 from molmo_assets.catalog.package_table import Row
-from molmo_assets.catalog.tables import read_episodes
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.shards import Shard
 from molmo_assets.formats.description import EPISODES_FILE
@@ -13,7 +12,7 @@ from molmo_assets.io.parquet import read_table
 from molmo_assets.pipeline.planning import plan
 from molmo_assets.pipeline.selecting.columns import values_in
 from molmo_assets.pipeline.selecting.holdout import is_held_out
-from molmo_assets.pipeline.validating import judged_episodes
+from molmo_assets.pipeline.validating import judged_episodes, read_verdicts
 from molmo_assets.recipe.settings import Export
 
 
@@ -47,7 +46,7 @@ def _leaks(job: Job, place: str, trained_on: Callable[[Shard], Container[str]]) 
     assert select.holdout
     for each in plan(job, check_files=False):
         if job.holds_out_of(each.shard) and "trajectory_index" in each.done:
-            judged, ids = read_episodes(each.steps["validation_mask"].file("parquet")), trained_on(each.shard)
+            judged, ids = read_verdicts(each.steps["validation_mask"]), trained_on(each.shard)
             values = values_in(job, each.shard, judged, select.holdout.by)
             leaks.update(
                 value for episode_id, value in values.items() if episode_id in ids and is_held_out(select, value)
