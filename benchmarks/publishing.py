@@ -69,6 +69,7 @@ def _measured(name: str, episodes: int, work: Path) -> Figures:
         model.multiply(shard, "first")
     costs = {"publishing": call("benchmarks.publishing:publish", work)}
     of_a_shard = costs["publishing"].count / (shards - 1)
+    costs["publishing with nothing changed"] = call("benchmarks.publishing:publish", work)
     for change, shard in {"added": job.shards[-1], "redone": job.shards[len(job.shards) // 2]}.items():
         model.multiply(shard, change)
         costs[what := f"publishing after one shard is {change}"] = call("benchmarks.publishing:publish", work)

@@ -69,8 +69,9 @@ class Packed:
 
     bucket: str
     facts: dict[str, Any]
-    samples: list[dict[str, Any]]
-    """Each sample's `facts`, with its `key` and `episode_id`."""
+    samples: int
+    sample_facts: Sequence[tuple[dict[str, Any], int]]
+    """Its samples' `facts`, each with the number of samples that have them."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class Finished:
     """For export.json."""
     warnings: list[str] = field(default_factory=list)
     place_of: Callable[[Mapping[str, Any], int], tuple[str, int]] | None = None
-    """Where `finish` numbers the episodes: from a pack's facts and a position in it, the public file and the index."""
+    """Where `finish` numbers the episodes: from a pack's facts and a position in it, the public file and the index.
+    Those of position 0 must settle the pack's others."""
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,8 @@ class ListedEpisodes:
     group: str
     changed: NameSet | None = None
     """The ids of those whose shard's files need checking. By default, all."""
+    settled: NameSet | None = None
+    """With `changed`: the paths of the files that `finish` wrote, and that have passed before."""
 
     def columns(self, *names: str) -> Iterator[pa.RecordBatch]:
         """Of every episode. `frames` may be asked of any table."""
@@ -91,6 +93,16 @@ class ListedEpisodes:
         for batch in self.columns("episode_id", "steps", "frames", "keys", "files"):
             is_changed = self.changed and self.changed.holds(batch["episode_id"].to_pylist())
             yield from (batch.filter(is_changed) if is_changed else batch).to_pylist()
+
+    def are_due(self, batch: pa.RecordBatch) -> pa.Array:
+        """Where `finish` numbers episodes: which have changed or moved. It needs `episode_id` and `files`."""
+        if not (self.changed and self.settled):
+            return pa.repeat(True, len(batch))
+        files, folder = pc.list_element(batch["files"], 0).dictionary_encode(), str(self.path.parent)
+        have_passed = self.settled.holds([f"{folder}/{name}" for name in files.dictionary.to_pylist()])
+        have_moved = pc.invert(pa.array(have_passed, pa.bool_())).take(files.indices)
+        have_changed = self.changed.holds(batch["episode_id"].to_pylist())
+        return pc.or_(pa.array(have_changed, pa.bool_()), have_moved)
 
     @cached_property
     def samples_by_file(self) -> Counter[str]:

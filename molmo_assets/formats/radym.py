@@ -97,7 +97,7 @@ class Radym(Format):
         return fields
 
     def finish(self, group: Group) -> Finished:
-        distinct = {tuple(map(tuple, sample["fields"])) for pack in group.packs() for sample in pack.samples}
+        distinct = {tuple(map(tuple, facts["fields"])) for pack in group.packs() for facts, _ in pack.sample_facts}
         views = zip(*distinct, strict=True)
         shared = [sorted(set.intersection(*map(set, fields))) for fields in views]
         return Finished(facts={"fields_by_view": shared})

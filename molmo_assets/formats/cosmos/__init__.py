@@ -132,9 +132,10 @@ class Cosmos(Format):
         tars: dict[str, dict[str, int]] = defaultdict(dict)
         dropped: Counter[str | None] = Counter()
         for pack in group.packs():
-            dropped.update(sample["dropped_for"] for sample in pack.samples)
+            for facts, count in pack.sample_facts:
+                dropped[facts["dropped_for"]] += count
             if "tar" in pack.facts:
-                tars[pack.bucket][pack.facts["tar"]] = len(pack.samples)
+                tars[pack.bucket][pack.facts["tar"]] = pack.samples
         for bucket, counts in tars.items():
             wdinfo = {
                 "root": str(group.folder / bucket),

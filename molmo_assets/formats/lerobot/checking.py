@@ -2,14 +2,15 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby, zip_longest
+from itertools import compress, groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from molmo_assets.formats.base import Check, Mismatch, expect
@@ -26,19 +27,19 @@ _Row = dict[str, Any]
 def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Check]:
     info = json.loads((folder / "meta/info.json").read_bytes())
     cameras = {key: feature["shape"] for key, feature in info["features"].items() if feature["dtype"] == "video"}
-    tasks, first_row = _tasks(folder, info), 0
+    tasks, ours = _tasks(folder, info), _ours(exported, stride)
+    expect("total_episodes", info["total_episodes"], len(ours))
+    expect("total_frames", info["total_frames"], pc.sum(ours["length"]).as_py())
     claimed = set[int]()  # Hashes, since version 2.1 has a file for each episode.
     # In our data sets, episodes that share a video share their file of rows too.
-    for name, rows in groupby(
-        _episodes(folder, info, exported, stride), lambda row: _path(info, "data_path", row, "data")
-    ):
+    episodes = _episodes(_listed(folder, info, ours if exported.changed else None), ours.filter(ours["is_due"]))
+    for name, rows in groupby(episodes, lambda row: _path(info, "data_path", row, "data")):
         held, spans = [], defaultdict(list)
         for row in rows:
-            index, length = row["episode_index"], row["length"]
+            index, length, first_row = row["episode_index"], row["length"], row["first_row"]
             expect(f"the first row of episode {index}", row.get("dataset_from_index", first_row), first_row)
             task = tasks[row["tasks"][0]]
             held.append({"episode_index": index, "length": length, "first_row": first_row, "task_index": task})
-            first_row += length
             for key in cameras:
                 video = _path(info, "video_path", row, f"videos/{key}", video_key=key)
                 spans[video, key].append((row.get(f"videos/{key}/from_timestamp", 0.0), length))
@@ -48,34 +49,55 @@ def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Chec
             shape = cameras[key]
             size = shape[:2] if shape[2] in (1, 3) else shape[1:]  # Under `like`, channels may come first.
             yield Check([folder / video], partial(_check_video, folder / video, own, info["fps"], size))
-    expect("total_frames", info["total_frames"], first_row)
-    # LeRobot loads every parquet file that it finds there, listed or not.
-    for stray in (path for path in folder.glob("data/*/*.parquet") if hash(str(path)) not in claimed):
+    # LeRobot loads every parquet file that it finds there, listed or not. Publishing has just swept the folder.
+    found = () if exported.changed else folder.glob("data/*/*.parquet")
+    for stray in (path for path in found if hash(str(path)) not in claimed):
         raise Mismatch(f"{stray.relative_to(folder)} belongs to no episode, yet LeRobot would load it")
 
 
-def _episodes(folder: Path, info: _Row, exported: ListedEpisodes, stride: int) -> Iterator[_Row]:
-    """LeRobot's own list, each row of which must agree with ours."""
-    ours = pa.Table.from_batches(exported.columns("episode_index", "episode_id", "frames")).sort_by("episode_index")
-    expect("total_episodes", info["total_episodes"], len(ours))
-    wanted = (row for batch in ours.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
-    for index, (row, our) in enumerate(zip_longest(_listed(folder, info), wanted)):
+def _ours(exported: ListedEpisodes, stride: int) -> pa.Table:
+    """What LeRobot's list must say, in its order."""
+    batches = (
+        batch.drop_columns("files")
+        .append_column("is_due", exported.are_due(batch))
+        .append_column("file", pc.list_element(batch["files"], 0).dictionary_encode())
+        for batch in exported.columns("episode_index", "episode_id", "frames", "files")
+    )
+    ours = pa.Table.from_batches(batches).sort_by("episode_index")
+    if len(misnumbered := np.flatnonzero(ours["episode_index"].to_numpy() != np.arange(len(ours)))):
+        expect(f"the number of episode {misnumbered[0]}", ours["episode_index"][misnumbered[0]].as_py(), misnumbered[0])
+    lengths = -(-ours["frames"].to_numpy() // stride)
+    return ours.append_column("length", [lengths]).append_column("first_row", [lengths.cumsum() - lengths])
+
+
+def _episodes(listed: Iterable[_Row], ours: pa.Table) -> Iterator[_Row]:
+    """LeRobot's own rows, each of which must agree with ours."""
+    wanted = (row for batch in ours.drop_columns("file").to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
+    for row, our in zip_longest(listed, wanted):
+        index = (our or row)["episode_index"]
         expect(f"the number of episode {index}", [each and each["episode_index"] for each in (row, our)], [index] * 2)
-        length = len(range(0, our["frames"], stride))
-        expect(f"episode {index}", (row["episode_id"], row["length"]), (our["episode_id"], length))
-        yield row
+        expect(f"episode {index}", (row["episode_id"], row["length"]), (our["episode_id"], our["length"]))
+        yield row | {"first_row": our["first_row"]}
 
 
-def _listed(folder: Path, info: _Row) -> Iterator[_Row]:
+def _listed(folder: Path, info: _Row, ours: pa.Table | None) -> Iterator[_Row]:
+    """With `ours`, only the episodes that are due."""
+    is_due = None if ours is None else ours["is_due"].to_numpy()
     if info["codebase_version"] == "v2.1":
         with (folder / "meta/episodes.jsonl").open("rb") as lines:
-            yield from map(json.loads, lines)
+            yield from map(json.loads, lines if is_due is None else compress(lines, is_due))
         return
-    for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
+    paths = sorted(folder.glob("meta/episodes/*/*.parquet"))
+    if ours is not None and len(paths) > 1:  # Then each file of rows has a list of the same name.
+        files = ours["file"].filter(ours["is_due"]).unique().to_pylist()
+        names = {Path(file).parts[-2:] for file in files}
+        paths = [path for path in paths if path.parts[-2:] in names]
+    for path in paths:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
             for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
-                yield from batch.to_pylist()
+                own = batch if is_due is None else batch.filter(is_due[batch["episode_index"].to_numpy()])
+                yield from own.to_pylist()
 
 
 def _tasks(folder: Path, info: _Row) -> dict[str, int]:

@@ -46,7 +46,7 @@ class _Numbered:
 
 
 def finish(group: Group, version: str, settings: Export) -> Finished:
-    packs = {pack.facts["home"]: len(pack.samples) for pack in group.packs()}
+    packs = {pack.facts["home"]: pack.samples for pack in group.packs()}
     features = _same_features(group, (pack.facts for pack in group.packs()))
     ledger = read_document(group.folder / LEDGER) or {"generation": 0, "packs": {}, "files": 0, "written": {}}
     published = set(ledger["packs"])

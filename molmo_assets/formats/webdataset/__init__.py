@@ -73,7 +73,7 @@ class WebDataset(Format):
         return repack_tars(parts, folder, stem)
 
     def finish(self, group: Group) -> Finished:
-        tars = {pack.facts["tar"]: len(pack.samples) for pack in group.packs()}
+        tars = {pack.facts["tar"]: pack.samples for pack in group.packs()}
         return Finished(facts={"dataset_name": self._dataset_name(group), "tars": tars})
 
     def _dataset_name(self, group: Group) -> str:

@@ -27,7 +27,7 @@ def verify_changes(publication: Publication, report: Verification, executor: Exe
     of_fan_in = [stamp for stamp, _ in publication.written.stamped()]
 
     def written(*, has_passed: bool) -> Iterator[Files]:
-        return (files for stamp, files in publication.written.stamped() if (stamp in passed) == has_passed)
+        return (read() for stamp, read in publication.written.stamped() if (stamp in passed) == has_passed)
 
     def files() -> Iterator[Files]:
         for result in results_of(export, split, shards):

@@ -1,6 +1,7 @@
 """The files that publishing itself writes into a split, as against those of shards."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ class FanInFiles:
         self._receipts, self._layout = job.state / "batches" / export.name / split, format_version(export.format)
         self.loose: Files = {}
         """Those of no batch."""
-        self.batches: list[Step] = []
+        self.batches: dict[Step, str] = {}
+        """Each with a stamp that changes with any of its files. Moving a batch's links leaves it as it is."""
 
     def note(self, name: str, checksum: Checksum | None = None) -> None:
         self.loose[name] = checksum or checksum_of(self._folder / name)
@@ -38,8 +40,9 @@ class FanInFiles:
             return Outcome({}, stamps, {"files": files, "content": content, "facts": finished.facts})
 
         wanted = fingerprint(self._layout, str(self._folder), inputs)
-        self.batches.append(step := Step(wanted, f"{self._receipts}/{fingerprint(name)}", self._home))
-        return dict(step.bring_up_to_date(work).notes["facts"])
+        notes = (step := Step(wanted, f"{self._receipts}/{fingerprint(name)}", self._home)).bring_up_to_date(work).notes
+        self.batches[step] = notes["content"]
+        return dict(notes["facts"])
 
     def drop_other_receipts(self) -> None:
         kept = {Path(step.stem).name for step in self.batches}
@@ -48,20 +51,20 @@ class FanInFiles:
                 path.unlink(missing_ok=True)
 
     def pieces(self) -> Iterator[Files]:
-        yield from (files for _, files in self._stamped_batches())
+        yield from map(_files_of, self.batches)
         yield self.loose
 
-    def stamped(self) -> Iterator[tuple[str | None, Files]]:
-        """Each piece after a stamp that changes with any of its files. Moving a batch's links leaves it as it is."""
-        yield from self._stamped_batches()
+    def stamped(self) -> Iterator[tuple[str | None, Callable[[], Files]]]:
+        """Each piece's stamp, and what reads it."""
+        yield from ((stamp, partial(_files_of, step)) for step, stamp in self.batches.items())
         for name, checksum in self.loose.items():
-            yield _file_stamp(self._folder / name, checksum), {name: checksum}
+            yield _file_stamp(self._folder / name, checksum), {name: checksum}.copy
 
-    def _stamped_batches(self) -> Iterator[tuple[str, Files]]:
-        for step in self.batches:
-            if (receipt := step.receipt()) is None:
-                raise damage_in(step.file("receipt.json"))
-            yield receipt.notes["content"], receipt.notes["files"]
+
+def _files_of(batch: Step) -> Files:
+    if (receipt := batch.receipt()) is None:
+        raise damage_in(batch.file("receipt.json"))
+    return dict(receipt.notes["files"])
 
 
 def _file_stamp(path: Path, checksum: Checksum) -> str | None:

@@ -13,7 +13,7 @@ from molmo_assets.engine.job import Job
 from molmo_assets.formats.description import EPISODES_FILE
 from molmo_assets.io.export_file import read_description
 from molmo_assets.io.parquet import read_table
-from molmo_assets.pipeline.exporting.results import results_of
+from molmo_assets.pipeline.exporting.sections import json_of, sections_of
 from molmo_assets.pipeline.planning import ShardPlan
 from molmo_assets.recipe.settings import Export
 
@@ -31,7 +31,7 @@ def require_no_loss(job: Job, export: Export, shards: Sequence[ShardPlan]) -> No
     for split in job.export_splits(*(each.shard for each in shards)):
         folder = job.paths.export_folder(export, split)
         ready = [each for each in shards if split in job.export_splits(each.shard) and export.shards_asset in each.done]
-        now, earlier = pa.chunked_array(_ids_by_shard(export, split, ready), pa.string()), _published_ids(folder)
+        now, earlier = pa.chunked_array(_ids_by_shard(job, export, split, ready), pa.string()), _published_ids(folder)
         loses = earlier is None or pc.all(pc.is_in(earlier, now.combine_chunks())).as_py() is False
         if loses and split in job.export_splits(*awaited):
             raise _waiting(folder, len(awaited), "publishing now would drop episodes that it holds")
@@ -46,8 +46,9 @@ def _waiting(folder: Path, awaited: int, why: str) -> Waiting:
     return Waiting(f"{folder} stays as it was until {awaited:,} more of its shards are ready: {why}.")
 
 
-def _ids_by_shard(export: Export, split: str, ready: Sequence[ShardPlan]) -> Iterator[pa.Array]:
-    return (pa.array(list(result["episodes"]), pa.string()) for result in results_of(export, split, ready))
+def _ids_by_shard(job: Job, export: Export, split: str, ready: Sequence[ShardPlan]) -> Iterator[pa.Array]:
+    shards = (each for section in sections_of(job, export, split, ready) for each in section.shards)
+    return (pa.array(json_of(each.episode_ids), pa.string()) for each in shards)
 
 
 def _published_ids(folder: Path) -> pa.ChunkedArray | None:

@@ -4,7 +4,7 @@ import gc
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,16 +17,15 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, Step, by_size_and_time
 from molmo_assets.formats.card import with_data
 from molmo_assets.formats.registry import load_format
-from molmo_assets.formats.scratch import Scratch
 from molmo_assets.io.documents import write_document
 from molmo_assets.pipeline.exporting import owned_files
 from molmo_assets.pipeline.exporting.changes import verify_changes
 from molmo_assets.pipeline.exporting.destinations import is_mirrored, mirror
-from molmo_assets.pipeline.exporting.fan_in_files import FanInFiles
 from molmo_assets.pipeline.exporting.gathering import gather_files
 from molmo_assets.pipeline.exporting.holding import Waiting, require_no_loss
 from molmo_assets.pipeline.exporting.publication import Publication
 from molmo_assets.pipeline.exporting.standing import standing_of
+from molmo_assets.pipeline.exporting.sweeping import remove_retired, sweep, withdraw
 from molmo_assets.pipeline.exporting.verify import Verification
 from molmo_assets.pipeline.planning import ShardPlan, plan, publish_step, states_of
 from molmo_assets.recipe.settings import Export
@@ -71,7 +70,7 @@ def remove_replaced_files(job: Job, grace_s: float) -> None:
     for export in job.recipe.exports:
         with suppress(Timeout), publishing_lock(job, export).acquire(blocking=False):
             for split in owned_files.owned_splits(job, export):
-                owned_files.remove_retired(job, export, split, grace_s)
+                remove_retired(job, export, split, grace_s)
 
 
 def publishing_lock(job: Job, export: Export) -> FileLock:
@@ -100,9 +99,8 @@ def _publish(
     commands, publications = list[str](), dict[str, Publication]()
     for split in job.export_splits(*(each.shard for each in shards if export.shards_asset in each.done)):
         own = [each for each in shards if split in job.export_splits(each.shard)]
-        with _scratch(job, export) as scratch:
-            publication = publications[split] = Publication(job, export, split, own, scratch)
-            document = publication.write()
+        publication = publications[split] = Publication(job, export, split, own)
+        document = publication.write()
         counts.update(document["counts"])
         outputs += [publication.folder / name for name in (EXPORT_FILE, *publication.written.loose)]
         remarks += [(f"{export.name}/{split}", warning) for warning in document["warnings"]]
@@ -115,10 +113,8 @@ def _publish(
     warnings = _once_for_each_kind(remarks)
     for split in sorted({*complete, *owned_files.owned_splits(job, export)}):
         if split not in complete:
-            owned_files.withdraw(job, export, split)
-            FanInFiles(job, export, split).drop_other_receipts()
-        written = publications[split].written.pieces() if split in complete else ()
-        warnings += owned_files.sweep(job, export, split, grace_s, written)
+            withdraw(job, export, split)
+        warnings += sweep(job, export, split, grace_s, publications.get(split))
     ready = sum(export.shards_asset in each.done for each in shards)
     if ready == len(shards) and counts["skipped"] and not counts["episodes"]:
         raise UsageError(f"{job.recipe.label}: transforms leave every episode out of '{export.name}'. Correct them.")
@@ -131,20 +127,14 @@ def _publish(
     if export.to:
         warnings += mirror(job, export, complete, counts, progress)
     totals = {**counts, "shards": ready, "shards_missing": len(shards) - ready}
-    notes = {"splits": list(complete), "scanned": load_format(export).scanned, "train_with": commands}
+    notes = {
+        "splits": list(complete),
+        "scanned": load_format(export).scanned,
+        "scanned_counts": {split: each.totals.sizes["scanned"] for split, each in publications.items()},
+        "train_with": commands,
+    }
     batches = [step for publication in publications.values() for step in publication.written.batches]
     return Outcome(totals, stamps, notes, warnings, batches)
-
-
-@contextmanager
-def _scratch(job: Job, export: Export) -> Iterator[Scratch]:
-    """One name will do under the publishing lock, and what a kill leaves is overwritten."""
-    (path := job.state / f"{export.name}.listing").parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with closing(Scratch(path, job.home.state / "cache")) as scratch:
-            yield scratch
-    finally:
-        path.unlink(missing_ok=True)
 
 
 def _once_for_each_kind(remarks: list[tuple[str, str]]) -> list[str]:

@@ -45,7 +45,8 @@ def standing_of(
         return Standing(step, incomplete if len(ready) < len(shards) else "it is not published as the recipe is now.")
     if not step.is_intact():
         return Standing(step, "files that list it are missing or damaged.", is_damaged=True)
-    for folder in (job.paths.export_folder(export, split) for split in receipt.notes["splits"]):
-        for name in strays_in(folder, receipt.notes["scanned"]):
+    for split in receipt.notes["splits"]:
+        folder, count = job.paths.export_folder(export, split), receipt.notes.get("scanned_counts", {}).get(split)
+        for name in strays_in(folder, receipt.notes["scanned"], count):
             return Standing(step, f"a trainer would read {folder / name}, which is not of it.", is_damaged=True)
     return Standing(step, incomplete if len(ready) < len(shards) else None, receipt)

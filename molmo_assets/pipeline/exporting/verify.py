@@ -173,8 +173,8 @@ def _checks(folder: Path, document: dict[str, Any], report: Verification, change
     for group in document["groups"]:
         root = folder / group["folder"]
         report.warnings += writer.warnings(root, group)
-        episodes = ListedEpisodes(folder / EPISODES_FILE, group["folder"], changes.episodes if changes else None)
-        yield from writer.checks(root, group, episodes)
+        known = (changes.episodes, changes.settled) if changes else ()
+        yield from writer.checks(root, group, ListedEpisodes(folder / EPISODES_FILE, group["folder"], *known))
 
 
 def _compare_all(task: tuple[Path, Files]) -> dict[str, tuple[str, str]]:

@@ -20,7 +20,8 @@ from molmo_assets.io.documents import is_outdated, read_document, write_document
 from molmo_assets.io.files import link
 from molmo_assets.io.tars import read_tar
 from molmo_assets.pipeline.exporting.export import CONVERSION_TIMEOUT_S, conversion_of
-from molmo_assets.pipeline.exporting.owned_files import place_of, remove_with_empty_folders
+from molmo_assets.pipeline.exporting.owned_files import place_of
+from molmo_assets.pipeline.exporting.sweeping import remove_with_empty_folders
 from molmo_assets.pipeline.exporting.tasks import Conversion, Converted, converted
 from molmo_assets.pipeline.fetching.fetch import Context
 from molmo_assets.pipeline.planning import ShardPlan

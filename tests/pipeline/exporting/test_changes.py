@@ -142,6 +142,8 @@ def test_decay_in_lerobots_listing_is_mended_when_publishing_trips_on_it(project
     whole, found = listing.read_bytes(), listing.stat()
     listing.write_bytes(whole[:4] + bytes(200) + whole[204:])
     os.utime(listing, ns=(found.st_atime_ns, found.st_mtime_ns))
+    for private in project.export("lerobot").parent.glob(".train/.shards/*/episodes.json"):
+        private.touch()  # The first shard is then checked again, though its rows stand.
     assert project.run(**lerobot("3.0"))["state"] == "up to date"
     assert listing.read_bytes() == whole
 
