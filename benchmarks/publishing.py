@@ -22,7 +22,7 @@ from benchmarks.measure import Figures, call
 from molmo_assets.compute.local import LocalExecutor
 from molmo_assets.core.digests import checksum_of, fingerprint
 from molmo_assets.core.progress import Progress
-from molmo_assets.demo.packing import house_package, write_split
+from molmo_assets.demo.packing import house_package, pack_repo, write_split
 from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Stamp, by_size_and_time
 from molmo_assets.engine.shards import Shard
@@ -46,15 +46,30 @@ EXPORTS: dict[str, dict[str, str]] = {
     "lerobot": {"format": "lerobot"},
     "lerobot-2.1": {"format": "lerobot", "version": "2.1"},
 }
+_AT_FULL_SIZE = {"webdataset": {"buffer": "40s20"}}
 _EPISODES_IN_A_SHARD = 400
 
 
-def publishing(_: Path, work: Path, __: Path) -> Figures:
+def publishing(house: Path, work: Path, _: Path) -> Figures:
     for name in EXPORTS:
-        yield from _measured(name, 10_000, work / name)
+        yield from _measured(name, 10_000, house, work / name)
 
 
-def _measured(name: str, episodes: int, work: Path) -> Figures:
+def _cpu_s_of_a_shard(name: str, house: Path, work: Path) -> float:
+    """To download, validate and convert it, at the released size. A difference of two runs leaves start-up out."""
+    seconds = {}
+    for houses in (1, 4):
+        own = work / str(houses)
+        pack_repo(data.copies(house, own / "houses", houses), own / "repo", packages_per_shard=80)
+        with serving(own / "repo"):
+            recipe = data.write_recipe(own, exports=[EXPORTS[name] | _AT_FULL_SIZE.get(name, {})])
+            seconds[houses] = call("benchmarks.exports:without_dagster", recipe, own / "home").cpu_s
+    shutil.rmtree(work)
+    return (seconds[4] - seconds[1]) / (3 * data.EPISODES_PER_HOUSE) * _EPISODES_IN_A_SHARD
+
+
+def _measured(name: str, episodes: int, house: Path, work: Path) -> Figures:
+    yield f"{name}, one shard's own work: CPU-seconds", "", (shard_s := _cpu_s_of_a_shard(name, house, work))
     shards, title = episodes // _EPISODES_IN_A_SHARD, f"{name}, {episodes:,} episodes"
     repo = data.write_full_size_manifests(work / "repo", rows=shards, shards=shards, configs=1)
     write_split(repo, "A", "train", [[(0, "house_0.tar.zst", house_package(data.write_small_house(work / "small")))]])
@@ -74,6 +89,7 @@ def _measured(name: str, episodes: int, work: Path) -> Figures:
         model.multiply(shard, change)
         costs[what := f"publishing after one shard is {change}"] = call("benchmarks.publishing:publish", work)
         yield f"{title}, {what}: files read by workers, in shards", "about 1", costs[what].count / of_a_shard
+        yield f"{title}, {what}: against one shard's own work", "<= 1", costs[what].cpu_s / shard_s
     costs["verify"] = call("benchmarks.publishing:verify", work)
     for what, cost in costs.items():
         yield f"{title}, {what}: peak MB", "< 1000", cost.peak_mb
@@ -188,7 +204,8 @@ if __name__ == "__main__":
     parser.add_argument("--episodes", type=int, default=50_000)
     parser.add_argument("--only", nargs="+", choices=EXPORTS, default=list(EXPORTS))
     options = parser.parse_args()
-    for chosen in options.only:
-        with tempfile.TemporaryDirectory() as scratch:
-            for what, _, figure in _measured(chosen, options.episodes, Path(scratch) / "work"):
+    with tempfile.TemporaryDirectory() as scratch:
+        one_house = data.write_house(Path(scratch) / "house")
+        for chosen in options.only:
+            for what, _, figure in _measured(chosen, options.episodes, one_house, Path(scratch) / "work"):
                 print(f"{what}: {figure:.4g}", flush=True)
