@@ -21,7 +21,7 @@ from molmo_assets.engine.receipts import Outcome
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import document_bytes
 from molmo_assets.io.home import Home
-from molmo_assets.pipeline.indexing.catalog_plan import catalog_step
+from molmo_assets.pipeline.indexing.catalog_plan import plan_catalog
 from molmo_assets.pipeline.planning import catalog_share, plan, publish_step, shard_steps, states_of
 from molmo_assets.recipe.reading import read_recipe
 from molmo_assets.recipe.registry import register
@@ -94,7 +94,7 @@ def _pretend_work_near(job: Job, shard: Shard) -> None:
 
 def _pretend_published(job: Job) -> None:
     states = states_of(plan(job, check_files=False))
-    steps = catalog_step(job)[0], publish_step(job, job.recipe.exports[0], states)
+    steps = plan_catalog(job).step, publish_step(job, job.recipe.exports[0], states)
     shares = {job.recipe.name: catalog_share(job, states)}
     for step in steps:
         step.record(Outcome({"shards_missing": 0}, {}, {"splits": [], "shares": shares, "train_with": []}), 0)

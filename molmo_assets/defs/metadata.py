@@ -19,7 +19,17 @@ ERROR_KINDS: dict[str, type[MolmoAssetsError]] = {
     "work": MolmoAssetsError,
 }
 _WARNINGS_KEPT = 20
-_INTERNAL_NOTES = ("amended", "choice", "content", "rejections", "revision", "scanned", "shares", "unchecked")
+_INTERNAL_NOTES = (
+    "amended",
+    "choice",
+    "content",
+    "rejections",
+    "revision",
+    "scanned",
+    "scanned_counts",
+    "shares",
+    "unchecked",
+)
 _began: dict[tuple[str, str], float] = {}
 
 

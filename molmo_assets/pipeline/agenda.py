@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from molmo_assets.engine import raw_cache
 from molmo_assets.engine.job import Job
 from molmo_assets.pipeline.exporting.standing import standing_of
-from molmo_assets.pipeline.indexing.catalog_plan import catalog_step
+from molmo_assets.pipeline.indexing.catalog_plan import plan_catalog
 from molmo_assets.pipeline.indexing.pruning import prune_trainer_folder
 from molmo_assets.pipeline.planning import ShardPlan, catalog_share, plan, plan_shard, states_of
 from molmo_assets.pipeline.table import CATALOG, DOWNLOAD, SCOUTING, VALIDATION
@@ -29,7 +29,7 @@ class Merge:
 
 def fan_in_steps(job: Job) -> tuple[dict[str, Merge], list[ShardPlan]]:
     """By asset name, those that have something to merge; and the plan that they follow."""
-    catalog, home = catalog_step(job)
+    catalog, home, _ = plan_catalog(job)
     planned = next(shards for each, shards in home if each is job)
     ready, states, merges = {stage for each in planned for stage in each.done}, states_of(planned), {}
     if ready & {SCOUTING.name, VALIDATION.name}:

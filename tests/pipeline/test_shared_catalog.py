@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+from molmo_assets.engine.job import Job
+from molmo_assets.io.home import Home
+from molmo_assets.pipeline.indexing.catalog import build_catalog
+from molmo_assets.recipe.reading import read_recipe
 from tests.support.disk import decay
 from tests.support.village import QUICK
 
@@ -48,3 +52,15 @@ def test_decayed_verdicts_are_written_again_before_they_are_exported(project, vi
     decay(next(project.home.glob("state/sources/*/verdicts/**/[0-9a-f]*.parquet")))
     assert project.bare(executor, **QUICK)["validation_mask"] == 1
     assert project.status()["state"] == "up to date"
+
+
+def test_recipes_agree_on_the_catalog_while_one_is_damaged_and_it_says_which(project, village, executor):
+    village(train=[[0]], val=[[6]])
+    project.bare(executor, "other", **OTHER | {"select": {}})
+    project.bare(executor, **QUICK, exports=[])
+    next(project.home.glob("state/recipes/other/manifest/**/*.packages.json")).unlink()
+    home = Home(project.home)
+    mugs, other = (Job.load(home, read_recipe(project.folder / f"{name}.yaml")) for name in ("mugs", "other"))
+    (warning,) = build_catalog(mugs).warnings
+    assert "lack work of recipe other" in warning
+    assert build_catalog(other).reused

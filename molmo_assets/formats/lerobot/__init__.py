@@ -28,7 +28,7 @@ class LeRobot(Format):
     needs = frozenset({"actions"})
     keys = frozenset({"depth", "video", "version", "preset", "features", "horizon"})
     one_fps = True
-    scanned = ("chunk-*/*.parquet",)
+    scanned = ("chunk-*/*.parquet", "data/*/*.parquet")
     conventions: ClassVar = {
         "frames": "an episode, and its video, have the frames that have an action",
         "fps": "the true rate, rounded; video is stamped to match, and step_ms in the episodes' metadata is exact",

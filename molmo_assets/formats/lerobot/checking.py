@@ -30,7 +30,8 @@ def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Chec
     tasks, ours = _tasks(folder, info), _ours(exported, stride)
     expect("total_episodes", info["total_episodes"], len(ours))
     expect("total_frames", info["total_frames"], pc.sum(ours["length"]).as_py())
-    claimed = set[int]()  # Hashes, since version 2.1 has a file for each episode.
+    passed, split = ours["file"].filter(pc.invert(ours["is_due"])).unique().to_pylist(), exported.path.parent
+    claimed = {hash(f"{split}/{name}") for name in passed}  # Hashes, since version 2.1 has a file for each episode.
     # In our data sets, episodes that share a video share their file of rows too.
     episodes = _episodes(_listed(folder, info, ours if exported.changed else None), ours.filter(ours["is_due"]))
     for name, rows in groupby(episodes, lambda row: _path(info, "data_path", row, "data")):
@@ -49,9 +50,8 @@ def checks(folder: Path, exported: ListedEpisodes, stride: int) -> Iterator[Chec
             shape = cameras[key]
             size = shape[:2] if shape[2] in (1, 3) else shape[1:]  # Under `like`, channels may come first.
             yield Check([folder / video], partial(_check_video, folder / video, own, info["fps"], size))
-    # LeRobot loads every parquet file that it finds there, listed or not. Publishing has just swept the folder.
-    found = () if exported.changed else folder.glob("data/*/*.parquet")
-    for stray in (path for path in found if hash(str(path)) not in claimed):
+    # LeRobot loads every parquet file that it finds there, listed or not.
+    for stray in (path for path in folder.glob("data/*/*.parquet") if hash(str(path)) not in claimed):
         raise Mismatch(f"{stray.relative_to(folder)} belongs to no episode, yet LeRobot would load it")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ from molmo_assets.recipe.episode_list import read_episode_list
 from molmo_assets.recipe.settings import Export
 from molmo_assets.sources.base import Terms
 
+_PACKED = itemgetter("bucket", "facts", "samples", "sample_facts")
+
 
 class Publication:
     """One split of an export. What grows with it stays on disk, in its sections."""
@@ -66,15 +69,16 @@ class Publication:
         self.ranks = {episode_id: rank for rank, episode_id in enumerate(self.indexes)}
 
     def packs(self, group: str) -> Iterator[Packed]:
-        whole: Iterable[dict[str, Any]] = self.whole_packs(group)
-        if self.ranks:
-            whole = sorted(whole, key=lambda pack: self.ranks.get(pack["first_episode"], len(self.ranks)))
-        return (Packed(pack["bucket"], pack["facts"], pack["samples"], pack["sample_facts"]) for pack in whole)
+        last = len(self.ranks)
+        ranked: Iterable[tuple[int, Packed]] = (
+            (self.ranks.get(pack["first_episode"], last), Packed(*_PACKED(pack))) for pack in self.whole_packs(group)
+        )
+        return (pack for _, pack in (sorted(ranked, key=itemgetter(0)) if self.ranks else ranked))
 
     def whole_packs(self, group: str) -> Iterator[dict[str, Any]]:
         """A pack that shards share is whole with the last one's piece."""
         begun: dict[str, dict[str, Any]] = {}
-        for pack in (pack for each in self.shards for pack in json_of(each.packs).get(group, ())):
+        for pack in (pack for each in self.shards if group in each.groups for pack in json_of(each.packs)[group]):
             if piece := pack.get("piece"):
                 if start := begun.pop(name := fingerprint(piece["files"]), None):
                     pack = start | {key: start[key] + pack[key] for key in ("samples", "sample_facts")}

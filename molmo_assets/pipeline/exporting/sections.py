@@ -38,6 +38,7 @@ _PLACE_OF_A_SAMPLE = ("key", "episode_id", "file")
 class ListedShard:
     planned: ShardPlan
     file_count: int
+    groups: list[str]
     private_folders: list[str]
     listing: Blob
     """Its piece of export.json. The others are JSON."""
@@ -71,8 +72,8 @@ def sections_of(job: Job, export: Export, split: str, ready: Sequence[ShardPlan]
         stem, totals = _folder(job, export, split) / name, Totals(export.frame_stride, scanned)
         kept = derived(stem, wanted, partial(_write, results_of(export, split, shards), totals))
         listed = [
-            ListedShard(each, count, folders, **{part: kept.blob(span) for part, span in spans.items()})
-            for each, (count, folders, spans) in zip(shards, kept.facts["shards"], strict=True)
+            ListedShard(each, count, groups, folders, **{part: kept.blob(span) for part, span in spans.items()})
+            for each, (count, groups, folders, spans) in zip(shards, kept.facts["shards"], strict=True)
         ]
         yield Section(stem, wanted, listed, kept.blob(kept.facts["totals"]))
 
@@ -112,7 +113,7 @@ def _write(results: Iterator[dict[str, Any]], totals: Totals, put: Put) -> dict[
         packs = {name: list(map(_outline, group["packs"])) for name, group in result["groups"].items()}
         parts = {"names": names, "private_files": private, "episode_ids": list(result["episodes"]), "packs": packs}
         spans = {"listing": put(encoded_files(files))} | {name: put(orjson.dumps(each)) for name, each in parts.items()}
-        shards.append((len(names), sorted(set(map(posixpath.dirname, private))), spans))
+        shards.append((len(names), list(packs), sorted(set(map(posixpath.dirname, private))), spans))
     return {"shards": shards, "totals": put(orjson.dumps(totals.stored()))}
 
 

@@ -9,18 +9,18 @@ from molmo_assets.engine.job import Job
 from molmo_assets.engine.receipts import Outcome, Receipt, by_size_and_time
 from molmo_assets.io.checksums import damage_in
 from molmo_assets.io.documents import read_document
-from molmo_assets.pipeline.indexing.catalog_plan import PlannedHome, catalog_shares, catalog_step
+from molmo_assets.pipeline.indexing.catalog_plan import PlannedHome, catalog_shares, plan_catalog
 from molmo_assets.pipeline.indexing.catalog_tables import column_owners, write_catalog_tables
 from molmo_assets.sources.trainers import NativeTrainer, native_trainers
 
 
 def build_catalog(job: Job) -> Receipt:
     with explaining_os_errors(job.home.root), job.home.lock("catalog"):
-        step, planned = catalog_step(job)
-        return step.bring_up_to_date(lambda: _merge(job, planned))
+        step, planned, left_out = plan_catalog(job)
+        return step.bring_up_to_date(lambda: _merge(job, planned, left_out))
 
 
-def _merge(job: Job, planned: PlannedHome) -> Outcome:
+def _merge(job: Job, planned: PlannedHome, left_out: list[str]) -> Outcome:
     counts: Counter[str] = Counter(episodes=0, valid=0, packages=0)
     tables = write_catalog_tables(job.home.catalog, planned, counts)
     written, owners = list(tables.values()), column_owners(planned)
@@ -30,6 +30,11 @@ def _merge(job: Job, planned: PlannedHome) -> Outcome:
         for each, _ in planned
         for name, settings in each.fingerprints.columns.items()
         if settings != owners[name].fingerprints.columns[name]
+    ]
+    warnings += [
+        f"The catalog and the trainer's index lack work of recipe {name}, since files of it in {job.home.state} are "
+        "damaged. Run that recipe, which mends them."
+        for name in left_out
     ]
     for folder, (trainer, shares) in _shares_by_folder(job, planned).items():
         written += [folder / trainer.index_name, folder / trainer.stats_name]

@@ -143,3 +143,17 @@ def test_wrong_numbers_in_an_added_shard_are_not_published(project, village, exe
     monkeypatch.setattr(numbering._Writer, "_numbered_rows", from_zero)
     with pytest.raises(DamageFound, match="its index column does not match"):
         project.bare(executor, **keys(version))
+
+
+def test_rows_that_lerobot_would_load_though_no_episode_has_them_are_not_published(project, village, executor):
+    village(train=[[0], [1]])
+    project.bare(executor, source={"max_shards": 1}, **keys("lerobot"))
+    rows = project.export("x") / "data/chunk-000"
+    copy = shutil.copytree(rows, rows.with_name("backup"))
+    assert not project.status()["exports"][0]["up_to_date"]
+    project.bare(executor, source={"max_shards": 1}, **keys("lerobot"))
+    assert not list(copy.iterdir())
+
+    shutil.copy(rows / "file-000.parquet", rows / "._file-000.parquet")
+    with pytest.raises(DamageFound, match=r"\._file-000.parquet belongs to no episode"):
+        project.bare(executor, **keys("lerobot"))
