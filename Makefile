@@ -9,7 +9,8 @@ JOURNEYS := \
 	tests/browser/test_page.py tests/browser/test_serving.py tests/browser/test_several_recipes.py \
 	tests/cli/test_forget.py tests/compute/test_ray.py tests/defs/test_automation.py tests/defs/test_green.py \
 	tests/defs/test_misfit_configs.py tests/defs/test_runner.py tests/defs/test_server.py tests/defs/test_shared_run.py \
-	tests/pipeline/exporting/test_standing.py tests/pipeline/selecting/test_following_a_list.py \
+	tests/pipeline/exporting/test_sections.py tests/pipeline/exporting/test_standing.py \
+	tests/pipeline/selecting/test_following_a_list.py tests/pipeline/test_shared_catalog.py \
 	tests/pipeline/selecting/test_holdout.py tests/pipeline/selecting/test_saved_catalog.py \
 	tests/pipeline/selecting/test_scouting.py tests/pipeline/test_disk_budget.py tests/pipeline/test_flight.py \
 	tests/pipeline/test_hf_download.py tests/pipeline/test_nothing_kept.py tests/pipeline/test_store.py tests/stress \
