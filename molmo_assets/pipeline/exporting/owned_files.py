@@ -1,8 +1,7 @@
 """The record of which files we put into an export. No other file is ever removed from it."""
 
 import os
-import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, product
 from pathlib import Path
@@ -54,45 +53,42 @@ def private_root(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}")
 
 
-def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard) -> int | None:
-    """Returns when its record was begun."""
-    return _note(record_of(job, export, split, shard), files, shard)
+def note_owned(job: Job, export: Export, split: str, files: Iterable[str], shard: Shard) -> None:
+    _note(job, export, record_of(job, export, split, shard), files, shard)
 
 
 def note_published(job: Job, export: Export, split: str, group: str, files: Iterable[str]) -> None:
     """For the files of the fan-in. Given in the same order, they fall into the same records each time."""
     for number, names in enumerate(batched(files, _NAMES_IN_A_RECORD)):
-        _note(_folder(job, export) / split / f"published_{fingerprint(group)[:8]}_{number}.json", names)
+        _note(job, export, _folder(job, export) / split / f"published_{fingerprint(group)[:8]}_{number}.json", names)
 
 
 def record_of(job: Job, export: Export, split: str, shard: Shard) -> Path:
     return _folder(job, export) / split / f"{shard.config}-{shard.id:05d}.json"
 
 
-def _note(record: Path, files: Iterable[str], shard: Shard | None = None) -> int | None:
-    """`born` tells a record that has grown from one that was lost and begun again."""
-    earlier: dict[str, Any] = read_document(record) or {"born": time.time_ns(), "files": [], "retired": {}}
-    files = set(files)
-    retired = {name: since for name, since in earlier["retired"].items() if name not in files}
-    now = earlier | {"shard": shard and shard.key, "files": sorted(files.union(earlier["files"])), "retired": retired}
+def _note(job: Job, export: Export, record: Path, files: Iterable[str], shard: Shard | None = None) -> None:
+    earlier, files = read_document(record) or {}, set(files)
+    coverage = _coverage_file(job, export, record.parent.name)
+    if not earlier and record.name in (read_document(coverage) or {}).get("records", ()):
+        coverage.unlink(missing_ok=True)  # The record was lost, and the new one will lack what it named.
+    retired = {name: since for name, since in earlier.get("retired", {}).items() if name not in files}
+    now = {"shard": shard and shard.key, "files": sorted(files.union(earlier.get("files", ()))), "retired": retired}
     if now != earlier:
         write_document(record, now)
-    return earlier.get("born")
 
 
-def note_all_recorded(job: Job, export: Export, split: str, births: Mapping[Path, int | None]) -> None:
+def note_all_recorded(job: Job, export: Export, split: str, covering: Iterable[Path]) -> None:
     """These records name all that export.json lists. While they last, there is nothing to adopt from it."""
-    listing = _listing_stamp(job, export, split)
-    by_name = {record.name: born for record, born in births.items()}
-    write_document(_coverage_file(job, export, split), {"listing": listing, "records": by_name})
+    noted = {"listing": _listing_stamp(job, export, split), "records": sorted({record.name for record in covering})}
+    write_document(_coverage_file(job, export, split), noted)
 
 
 def _are_all_recorded(job: Job, export: Export, split: str) -> bool:
     noted = read_document(_coverage_file(job, export, split))
     if not noted or noted["listing"] != _listing_stamp(job, export, split):
         return False
-    births = {record.name: placed.get("born") for record, placed in records(job, export, split)}
-    return bool(noted["records"].items() <= births.items())
+    return {record.name for record, _ in records(job, export, split)}.issuperset(noted["records"])
 
 
 def _coverage_file(job: Job, export: Export, split: str) -> Path:
@@ -152,7 +148,7 @@ def _adopt(job: Job, export: Export, split: str, pieces: Iterable[Collection[str
     (folder := _folder(job, export) / split).mkdir(parents=True, exist_ok=True)
     for number, names in enumerate(pieces):
         if lost := list(filter(is_inside, recorded.lacking(names))):
-            _note(folder / f"adopted_{number}.json", lost)
+            _note(job, export, folder / f"adopted_{number}.json", lost)
 
 
 def _folder(job: Job, export: Export) -> Path:

@@ -48,19 +48,19 @@ def sweep(job: Job, export: Export, split: str, grace_s: float, published: Publi
             shutil.rmtree(scratch, ignore_errors=True)
         listed = published.shards if published else ()
         inexact = {owned_files.record_of(job, export, split, each.planned.shard): each for each in listed}
-        fresh, births = NameSet(published.written.pieces() if published else ()), {}
+        fresh, covering = NameSet(published.written.pieces() if published else ()), list(inexact)
         for record, placed in owned_files.records(job, export, split):
-            births[record] = placed.get("born")
+            covering.append(record)
             # A shard notes its files before it places them, so a record with as many as it lists holds no others.
             if (shard := inexact.get(record)) and shard.file_count == len(placed["files"]) and not placed["retired"]:
                 del inexact[record]
                 continue
             doubted = set(fresh.lacking(placed["files"])).difference(json_of(shard.names) if shard else ())
             _retire(job, export, record, placed, set(wanted().lacking(doubted) if doubted else ()), grace_s)
-        for record, shard in inexact.items():
-            births[record] = owned_files.note_owned(job, export, split, json_of(shard.names), shard.planned.shard)
+        for shard in inexact.values():
+            owned_files.note_owned(job, export, split, json_of(shard.names), shard.planned.shard)
         if published:
-            owned_files.note_all_recorded(job, export, split, births)
+            owned_files.note_all_recorded(job, export, split, covering)
         count = published.totals.sizes["scanned"] if published else None
         # A folder that was given to `convert` is the user's.
         if not job.out and (unlisted := strays_in(folder, load_format(export).scanned, count)):
