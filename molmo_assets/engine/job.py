@@ -1,11 +1,11 @@
 """A recipe in a home, as of its latest snapshot: all that a stage needs to know."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from filelock import FileLock
 
 from molmo_assets.core.digests import fingerprint
 from molmo_assets.core.errors import MolmoAssetsError, suggest
@@ -18,6 +18,7 @@ from molmo_assets.engine.raw_store import RawStore
 from molmo_assets.engine.shards import Shard
 from molmo_assets.io.documents import read_document, write_document
 from molmo_assets.io.home import Home
+from molmo_assets.io.locks import FileLock, holding_all
 from molmo_assets.recipe.settings import Recipe, TrustedMasks
 from molmo_assets.recipe.values import cameras_for
 from molmo_assets.sources.download_log import DownloadLog
@@ -178,6 +179,10 @@ class Job:
     def lock(self, shard_key: str) -> FileLock:
         """Recipes that share a shard take turns on it."""
         return self.home.lock(f"{self.store.id}/{shard_key}")
+
+    def locks(self, shards: Iterable[Shard]) -> AbstractContextManager[None]:
+        """In one order, so that of two runs that want the same shards, one gets them."""
+        return holding_all([self.lock(key) for key in sorted(shard.key for shard in shards)])
 
     @cached_property
     def fetched_cameras(self) -> list[str] | None:

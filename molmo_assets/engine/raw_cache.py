@@ -21,6 +21,8 @@ from molmo_assets.sources.packages import Package
 
 _Hold = dict[str, int]
 """Bytes by package name."""
+_Claims = dict[str, _Hold]
+"""By shard key."""
 
 _POLL_S = 0.2
 
@@ -40,25 +42,36 @@ def held_after(job: Job, key: str, claim: _Hold) -> int:
     return sum((_read(job, key) | claim).values())
 
 
-def hold(job: Job, wanted: Wanted) -> int | None:
-    """Claims the packages and makes room for them. The caller has their shards' locks.
+def hold(job: Job, wanted: Wanted, margin: int = 0) -> int | None:
+    """Claims the packages, and up to `margin` bytes more, and makes room for them. The caller has their shards' locks.
 
-    Returns what is then left of the budget, which is below 0 if only leaving cameras out can make them fit.
+    Returns the room beyond their claim, which is below 0 if only leaving cameras out can make them fit.
     """
     job.pins.release()
-    claims = {shard.key: claim_on(job, shard, packages) for shard, packages in wanted.items()}
+    claims = _claims(job, wanted)
+    if margin := max(0, min(margin, (job.recipe.disk_budget or 0) - _bytes_of(claims))):
+        claim = next(filter(None, claims.values()))
+        claim[next(iter(claim))] += margin
     while True:
-        with job.home.lock(f"recipes/{job.recipe.name}/budget"):
+        with _budget_lock(job):
             is_ready, spare = _make_room(job, claims)
             if is_ready:
-                for key, claim in claims.items():
-                    if claim:
-                        record = {"packages": _read(job, key) | claim, "cameras": _cameras(job, key)}
-                        write_document(_file(job, key), record)
-                    if job.recipe.disk_budget:
-                        job.pins.add(_work_lock(job, key))
-                return spare
+                _record(job, claims)
+                for key in claims if job.recipe.disk_budget else ():
+                    job.pins.add(_work_lock(job, key))
+                return None if spare is None else spare + margin
         sleep(_POLL_S)
+
+
+def settle(job: Job, wanted: Wanted) -> None:
+    """Corrects the claim on packages that have arrived. They stay, even if downloads together took too much."""
+    claims = _claims(job, wanted)
+    with _budget_lock(job):
+        if budget := job.recipe.disk_budget:
+            _require_a_fit(job, claims, budget, is_sure=job.fetched_cameras is None or not job.recipe.keep_raw)
+            if not job.recipe.keep_raw:
+                _evict_others(job, claims, budget)
+        _record(job, claims)
 
 
 def release(job: Job, key: str) -> None:
@@ -87,40 +100,66 @@ def held_bytes(job: Job, leave_out: Collection[str] = ()) -> int:
     return sum(sum(_read(job, key).values()) for key in held_shards(job) if key not in leave_out)
 
 
-def _make_room(job: Job, claims: dict[str, _Hold]) -> tuple[bool, int | None]:
+def _claims(job: Job, wanted: Wanted) -> _Claims:
+    return {shard.key: claim_on(job, shard, packages) for shard, packages in wanted.items()}
+
+
+def _bytes_of(claims: _Claims) -> int:
+    return sum(sum(claim.values()) for claim in claims.values())
+
+
+def _own_bytes(job: Job, claims: _Claims) -> int:
+    return sum(held_after(job, key, claim) for key, claim in claims.items())
+
+
+def _record(job: Job, claims: _Claims) -> None:
+    for key, claim in claims.items():
+        if claim:
+            write_document(_file(job, key), {"packages": _read(job, key) | claim, "cameras": _cameras(job, key)})
+
+
+def _make_room(job: Job, claims: _Claims) -> tuple[bool, int | None]:
     if (budget := job.recipe.disk_budget) is None:
         return True, None
+    _require_a_fit(job, claims, budget, is_sure=job.fetched_cameras is None)
+    others = held_bytes(job, leave_out=claims) if job.recipe.keep_raw else _evict_others(job, claims, budget)
+    if not job.recipe.keep_raw and _own_bytes(job, claims) + others > budget:
+        for key in claims:  # A run that waits holds nothing, so two can never wait for each other.
+            _evict(job, key)
+    spare = budget - _own_bytes(job, claims) - others
+    return job.recipe.keep_raw or spare >= 0 or not others, spare
 
-    def spare() -> int:
-        own = sum(held_after(job, key, claim) for key, claim in claims.items())
-        return budget - own - held_bytes(job, leave_out=claims)
 
-    is_sure = job.fetched_cameras is None
+def _require_a_fit(job: Job, claims: _Claims, budget: int, *, is_sure: bool) -> None:
+    """Unless `is_sure`, the claims may count cameras that will be left out."""
     if job.recipe.keep_raw:
-        if spare() < 0 and (is_sure or held_bytes(job) >= budget):
+        is_too_much = _own_bytes(job, claims) + held_bytes(job, leave_out=claims) > budget
+        if is_too_much and (is_sure or held_bytes(job) >= budget):
             raise FatalError(
                 f"{job.recipe.label}: the raw files would pass disk_budget, {decimal(budget)}. "
                 "Raise it, or set `keep_raw: false`, which removes them once they are exported, and those of "
                 "this recipe's earlier settings too."
             )
-        return True, spare()
-    needed = sum(sum(claim.values()) for claim in claims.values())
-    if needed > budget and is_sure:
+    elif is_sure and (needed := _bytes_of(claims)) > budget:
         raise MolmoAssetsError(
             f"{job.recipe.label}: {', '.join(claims)} needs about {decimal(needed)} at once, but disk_budget is "
             f"{decimal(budget)}. Raise it to the size of the largest shard, which `molmo-assets plan` shows."
         )
-    left = spare()
-    for key in (key for key in reversed(held_shards(job)) if key not in claims):
-        if left < 0:
-            left += sum(_read(job, key).values())
+
+
+def _evict_others(job: Job, claims: _Claims, budget: int) -> int:
+    """Idle shards, until the claims fit. Returns what others still hold.
+
+    Decide by that figure alone: a shard that is done lets go without the budget's lock, so a second look may differ.
+    """
+    room = budget - _own_bytes(job, claims)
+    others = {key: sum(_read(job, key).values()) for key in held_shards(job) if key not in claims}
+    total = sum(others.values())
+    for key in reversed(others):
+        if total > room:
             release_idle(job, [key])
-            left -= sum(_read(job, key).values())
-    if left < 0:
-        for key in claims:  # A run that waits holds nothing, so two can never wait for each other.
-            _evict(job, key)
-        left = spare()
-    return left >= 0 or not held_bytes(job), left
+            total -= others[key] - sum(_read(job, key).values())
+    return total
 
 
 def _evict(job: Job, key: str) -> None:
@@ -159,6 +198,10 @@ def _source_folders(home: Home) -> set[Path]:
 def _cameras(job: Job, key: str) -> list[str] | None:
     held = (read_document(_file(job, key)) or {"cameras": []})["cameras"]
     return None if held is None or job.fetched_cameras is None else sorted({*held, *job.fetched_cameras})
+
+
+def _budget_lock(job: Job) -> FileLock:
+    return job.home.lock(f"recipes/{job.recipe.name}/budget")
 
 
 def _work_lock(job: Job, key: str) -> FileLock:

@@ -5,8 +5,8 @@ import fcntl
 import os
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,23 @@ class FileLock(filelock.FileLock):
             raise _no_locks(path)
         with _explaining(path):
             return super().acquire(*arguments, **options)
+
+
+@contextmanager
+def holding_all(locks: Sequence[FileLock]) -> Iterator[None]:
+    """Holds none while it waits for one, whose holder may in turn need another of them to be free."""
+    while True:
+        with ExitStack() as held:
+            try:
+                for lock in locks:
+                    held.enter_context(lock.acquire(blocking=False))
+            except filelock.Timeout:
+                pass
+            else:
+                yield
+                return
+        with lock:
+            pass
 
 
 def require_record_locks(folder: Path) -> None:

@@ -96,9 +96,13 @@ class ByteBudget:
     bytes: int
     written: dict[tuple[Package, str], int] = field(default_factory=dict)
 
+    @property
+    def asked(self) -> int:
+        return sum(list(self.written.values()))
+
     def take(self, package: Package, path: str, size: int, shard_label: str) -> None:
         self.written[package, path] = size
-        if sum(list(self.written.values())) > self.bytes:
+        if self.asked > self.bytes:
             raise MolmoAssetsError(
                 f"{shard_label} unpacks to more than the {decimal(self.bytes)} that "
                 "disk_budget leaves for it. Raise the budget, or choose fewer cameras."

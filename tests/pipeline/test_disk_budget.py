@@ -1,12 +1,25 @@
 """`keep_raw: false` and `disk_budget`."""
 
+import itertools
 import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 from molmo_assets.core.errors import MolmoAssetsError
+from molmo_assets.engine import raw_cache
+from molmo_assets.engine.job import Job
+from molmo_assets.io.home import Home
+from molmo_assets.io.locks import FileLock
+from molmo_assets.pipeline.fetching.listing import chosen_packages
+from molmo_assets.recipe.reading import read_recipe
 from tests.support.commands import cli
 from tests.support.disk import bytes_in, peak_of
+from tests.support.hubs import REPO, FaultyHub
 from tests.support.town import HOUSES, VALID, exported, house_of, houses_on_disk
 from tests.support.truth import SHOULDER, WRIST
 
@@ -47,6 +60,88 @@ def test_a_quota_keeps_within_the_budget_too(town, project, budget, executor):
         project.bare(executor, select={"episodes": 10}, disk_budget=budget, **STREAMING)
     assert 0 < peak[0] <= budget
     assert (len(exported(project)), bytes_in(project.home / "raw")) == (10, 0)
+
+
+@pytest.fixture
+def two_shards(town, project, budget, executor):
+    """A job that holds nothing, and what it would claim for each of its shards."""
+    project.bare(executor, source={"max_shards": 2}, disk_budget=budget, exports=[], **STREAMING)
+    job = Job.load(Home.locate(project.home), read_recipe(project.folder / "mugs.yaml"))
+    yield job, *({shard: chosen_packages(job, shard)} for shard in job.listed)
+    job.pins.release()
+
+
+def test_a_shard_gets_its_room_at_whatever_moment_the_one_before_lets_go(two_shards, budget, town_root, monkeypatch):
+    job, first, second = two_shards
+    (before,), (after,) = first, second
+    needed, read = sum(bytes_in(house_of(town_root, number)) for number in (2, 3)), raw_cache.read_document
+    monkeypatch.setattr(raw_cache, "sleep", lambda _: None)
+    for moment in range(20):
+        raw_cache.hold(job, first)
+        reads = itertools.count()
+
+        def read_and_let_go(path, moment=moment, reads=reads):
+            document = read(path)
+            if next(reads) == moment:
+                raw_cache.release(job, before.key)
+            return document
+
+        with job.lock(before.key), monkeypatch.context() as patch:
+            patch.setattr(raw_cache, "read_document", read_and_let_go)
+            assert raw_cache.hold(job, second) == budget - needed
+        raw_cache.release(job, after.key)
+
+
+def test_what_has_arrived_is_kept_though_another_download_took_the_spare_room_too(two_shards, monkeypatch):
+    job, first, second = two_shards
+    (busy,) = first
+    monkeypatch.setattr(raw_cache, "sleep", lambda _: pytest.fail("It gave up its files, to wait."))
+    with monkeypatch.context() as patch:
+        patch.setattr(raw_cache, "claim_on", lambda _, __, packages: {package.name: 1 for package in packages})
+        raw_cache.hold(job, first | second)
+    raw_cache.settle(job, first)
+    with job.lock(busy.key):
+        raw_cache.settle(job, second)
+    assert raw_cache.held_shards(job) == [shard.key for shard in job.listed]
+    assert raw_cache.held_bytes(job) > job.recipe.disk_budget
+
+
+def test_a_selection_that_waits_for_one_shard_keeps_no_other_from_giving_way(two_shards, monkeypatch):
+    job, first, second = two_shards
+    (idle,), (busy,) = first, second
+    acquire, is_waiting = FileLock.acquire, threading.Event()
+
+    def announce(lock, *arguments, **options):
+        if lock.lock_file == job.lock(busy.key).lock_file and options.get("blocking", True):
+            is_waiting.set()
+        return acquire(lock, *arguments, **options)
+
+    def select():
+        with job.locks([idle, busy]):
+            return raw_cache.held_shards(job)
+
+    raw_cache.hold(job, first)
+    monkeypatch.setattr(raw_cache, "sleep", lambda _: pytest.fail("Each waits for the other."))
+    with ThreadPoolExecutor(1) as pool, job.lock(busy.key):
+        monkeypatch.setattr(FileLock, "acquire", announce)
+        selection = pool.submit(select)
+        assert is_waiting.wait(60)
+        raw_cache.hold(job, second)
+    assert selection.result() == [busy.key]
+
+
+@pytest.mark.parametrize("keys", [{}, {"select": {"episodes": 24}}], ids=["whole shards", "a quota"])
+def test_a_shard_that_is_larger_than_its_manifest_says_waits_for_room(
+    town_root, project, executor, tmp_path, monkeypatch, keys
+):
+    repo = shutil.copytree(town_root / "repo", tmp_path / "repo")
+    (manifest,) = repo.glob("*/train_pkgs-*.parquet")
+    rows = pq.read_table(manifest)
+    pq.write_table(rows.set_column(4, "inflated_size", pc.divide(rows["inflated_size"], 4)), manifest)
+    with FaultyHub(REPO, repo) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+        project.bare(executor, disk_budget=int(4.3 * bytes_in(house_of(town_root, 0))), **STREAMING | keys)
+    assert (len(exported(project)), bytes_in(project.home / "raw")) == (24 if keys else HOUSES * len(VALID), 0)
 
 
 def test_files_that_another_recipe_holds_stay(town, project, executor):

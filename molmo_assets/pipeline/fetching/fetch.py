@@ -180,7 +180,23 @@ def _prefix_stem(job: Job, shard: Shard, package: Package) -> str:
 
 def fetch_packages(context: Context, wanted: Wanted) -> list[Download[Any]]:
     """Whatever is missing of them. The caller has the shards' locks, and looks at each result's `errors`."""
-    job, spare = context.job, raw_cache.hold(context.job, wanted)
+    job, margin = context.job, 0
+    fetches = _fetch_within_budget(context, wanted, margin)
+    # A manifest only estimates sizes. What outgrows its room waits for more, until it has had the whole budget.
+    while (room := fetches[0].room if fetches else None) and room.asked > room.bytes and not job.recipe.keep_raw:
+        if max(room.bytes, margin) >= (job.recipe.disk_budget or 0):
+            break
+        margin = max(2 * margin, room.asked)
+        earlier, fetches = fetches, _fetch_within_budget(context, wanted, margin)
+        for before, fetch in zip(earlier, fetches, strict=True):
+            fetch.fetched += [package for package in before.fetched if package not in fetch.packages]
+    if not any(fetch.errors for fetch in fetches):
+        raw_cache.settle(job, wanted)
+    return fetches
+
+
+def _fetch_within_budget(context: Context, wanted: Wanted, margin: int) -> list[Download[Any]]:
+    job, spare = context.job, raw_cache.hold(context.job, wanted, margin)
     fetches = [_what_is_missing(context, shard, packages) for shard, packages in wanted.items()]
     if spare is not None:
         claims = (raw_cache.claim_on(job, shard, fetch.packages) for shard, fetch in zip(wanted, fetches, strict=True))
@@ -198,8 +214,6 @@ def fetch_packages(context: Context, wanted: Wanted) -> list[Download[Any]]:
         if not fetch.errors and fetch.download_log.earlier_uploads():
             listed = packages_of(read_manifest(job.paths.manifest_file(shard)), shard.config, shard.split)
             fetch.download_log.retire_departed(listed, shard.id)
-    if not any(fetch.errors for fetch in fetches):
-        raw_cache.hold(job, wanted)  # Now with their true sizes.
     return fetches
 
 

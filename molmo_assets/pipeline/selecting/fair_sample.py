@@ -1,7 +1,7 @@
 """Scouts across all of a source: a fair sample of its packages, or every one."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import chain
 
 from rich.filesize import decimal
@@ -60,9 +60,7 @@ def scout_everything(context: Context) -> dict[str, int]:
 
 
 def _scout_locked(context: Context, batch: Wanted, episode_filter: EpisodeFilter, *, keeps_heads: bool) -> list[str]:
-    with ExitStack() as locks:
-        for key in sorted(shard.key for shard in batch):  # In one order, so that no two runs block each other.
-            locks.enter_context(context.job.lock(key))
+    with context.job.locks(batch):
         return list(chain(*scout_packages(context, batch, episode_filter, keeps_heads=keeps_heads).values()))
 
 

@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -158,9 +158,7 @@ class _Selection:
         return PACKAGES_AT_ONCE, (self.job.recipe.disk_budget or 1 << 62) // 4
 
     def _with_locks(self, batch: Wanted, work: _Work) -> Mapping[Shard, Sequence[str]]:
-        with ExitStack() as locks:
-            for key in sorted(shard.key for shard in batch):  # In one order, so that no two runs block each other.
-                locks.enter_context(self.job.lock(key))
+        with self.job.locks(batch):
             return work(batch)
 
     def _note(self, batch: Wanted, errors: Mapping[Shard, Sequence[str]]) -> None:
