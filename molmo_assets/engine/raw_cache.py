@@ -57,8 +57,6 @@ def hold(job: Job, wanted: Wanted, margin: int = 0) -> int | None:
             is_ready, spare = _make_room(job, claims)
             if is_ready:
                 _record(job, claims)
-                for key in claims if job.recipe.disk_budget else ():
-                    job.pins.add(_work_lock(job, key))
                 return None if spare is None else spare + margin
         sleep(_POLL_S)
 
@@ -68,7 +66,7 @@ def settle(job: Job, wanted: Wanted) -> None:
     claims = _claims(job, wanted)
     with _budget_lock(job):
         if budget := job.recipe.disk_budget:
-            _require_a_fit(job, claims, budget, is_sure=job.fetched_cameras is None or not job.recipe.keep_raw)
+            _require_a_fit(job, claims, budget)
             if not job.recipe.keep_raw:
                 _evict_others(job, claims, budget)
         _record(job, claims)
@@ -116,12 +114,14 @@ def _record(job: Job, claims: _Claims) -> None:
     for key, claim in claims.items():
         if claim:
             write_document(_file(job, key), {"packages": _read(job, key) | claim, "cameras": _cameras(job, key)})
+        if job.recipe.disk_budget:
+            job.pins.add(_work_lock(job, key))
 
 
 def _make_room(job: Job, claims: _Claims) -> tuple[bool, int | None]:
     if (budget := job.recipe.disk_budget) is None:
         return True, None
-    _require_a_fit(job, claims, budget, is_sure=job.fetched_cameras is None)
+    _require_a_fit(job, claims, budget)
     others = held_bytes(job, leave_out=claims) if job.recipe.keep_raw else _evict_others(job, claims, budget)
     if not job.recipe.keep_raw and _own_bytes(job, claims) + others > budget:
         for key in claims:  # A run that waits holds nothing, so two can never wait for each other.
@@ -130,8 +130,8 @@ def _make_room(job: Job, claims: _Claims) -> tuple[bool, int | None]:
     return job.recipe.keep_raw or spare >= 0 or not others, spare
 
 
-def _require_a_fit(job: Job, claims: _Claims, budget: int, *, is_sure: bool) -> None:
-    """Unless `is_sure`, the claims may count cameras that will be left out."""
+def _require_a_fit(job: Job, claims: _Claims, budget: int) -> None:
+    is_sure = job.fetched_cameras is None  # Else the claims may count cameras that will be left out.
     if job.recipe.keep_raw:
         is_too_much = _own_bytes(job, claims) + held_bytes(job, leave_out=claims) > budget
         if is_too_much and (is_sure or held_bytes(job) >= budget):
